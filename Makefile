@@ -1,0 +1,63 @@
+PYTHON ?= python3
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+PEERS ?= $(HOME)/.cache/manyrail/peers
+
+BIN := .venv/bin
+KERNEL_SOURCES := $(wildcard kernels_cpu/manyrail_kernels_cpu/csrc/*)
+
+.PHONY: install run test lint lanes bench bench-peers bench-server bench-growth bench-perplexity clean
+
+install: .venv/.installed
+
+.venv/.installed: pyproject.toml setup.py constraints.txt $(KERNEL_SOURCES)
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[dev]"
+	touch $@
+
+run: install
+	$(BIN)/manyrail serve $(MODEL)
+
+test: install
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# The longest come first, for `make --jobs`.
+lanes: lane-emulated lane-compile lane-install lane-simulated lane-cpu lane-lm-eval lane-gguf lane-reference \
+	lane-formats lane-self-test lane-new-plugin lane-workflows lane-deploy
+
+lane-ipex: # it makes an environment of its own
+	PYTHON=$(PYTHON) lanes/ipex.sh
+
+lane-lm-eval: install
+	tests/lm_eval_lane/run.sh
+
+lane-deploy: install
+	deploy/check.sh
+
+lane-%: install
+	lanes/$*.sh
+
+bench: bench-peers
+	$(BIN)/python -m benchmarks.versus $(MODEL) $(PEERS) --page docs/performance.md $(BENCH_FLAGS)
+
+bench-peers: install
+	PYTHON=$(BIN)/python benchmarks/build_llama_cpp.sh $(PEERS)/llama.cpp $(MODEL)
+	PYTHON=$(BIN)/python benchmarks/build_openvino.sh $(PEERS)/openvino $(MODEL)
+
+bench-server: install
+	$(BIN)/python -m benchmarks.server $(MODEL)
+
+bench-growth: install
+	$(BIN)/python -m benchmarks.growth
+
+bench-perplexity: install
+	PYTHON=$(BIN)/python benchmarks/build_llama_cpp.sh $(PEERS)/llama.cpp $(MODEL)
+	$(BIN)/python -m benchmarks.perplexity $(PEERS)/llama.cpp
+
+clean:
+	rm -rf .venv .venv-* reports build dist *.egg-info kernels_cpu/manyrail_kernels_cpu/*.so

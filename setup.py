@@ -1,0 +1,68 @@
+"""Builds the CPU kernels: the same sources, as one extension for each instruction set.
+
+Separate extensions keep the linker from mixing one set's inline functions into another's code.
+"""
+
+import copy
+import platform
+from pathlib import Path
+
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+
+SOURCES = Path("kernels_cpu/manyrail_kernels_cpu/csrc")
+FLAGS = [
+    "-std=c++17",
+    "-O3",
+    "-g0",
+    "-fopenmp",
+    "-fvisibility=hidden",
+    "-fno-math-errno",
+    "-fno-wrapv",  # Python's own flags turn wrapping on, which hinders loop optimizations
+    "-ffp-contract=off",  # invariance rests on this: see csrc/vec.h
+]
+AVX2 = ["-mavx2", "-mfma", "-mf16c"]
+ISA_FLAGS = {
+    "portable": [],
+    "avx2": AVX2,
+    "avx512": [*AVX2, "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mavx512vnni"],
+    "neon": ["-march=armv8.2-a+dotprod"],
+}
+X86, ARM = ["avx2", "avx512"], ["neon"]
+MACHINE_ISAS = {"x86_64": X86, "amd64": X86, "aarch64": ARM, "arm64": ARM}
+
+
+def flags(isa):
+    """The lanes that build the kernels in other ways start from these too."""
+    macros = ["-DPy_LIMITED_API=0x030B0000", f"-DMODULE_INIT=PyInit__{isa}", f"-DISA_{isa}"]
+    return FLAGS + ISA_FLAGS[isa] + macros
+
+
+def kernels(isa):
+    return Extension(
+        f"manyrail_kernels_cpu._{isa}",
+        sources=sorted(map(str, SOURCES.glob("*.cpp"))),
+        depends=sorted(map(str, SOURCES.glob("*.h"))),
+        extra_compile_args=flags(isa),
+        extra_link_args=["-fopenmp"],
+        py_limited_api=True,
+        optional=True,  # without a compiler, the CPU platform warns and runs the reference ops
+    )
+
+
+class BuildApart(build_ext):
+    """Gives each extension its own folder of object files, so that all can be built at once."""
+
+    def build_extension(self, extension):
+        own = copy.copy(self)
+        own.build_temp = str(Path(self.build_temp, extension.name))
+        build_ext.build_extension(own, extension)
+
+
+if __name__ == "__main__":
+    isas = ["portable", *MACHINE_ISAS.get(platform.machine().lower(), [])]
+    setup(
+        ext_modules=[kernels(isa) for isa in isas],
+        cmdclass={"build_ext": BuildApart},
+        options={"build_ext": {"parallel": len(isas)}, "bdist_wheel": {"py_limited_api": "cp311"}},
+    )
