@@ -1,0 +1,52 @@
+"""LLM inference on any hardware. Names are imported on first use, so this import is light."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from manyrail.engine.async_llm import AsyncLLM
+    from manyrail.engine.llm import LLM
+    from manyrail.engine.outputs import CompletionOutput, Logprob, RequestOutput
+    from manyrail.engine.params import SamplingParams
+    from manyrail.sdk.errors import (
+        CheckpointError,
+        EngineError,
+        ManyrailError,
+        PlatformError,
+        RequestError,
+        SettingsError,
+    )
+
+__version__ = "0.1.0"
+__all__ = [
+    "LLM",
+    "AsyncLLM",
+    "CheckpointError",
+    "CompletionOutput",
+    "EngineError",
+    "Logprob",
+    "ManyrailError",
+    "PlatformError",
+    "RequestError",
+    "RequestOutput",
+    "SamplingParams",
+    "SettingsError",
+]
+
+_HOMES = {
+    "LLM": "engine.llm",
+    "AsyncLLM": "engine.async_llm",
+    "SamplingParams": "engine.params",
+    **dict.fromkeys(["CompletionOutput", "Logprob", "RequestOutput"], "engine.outputs"),
+    **{name: "sdk.errors" for name in __all__ if name.endswith("Error")},
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'manyrail' has no attribute {name!r}")
+    return getattr(import_module(f"manyrail.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,1 @@
+"""Every contract in plain torch: the fallback for any device."""

@@ -1,0 +1,88 @@
+"""Fused ops, put together from the best kernels for their parts.
+
+These add no rounding of their own that could depend on the batch. Their parts answer for
+themselves.
+"""
+
+from torch import Tensor
+
+from manyrail import sdk
+
+
+class AddNorm(sdk.AddNorm):
+    invariant = capturable = True
+
+    def __init__(self, context: sdk.OpContext, weights: sdk.NormWeights) -> None:
+        self._norm = context.build(sdk.Norm, weights)
+
+    def __call__(self, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
+        residual = x + residual
+        return self._norm(residual), residual
+
+
+class QkNormRope(sdk.QkNormRope):
+    invariant = capturable = True
+
+    def __init__(
+        self,
+        context: sdk.OpContext,
+        query_norm: sdk.NormWeights,
+        key_norm: sdk.NormWeights,
+        table: Tensor,
+    ) -> None:
+        self._query_norm = context.build(sdk.Norm, query_norm)
+        self._key_norm = context.build(sdk.Norm, key_norm)
+        self._rope = context.build(sdk.Rope, table)
+
+    def __call__(self, query: Tensor, key: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+        return self._rope(self._query_norm(query), self._key_norm(key), positions)
+
+
+class GatedMlp(sdk.GatedMlp):
+    invariant = capturable = True
+
+    def __init__(
+        self,
+        context: sdk.OpContext,
+        gate_up: sdk.LinearWeights,
+        down: sdk.LinearWeights,
+        activation: sdk.ActivationKind,
+    ) -> None:
+        self._gate_up = context.build(sdk.Linear, gate_up)
+        self._activation = context.build(sdk.Activation, activation, gated=True)
+        self._down = context.build(sdk.Linear, down)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self._down(self._activation(self._gate_up(x)))
+
+
+class QuantizedGatedMlp(sdk.QuantizedGatedMlp):
+    invariant = capturable = True
+
+    def __init__(
+        self,
+        context: sdk.OpContext,
+        gate_up: sdk.QuantizedWeights,
+        down: sdk.QuantizedWeights,
+        activation: sdk.ActivationKind,
+    ) -> None:
+        self._gate_up = context.build(sdk.QuantizedLinear, gate_up)
+        self._activation = context.build(sdk.Activation, activation, gated=True)
+        self._down = context.build(sdk.QuantizedLinear, down)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self._down(self._activation(self._gate_up(x)))
+
+
+class TiedEmbedding(sdk.TiedEmbedding):
+    invariant = capturable = True
+
+    def __init__(self, context: sdk.OpContext, table: Tensor) -> None:
+        self._embedding = context.build(sdk.Embedding, table)
+        self._head = context.build(sdk.Linear, sdk.LinearWeights(table))
+
+    def embed(self, ids: Tensor) -> Tensor:
+        return self._embedding(ids)
+
+    def project(self, x: Tensor) -> Tensor:
+        return self._head(x)

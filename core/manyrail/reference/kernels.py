@@ -1,0 +1,28 @@
+"""The list of reference kernels: exactly one for each contract."""
+
+from manyrail import sdk
+from manyrail.reference import attention, experts, fused, ops, quantized, sampler
+
+REFERENCE_KERNELS: dict[type[sdk.Op], type[sdk.Op]] = {
+    sdk.Attention: attention.Attention,
+    sdk.Embedding: ops.Embedding,
+    sdk.Linear: ops.Linear,
+    sdk.Norm: ops.Norm,
+    sdk.Activation: ops.Activation,
+    sdk.Rope: ops.Rope,
+    sdk.AddNorm: fused.AddNorm,
+    sdk.QkNormRope: fused.QkNormRope,
+    sdk.GatedMlp: fused.GatedMlp,
+    sdk.TiedEmbedding: fused.TiedEmbedding,
+    sdk.QuantizedLinear: quantized.QuantizedLinear,
+    sdk.QuantizedGatedMlp: fused.QuantizedGatedMlp,
+    sdk.QuantizedTable: quantized.QuantizedTable,
+    sdk.Route: experts.Route,
+    sdk.Experts: experts.Experts,
+    sdk.QuantizedExperts: experts.QuantizedExperts,
+    sdk.Sampler: sampler.Sampler,
+    sdk.EditLogits: sampler.EditLogits,
+    sdk.FilterLogits: sampler.FilterLogits,
+    sdk.DrawTokens: sampler.DrawTokens,
+    sdk.Logprobs: sampler.Logprobs,
+}

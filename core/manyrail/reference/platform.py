@@ -1,0 +1,29 @@
+"""A platform with no kernels of its own."""
+
+import torch
+
+from manyrail.sdk import Capabilities, Memory, Platform, host_memory, host_threads
+
+
+class ReferencePlatform(Platform):
+    # torch's 16-bit arithmetic is several times slower than float32 on most processors.
+    capabilities = Capabilities(
+        dtypes=("float32",),
+        cache_dtypes=("float16", "bfloat16", "float32", "float8_e4m3fn", "int8"),
+        max_num_batched_tokens=512,
+        cache_memory_share=0.5,
+    )
+
+    def __init__(self) -> None:
+        torch.set_num_threads(host_threads())
+
+    @property
+    def device(self) -> torch.device:
+        return torch.device("cpu")
+
+    def describe(self) -> str:
+        threads = torch.get_num_threads()
+        return f"plain torch, {threads} thread{'s' * (threads > 1)}"
+
+    def memory(self) -> Memory:
+        return host_memory()

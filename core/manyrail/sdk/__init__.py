@@ -1,0 +1,100 @@
+"""The plugin contract: all that a plugin may import from Manyrail. It does not import torch."""
+
+from manyrail.sdk.architecture import Translation
+from manyrail.sdk.attention import Attention, AttentionBatch, AttentionSpec
+from manyrail.sdk.errors import PlatformError
+from manyrail.sdk.experts import Experts, QuantizedExperts, Route
+from manyrail.sdk.hooks import CONTRACT_VERSION, KernelEntry, PlatformEntry, Probe, hookimpl
+from manyrail.sdk.host import host_memory, host_threads
+from manyrail.sdk.op import CacheDType, DType, KernelSet, Op, OpBuilder, OpContext, Unsupported
+from manyrail.sdk.ops import (
+    Activation,
+    ActivationKind,
+    AddNorm,
+    Embedding,
+    GatedMlp,
+    Linear,
+    LinearWeights,
+    Norm,
+    NormWeights,
+    QkNormRope,
+    Rope,
+    TiedEmbedding,
+)
+from manyrail.sdk.platform import Capabilities, Capture, Memory, Platform
+from manyrail.sdk.quantized import (
+    QuantizedGatedMlp,
+    QuantizedLinear,
+    QuantizedTable,
+    QuantizedWeights,
+)
+from manyrail.sdk.sampler import (
+    NO_TOKEN,
+    DrawTokens,
+    EditLogits,
+    FilterLogits,
+    LogitEdits,
+    LogprobRows,
+    Logprobs,
+    Sampler,
+    SamplingBatch,
+    TokenMasks,
+)
+from manyrail.sdk.scheduling import Request, SchedulingPolicy
+
+__all__ = [
+    "CONTRACT_VERSION",
+    "NO_TOKEN",
+    "Activation",
+    "ActivationKind",
+    "AddNorm",
+    "Attention",
+    "AttentionBatch",
+    "AttentionSpec",
+    "CacheDType",
+    "Capabilities",
+    "Capture",
+    "DType",
+    "DrawTokens",
+    "EditLogits",
+    "Embedding",
+    "Experts",
+    "FilterLogits",
+    "GatedMlp",
+    "KernelEntry",
+    "KernelSet",
+    "Linear",
+    "LinearWeights",
+    "LogitEdits",
+    "LogprobRows",
+    "Logprobs",
+    "Memory",
+    "Norm",
+    "NormWeights",
+    "Op",
+    "OpBuilder",
+    "OpContext",
+    "Platform",
+    "PlatformEntry",
+    "PlatformError",
+    "Probe",
+    "QkNormRope",
+    "QuantizedExperts",
+    "QuantizedGatedMlp",
+    "QuantizedLinear",
+    "QuantizedTable",
+    "QuantizedWeights",
+    "Request",
+    "Rope",
+    "Route",
+    "Sampler",
+    "SamplingBatch",
+    "SchedulingPolicy",
+    "TiedEmbedding",
+    "TokenMasks",
+    "Translation",
+    "Unsupported",
+    "hookimpl",
+    "host_memory",
+    "host_threads",
+]

@@ -1,0 +1,127 @@
+"""The sampler contract. The random stream is part of it, so a seed means the same everywhere.
+
+Logits are `[rows, vocab_size]` in float32. Wherever tokens are ranked, ties go to the lowest id.
+"""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple
+
+from manyrail.sdk.op import Op, OpContext
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+NO_TOKEN = -1
+"""Sampled from a row whose logits hold NaN or +inf, or leave no token to choose."""
+
+
+class TokenMasks(NamedTuple):
+    """Restricts rows to a set of tokens."""
+
+    mask_of_row: Tensor  # [rows] int32: an index into `bits`, or -1 for no mask
+    bits: Tensor  # [masks, ceil(vocab_size / 32)] int32: bit t % 32 of word t // 32 allows token t
+
+
+class LogitEdits(NamedTuple):
+    """Sparse changes, sorted by row, at most one for each row and token.
+
+    Each does, in order: `x += bias`; `x = x / repetition if x > 0 else x * repetition`;
+    `x -= penalty`. A bias of -inf bans the token.
+    """
+
+    rows: Tensor  # [edits] int32
+    token_ids: Tensor  # [edits] int32
+    bias: Tensor  # [edits] float32, as are the next two
+    repetition: Tensor
+    penalty: Tensor
+
+
+@dataclass(frozen=True)
+class SamplingBatch:
+    """Each row's sampling parameters, on the device."""
+
+    temperature: Tensor  # [rows] float32; 0 is greedy
+    min_p: Tensor  # [rows] float32; 0 is off
+    top_k: Tensor  # [rows] int32, below vocab_size; 0 is off
+    top_p: Tensor  # [rows] float32; 1 is off
+    streams: Tensor  # [rows, 4] int32: the seed's low and high word, position, sample index
+    all_greedy: bool
+    """Known on the host, so that a kernel can skip work without waiting for the device."""
+    any_filter: bool
+    """Whether any row uses min-p, top-k or top-p; also known on the host."""
+    masks: TokenMasks | None = None
+    edits: LogitEdits | None = None
+
+
+class Sampler(Op):
+    """`EditLogits`, `FilterLogits` and `DrawTokens` in one. Supply this, or any of those."""
+
+    name = "sampler"
+
+    def __init__(self, context: OpContext) -> None:
+        self.context = context
+
+    @abstractmethod
+    def __call__(self, logits: Tensor, batch: SamplingBatch) -> Tensor:
+        """Returns `[rows]` token ids in the index dtype, and leaves `logits` as they are."""
+
+
+class SamplerStage(Op):
+    """A part of the default `Sampler`. It may overwrite the logits that it is given."""
+
+    def __init__(self, context: OpContext) -> None:
+        self.context = context
+
+    @abstractmethod
+    def __call__(self, logits: Tensor, batch: SamplingBatch) -> Tensor: ...
+
+
+class EditLogits(SamplerStage):
+    """Sets masked tokens to -inf, applies the edits, and returns the logits."""
+
+    name = "edit_logits"
+
+
+class FilterLogits(SamplerStage):
+    """Returns the logits with filtered tokens at -inf. The likeliest token always stays.
+
+    With `p = softmax(logits / temperature)`: min-p keeps `p >= min_p * max(p)`; of those, top-k
+    keeps the first `top_k`; of those, top-p keeps the fewest that reach `top_p` of their total.
+    """
+
+    name = "filter_logits"
+
+
+class DrawTokens(SamplerStage):
+    """Returns `argmax(logits / temperature + noise)`, or the plain argmax for greedy rows.
+
+    Token `t` takes word `t % 4` of Philox4x32-10, keyed by the seed's two words, at the counter
+    `(t // 4, position, sample index, 0)`. With `u = (word + 0.5) / 2**32`, its noise is
+    `-log(-log1p(-u))`: winning draws have a small `u`, where float32 is at its finest.
+    """
+
+    name = "draw_tokens"
+
+
+class LogprobRows(NamedTuple):
+    """What `Logprobs` finds in each row."""
+
+    logprobs: Tensor  # [rows] float32: of the given token; NaN if the row holds NaN
+    ranks: Tensor  # [rows], index dtype: of the given token, from 1
+    top_ids: Tensor  # [rows, num_top], index dtype: likeliest first
+    top_logprobs: Tensor  # [rows, num_top] float32
+
+
+class Logprobs(Op):
+    """Scores one token of each row, and lists the row's likeliest tokens."""
+
+    name = "logprobs"
+
+    def __init__(self, context: OpContext) -> None:
+        self.context = context
+
+    @abstractmethod
+    def __call__(self, logits: Tensor, token_ids: Tensor, num_top: int) -> LogprobRows: ...

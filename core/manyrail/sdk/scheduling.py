@@ -1,0 +1,127 @@
+"""The interfaces of the scheduler and the block pool, and the data that they take and give."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from time import monotonic
+from typing import Literal
+
+from manyrail.sdk.step import SamplingSpec, StepPlan, StepResult, TokenScore
+
+FinishReason = Literal["stop", "length", "abort", "error"]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Request:
+    """One sequence to generate. A user's request with `n` samples becomes `n` of these."""
+
+    request_id: int
+    prompt_token_ids: list[int]
+    max_tokens: int
+    sampling: SamplingSpec = field(default_factory=SamplingSpec)
+    priority: int = 0
+    cache_salt: str | None = ""
+    """Blocks are shared only among requests with the same salt. None shares nothing."""
+
+
+@dataclass(slots=True)
+class RequestUpdate:
+    """What a step added to a request."""
+
+    request_id: int
+    token_ids: list[int] = field(default_factory=list)
+    scores: list[TokenScore] = field(default_factory=list)
+    prompt_scores: list[TokenScore] = field(default_factory=list)
+    """Sent whole, with the first token."""
+    finish_reason: FinishReason | None = None
+    stop_reason: int | str | None = None
+    num_cached_tokens: int = 0
+    scheduled_time: float = 0.0
+    """When the request first ran, by `time.monotonic`."""
+    time: float = field(default_factory=monotonic, compare=False)
+    """When the step ended, which may be a moment before the front hears of it."""
+
+
+@dataclass(frozen=True, slots=True)
+class SchedulerStats:
+    """The scheduler's load now, and its counts since it started."""
+
+    num_running: int = 0
+    num_waiting: int = 0
+    cache_usage: float = 0.0
+    """The share of blocks that requests hold, in the fullest cache group."""
+    num_queried_tokens: int = 0
+    num_cached_tokens: int = 0
+    num_preemptions: int = 0
+
+
+SchedulingPolicy = Callable[[Request], float]
+"""Ranks a request on arrival. Lower runs first and is preempted last; ties go by arrival."""
+
+
+class Scheduler(ABC):
+    """Decides which tokens each step computes."""
+
+    @abstractmethod
+    def add(self, request: Request) -> None: ...
+
+    @abstractmethod
+    def abort(self, request_id: int) -> None:
+        """Ends a request, which gets no further update. Unknown ids are ignored."""
+
+    @abstractmethod
+    def schedule(self) -> StepPlan | None:
+        """The next step, or None if nothing can run now. Earlier steps may still be in flight."""
+
+    @abstractmethod
+    def update(self, result: StepResult) -> list[RequestUpdate]:
+        """Takes the result of the oldest step in flight."""
+
+    @abstractmethod
+    def has_work(self) -> bool:
+        """Whether any request is unfinished, or any step in flight."""
+
+    @abstractmethod
+    def reset_prefix_cache(self) -> None: ...
+
+    @abstractmethod
+    def stats(self) -> SchedulerStats: ...
+
+
+class BlockPool(ABC):
+    """Hands out one cache group's block ids, and finds blocks by the hash of their content."""
+
+    num_blocks: int
+
+    @property
+    @abstractmethod
+    def num_free(self) -> int:
+        """Blocks that no request holds, whether or not they are cached."""
+
+    @abstractmethod
+    def is_free(self, block: int) -> bool: ...
+
+    @abstractmethod
+    def allocate(self, count: int) -> list[int]:
+        """Takes free blocks, evicting cached ones if need be."""
+
+    @abstractmethod
+    def acquire(self, blocks: Iterable[int]) -> None:
+        """Adds a reference to each of these cached blocks."""
+
+    @abstractmethod
+    def release(self, blocks: Iterable[int]) -> None:
+        """Drops a reference to each block. The first to be freed are the first to be evicted."""
+
+    @abstractmethod
+    def publish(self, block: int, content_hash: bytes) -> None:
+        """Makes a full block findable, unless another already has that content."""
+
+    @abstractmethod
+    def find(self, content_hash: bytes) -> int | None: ...
+
+    @abstractmethod
+    def forget(self, blocks: Iterable[int] | None = None) -> None:
+        """Makes these blocks, or all, unfindable."""

@@ -1,0 +1,111 @@
+"""Plain host data that passes between scheduler and runner, and can cross a process boundary."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class SamplingSpec:
+    """How one sequence samples: `SamplingParams`, checked and tokenized."""
+
+    temperature: float = 0.0
+    min_p: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    seed: int = 0
+    sample_index: int = 0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: dict[int, float] = field(default_factory=dict)
+    allowed_token_ids: list[int] | None = None
+    bad_token_sequences: list[list[int]] = field(default_factory=list)
+    eos_token_ids: frozenset[int] = frozenset()
+    stop_token_ids: frozenset[int] = frozenset()
+    min_tokens: int = 0
+    num_logprobs: int | None = None
+    num_prompt_logprobs: int | None = None
+
+    @property
+    def has_penalties(self) -> bool:
+        return bool(self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1)
+
+    @property
+    def needs_history(self) -> bool:
+        """Whether each sampled token must reach the host before the next can be sampled."""
+        return self.has_penalties or bool(self.bad_token_sequences)
+
+
+@dataclass(frozen=True, slots=True)
+class Admission:
+    """A request takes a row of the runner, when new or after preemption."""
+
+    row: int
+    token_ids: list[int]
+    num_prompt_tokens: int
+    sampling: SamplingSpec
+
+
+@dataclass(frozen=True, slots=True)
+class Chunk:
+    """A run of one request's tokens to compute."""
+
+    row: int
+    start: int
+    token_ids: list[int]
+    """Empty for the one token that the row sampled last, which is still on the device."""
+    new_blocks: list[list[int]]
+    """For each cache group, the blocks to append to the row's table.
+
+    Entries that a sliding window has passed stay in the table, but are no longer the row's own.
+    """
+    samples: bool
+    """Whether the chunk reaches the sequence's end, so that the next token follows from it."""
+    scored_token_ids: list[int]
+    """The prompt tokens that follow the chunk's tokens, when their logprobs are wanted."""
+
+    @property
+    def num_tokens(self) -> int:
+        return len(self.token_ids) or 1
+
+    @property
+    def end(self) -> int:
+        return self.start + (len(self.token_ids) or 1)
+
+
+@dataclass(frozen=True, slots=True)
+class StepPlan:
+    """One forward pass. Plans run in the order in which they were made."""
+
+    admissions: list[Admission]
+    chunks: list[Chunk]
+
+
+@dataclass(frozen=True, slots=True)
+class TokenScore:
+    """A token's logprob and rank, and the likeliest tokens at its position."""
+
+    token_id: int
+    logprob: float
+    rank: int
+    top_token_ids: list[int]
+    top_logprobs: list[float]
+
+
+@dataclass(slots=True)
+class ChunkResult:
+    """What one chunk gave."""
+
+    token_ids: list[int] = field(default_factory=list)
+    scores: list[TokenScore] = field(default_factory=list)
+    prompt_scores: list[TokenScore] = field(default_factory=list)
+    failed: bool = False
+    """No token could be sampled, so what the request put in the cache cannot be trusted."""
+
+
+@dataclass(frozen=True, slots=True)
+class StepResult:
+    """The results of a plan's chunks, in their order."""
+
+    chunks: list[ChunkResult]
