@@ -1,0 +1,1 @@
+"""Requests, the scheduler, the block pool and the prefix cache. Imports no torch."""

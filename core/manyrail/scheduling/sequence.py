@@ -1,0 +1,100 @@
+"""A request's progress through the scheduler."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from manyrail.sdk.scheduling import Request, RequestUpdate
+from manyrail.sdk.step import Chunk, ChunkResult, TokenScore
+
+_FAILURE = "no token could be sampled: the logits are not finite, or every token is ruled out"
+
+
+@dataclass(eq=False, slots=True)
+class Sequence:
+    """There is no prefill or decode phase, only a count of computed tokens that moves forward."""
+
+    request: Request
+    rank: tuple[float, int]
+    token_ids: list[int]
+    """The prompt, and the output that has reached the host."""
+    num_computed_tokens: int = 0
+    """Includes the steps in flight."""
+    num_settled_tokens: int = 0
+    """Leaves those steps out."""
+    num_pending_tokens: int = 0
+    """Tokens that the steps in flight will sample."""
+    num_steps_in_flight: int = 0
+    row: int = -1
+    finished: bool = False
+    block_tables: list[list[int]] = field(default_factory=list)
+    block_hashes: list[bytes] = field(default_factory=list)
+    num_published_blocks: int = 0
+    num_cached_tokens: int = 0
+    scheduled_time: float | None = None
+    prompt_scores: list[TokenScore] = field(default_factory=list)
+
+    def __lt__(self, other: Sequence) -> bool:
+        return self.rank < other.rank
+
+    @property
+    def num_output_tokens(self) -> int:
+        return len(self.token_ids) - len(self.request.prompt_token_ids)
+
+    @property
+    def is_scoring_prompt(self) -> bool:
+        """Prompt logprobs need every position's logits, so no cached block can stand in."""
+        return self.request.sampling.num_prompt_logprobs is not None and not self.num_output_tokens
+
+    @property
+    def num_ready_tokens(self) -> int:
+        """How many tokens the next step could compute."""
+        if pending := self.num_pending_tokens:
+            may_end = self.num_output_tokens + pending >= self.request.max_tokens
+            return 0 if may_end or self.request.sampling.needs_history else 1
+        return len(self.token_ids) - self.num_computed_tokens
+
+    def advance(self, num_tokens: int, new_blocks: list[list[int]]) -> Chunk:
+        """Puts the next tokens in flight."""
+        start, end = self.num_computed_tokens, self.num_computed_tokens + num_tokens
+        samples = end >= len(self.token_ids)
+        scored = self.token_ids[start + 1 : end + 1] if self.is_scoring_prompt else []
+        self.num_computed_tokens = end
+        self.num_pending_tokens += samples
+        self.num_steps_in_flight += 1
+        return Chunk(self.row, start, self.token_ids[start:end], new_blocks, samples, scored)
+
+    def settle(self, chunk: Chunk, result: ChunkResult) -> RequestUpdate | None:
+        """Takes a chunk's result, and returns what the user should hear of it."""
+        self.num_pending_tokens -= chunk.samples
+        self.num_steps_in_flight -= 1
+        if self.finished:  # the step ran past a stop or an abort
+            return None
+        self.prompt_scores += result.prompt_scores
+        if not (chunk.samples or result.failed):
+            return None
+        update = RequestUpdate(
+            self.request.request_id,
+            num_cached_tokens=self.num_cached_tokens,
+            scheduled_time=self.scheduled_time or 0.0,
+        )
+        if result.failed:
+            update.finish_reason, update.stop_reason = "error", _FAILURE
+        else:
+            update.prompt_scores, self.prompt_scores = self.prompt_scores, []
+            self._append(result, update)
+        self.finished = update.finish_reason is not None
+        return update
+
+    def _append(self, result: ChunkResult, update: RequestUpdate) -> None:
+        sampling, max_tokens = self.request.sampling, self.request.max_tokens
+        for token_id in result.token_ids[: max_tokens - self.num_output_tokens]:
+            self.token_ids.append(token_id)
+            update.token_ids.append(token_id)
+            if token_id in sampling.eos_token_ids or token_id in sampling.stop_token_ids:
+                update.finish_reason = "stop"
+                update.stop_reason = None if token_id in sampling.eos_token_ids else token_id
+                break
+        update.scores = result.scores[: len(update.token_ids)]
+        if update.finish_reason is None and self.num_output_tokens == max_tokens:
+            update.finish_reason = "length"

@@ -1,0 +1,39 @@
+import functools
+import shutil
+import signal
+
+import pytest
+from hypothesis import settings
+
+from manyrail import LLM
+from tests.support.checkpoints import write_checkpoint
+
+settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
+settings.load_profile("repeatable")
+
+# A background job ignores Ctrl-C, and would pass that on to the commands that tests interrupt.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.fixture(scope="session")
+def checkpoint(tmp_path_factory):
+    """The folder of a small random model, by its name in `VARIANTS`. Do not change it."""
+    return functools.cache(
+        lambda variant: write_checkpoint(tmp_path_factory.mktemp(variant), variant)
+    )
+
+
+@pytest.fixture(scope="session")
+def tiny(checkpoint):
+    return checkpoint("llama")
+
+
+@pytest.fixture
+def tiny_copy(tiny, tmp_path):
+    return shutil.copytree(tiny, tmp_path / "model")
+
+
+@pytest.fixture(scope="session")
+def llm(tiny):
+    with LLM(tiny) as engine:
+        yield engine

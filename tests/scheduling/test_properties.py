@@ -1,0 +1,186 @@
+"""Scheduler and pools under random traffic. The harness checks every slot that a step reads."""
+
+import random
+from collections import Counter
+
+import pytest
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
+
+from manyrail.scheduling.block_pool import LruBlockPool
+from manyrail.scheduling.groups import blocks_spanned
+from tests.support.scheduling import POISON, Harness
+
+STEMS = [[], [0] * 12, [0, 1] * 6, [0, 0, 0, 0, 1, 1, 1, 1, 2, 2], [0, 0, 0, POISON, 1, 1, 1, 1]]
+SAMPLING = [
+    {},
+    {"stop_token_ids": frozenset([0])},
+    {"frequency_penalty": 1.0},
+    {"num_prompt_logprobs": 0},
+]
+
+
+class Traffic(RuleBasedStateMachine):
+    def __init__(self, depth, kinds, policy, seen):
+        super().__init__()
+        self.depth, self.kinds, self.policy, self.seen = depth, kinds, policy, seen
+        self.harness = None
+
+    @initialize(
+        block_size=st.sampled_from([2, 4, 1]),
+        capacity=st.sampled_from([24, 28, 40]),
+        seqs=st.sampled_from([5, 3, 1]),
+        budget=st.sampled_from([16, 5, 1]),
+        window=st.sampled_from([5, 8, 2, 1]),
+        spare=st.sampled_from([3, 0, 1, 12]),
+    )
+    def create(self, block_size, capacity, seqs, budget, window, spare):
+        choices = {
+            "full": (None, capacity // block_size),
+            "windowed": (window, blocks_spanned(window, block_size) + spare),
+        }
+        groups = dict(choices[kind] for kind in self.kinds.split("+"))
+        self.harness = Harness(0, block_size, groups, self.policy, min(seqs, budget), budget)
+
+    @rule(
+        stem=st.sampled_from(STEMS),
+        tail=st.lists(st.integers(0, 3), min_size=1, max_size=4),
+        max_tokens=st.sampled_from([9, 9, 8, 4, 1, 0]),
+        priority=st.integers(-1, 1),
+        salt=st.sampled_from(["", "", "other", None]),
+        sampling=st.sampled_from(SAMPLING),
+        copies=st.sampled_from([3, 2, 1]),
+    )
+    def add(self, stem, tail, max_tokens, priority, salt, sampling, copies):
+        for _ in range(copies):
+            self.harness.add(stem + tail, max_tokens, priority, salt, **sampling)
+
+    @precondition(lambda self: self.harness.requests)
+    @rule(back=st.integers(0, 5))
+    def abort(self, back):
+        self.harness.abort(max(0, len(self.harness.requests) - 1 - back))
+
+    @precondition(lambda self: len(self.harness.in_flight) < self.depth)
+    @rule()
+    def start_a_step(self):
+        self.harness.start()
+
+    @precondition(lambda self: self.harness.in_flight)
+    @rule()
+    def finish_a_step(self):
+        self.harness.finish()
+
+    @precondition(lambda self: len(self.harness.in_flight) < self.depth)
+    @rule(count=st.sampled_from([12, 5, 2]))
+    def run(self, count):
+        for _ in range(count):
+            if self.harness.scheduler.has_work():
+                self.harness.step(self.depth)
+                self.blocks_are_accounted_for()
+
+    @rule()
+    def reset_prefix_cache(self):
+        self.harness.scheduler.reset_prefix_cache()
+
+    @invariant()
+    def blocks_are_accounted_for(self):
+        scheduler = self.harness.scheduler
+        holders = [*scheduler._running, *scheduler._draining]
+        for group, pool in enumerate(self.harness.pools):
+            tables = [self.visible_blocks(holder, group) for holder in holders]
+            held = Counter(block for table in tables for block in table.values())
+            assert held == {block: count for block, count in enumerate(pool._references) if count}
+            assert pool.num_free == pool.num_blocks - len(held)
+            for holder, table in zip(holders, tables, strict=True):
+                writable = [table[index] for index in table if index >= holder.num_published_blocks]
+                assert all(held[block] == 1 for block in writable)
+                self.seen["outgrew the pool"] += len(holder.block_tables[group]) > pool.num_blocks
+        stats = scheduler.stats()
+        unfinished = len(self.harness.requests) - len(self.harness.reasons)
+        assert stats.num_running + stats.num_waiting == unfinished
+
+    def visible_blocks(self, holder, group):
+        """By index, the blocks that a step in flight or a later one can see: all it may hold."""
+        harness, window = self.harness, self.harness.windows[group]
+        starts = [c.start for plan in harness.in_flight for c in plan.chunks if c.row == holder.row]
+        query = min([*starts, holder.num_computed_tokens])
+        if holder.finished:  # it only drains, and gives everything back at once
+            query = holder.num_settled_tokens
+        return {
+            index: block
+            for index, block in enumerate(holder.block_tables[group])
+            if window is None or query - ((index + 1) * harness.block_size - 1) < window
+        }
+
+    def teardown(self):
+        if (harness := self.harness) is None:
+            return
+        while harness.in_flight:
+            harness.finish()
+        harness.drain(self.depth, limit=5000)
+        assert harness.reasons.keys() == harness.requests.keys()
+        assert all(pool.num_free == pool.num_blocks for pool in harness.pools)
+        stats = harness.scheduler.stats()
+        assert len(harness.scheduler._free_rows) == harness.max_num_seqs
+        assert not harness.scheduler._waiting._claims
+        self.seen.update(harness.reasons.values())
+        self.seen.update(preempted=stats.num_preemptions, cached=stats.num_cached_tokens)
+
+
+@pytest.mark.parametrize("policy", ["fcfs", "priority"])
+@pytest.mark.parametrize("kinds", ["full", "full+windowed", "windowed"])
+@pytest.mark.parametrize("depth", [1, 2, 3])
+def test_no_block_leaks_or_is_wrongly_shared_and_every_request_ends(
+    depth, kinds, policy, monkeypatch
+):
+    seen = Counter()
+    take = LruBlockPool._take
+
+    def counting_take(pool):
+        seen["evicted"] += not pool._empty and len(pool._references) == pool.num_blocks
+        return take(pool)
+
+    monkeypatch.setattr(LruBlockPool, "_take", counting_take)
+    run_state_machine_as_test(
+        lambda: Traffic(depth, kinds, policy, seen),
+        settings=settings(max_examples=40, stateful_step_count=40),
+    )
+    events = ("stop", "length", "abort", "error", "preempted", "cached", "evicted")
+    assert [event for event in events if not seen[event]] == []
+    assert bool(seen["outgrew the pool"]) == ("windowed" in kinds)
+
+
+@pytest.mark.parametrize("depth", [1, 3])
+@pytest.mark.parametrize("groups", [{None: 12}, {None: 12, 9: 4}, {9: 3}], ids=str)
+def test_an_early_request_ends_though_others_keep_arriving(depth, groups):
+    harness = Harness(groups=groups, budget=8)
+    for _ in range(4):
+        harness.add([1] * 5, max_tokens=20)
+    long = harness.add(range(40), max_tokens=9)  # needs the whole cache
+    for step in range(300):
+        harness.add([2, step % 50, 3], max_tokens=6)
+        harness.step(depth)
+    assert harness.reasons[long] == "length"
+
+
+def test_under_4_percent_of_the_held_cache_is_empty(record_property):
+    lengths, harness = random.Random(0), Harness(2048, 16, seqs=32, budget=512)
+    harness._check_cache = lambda row, chunk: None  # quadratic, and not what is measured here
+    for _ in range(64):
+        harness.add([0] * lengths.randint(100, 700), lengths.randint(20, 300), salt=None)
+    held = used = 0
+    while harness.scheduler.has_work():
+        harness.start()
+        held += (2048 - harness.pools[0].num_free) * 16
+        used += sum(sequence.num_computed_tokens for sequence in harness.scheduler._running)
+        harness.finish()
+    record_property("waste", 1 - used / held)
+    assert 0 < 1 - used / held < 0.04
