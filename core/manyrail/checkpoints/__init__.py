@@ -1,0 +1,1 @@
+"""From the hub or a folder to a model description and named tensors."""

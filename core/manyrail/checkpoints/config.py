@@ -1,0 +1,66 @@
+"""Typed access to a model's configuration."""
+
+import math
+from typing import Any
+
+from manyrail.sdk import ActivationKind
+from manyrail.sdk.errors import CheckpointError
+
+_ACTIVATIONS: dict[str, ActivationKind] = {
+    "silu": "silu",
+    "swish": "silu",
+    "gelu": "gelu",
+    "gelu_new": "gelu_tanh",
+    "gelu_fast": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "relu": "relu",
+}
+
+
+class Config:
+    """Typed access to a JSON object, with errors that name the key."""
+
+    def __init__(self, values: object, name: str = "the configuration") -> None:
+        if not isinstance(values, dict):
+            raise CheckpointError(f"{name} must be an object, not {values!r}")
+        self._values = values
+
+    def with_defaults(self, **defaults: Any) -> "Config":
+        """They stand in for absent keys only: a null often switches a feature off."""
+        return Config(defaults | self._values)
+
+    def get(self, key: str, default: Any = None) -> Any:
+        value = self._values.get(key)
+        return default if value is None else value
+
+    def number(self, key: str, default: float | None = None) -> float:
+        value = self.get(key, default)
+        if type(value) not in (int, float) or not 0 < value < math.inf:
+            raise CheckpointError(f"{key} must be a positive number, not {value!r}")
+        return float(value)
+
+    def size(self, key: str, default: int | None = None) -> int:
+        if not (value := self.number(key, default)).is_integer():
+            raise CheckpointError(f"{key} must be a whole number, not {value!r}")
+        return int(value)
+
+    def number_or_none(self, key: str) -> float | None:
+        return None if self.get(key) is None else self.number(key)
+
+    def size_or_none(self, key: str) -> int | None:
+        return None if self.get(key) is None else self.size(key)
+
+    def numbers(self, key: str, count: int) -> tuple[float, ...]:
+        if not isinstance(values := self.get(key), list) or len(values) != count:
+            raise CheckpointError(f"{key} must list {count} numbers")
+        return tuple(Config({key: value}).number(key) for value in values)
+
+    def flag(self, key: str, default: bool = False) -> bool:
+        if not isinstance(value := self.get(key, default), bool):
+            raise CheckpointError(f"{key} must be true or false, not {value!r}")
+        return value
+
+    def activation(self, key: str, default: str) -> ActivationKind:
+        if (name := str(self.get(key, default))) not in _ACTIVATIONS:
+            raise CheckpointError(f"the activation {name!r} is not supported")
+        return _ACTIVATIONS[name]

@@ -1,0 +1,1 @@
+"""Reads GGUF files. Only `weights` imports torch."""

@@ -1,0 +1,86 @@
+"""Chooses the reader for a model's weights."""
+
+import torch
+
+from manyrail.checkpoints.description import ModelDescription
+from manyrail.checkpoints.files import TensorFiles
+from manyrail.checkpoints.quantization_config import FORMAT_NAMES, ON_LOAD, QuantizationConfig
+from manyrail.checkpoints.quantized.on_load import QuantizedOnLoad
+from manyrail.checkpoints.quantized.stored import QuantizedCheckpoint
+from manyrail.checkpoints.source import ModelSource
+from manyrail.checkpoints.weights import (
+    FLOAT_TYPES,
+    Gpt2Weights,
+    RandomWeights,
+    StoredWeights,
+    Weights,
+)
+from manyrail.sdk.errors import CheckpointError, SettingsError
+
+
+def open_weights(
+    source: ModelSource,
+    model: ModelDescription,
+    load_format: str,
+    dtype: torch.dtype | None,
+    quantization: str | None = None,
+) -> Weights:
+    stored = model.quantization
+    _check_load_format(load_format, source)
+    _check_quantization(quantization, "gguf" if source.gguf else stored.method if stored else None)
+    if load_format == "dummy":
+        weights = _random(source, dtype, stored)
+    elif source.gguf is not None:
+        from manyrail.checkpoints.gguf.weights import GgufWeights
+
+        weights = GgufWeights(source, model, dtype)
+    elif stored is None:
+        reader = Gpt2Weights if model.family == "gpt2" else StoredWeights
+        weights = reader(TensorFiles(source, load_format), dtype)
+    elif model.family == "gpt2":
+        raise CheckpointError(f"GPT-2 checkpoints quantized with {stored.method} are not supported")
+    else:
+        weights = QuantizedCheckpoint(TensorFiles(source, load_format), dtype, stored)
+
+    if quantization not in ON_LOAD:
+        return weights
+    if weights.quantization is not None:  # a GGUF file may be either
+        raise _already_quantized(quantization, weights.quantization)
+    return QuantizedOnLoad(weights, quantization)
+
+
+def _check_load_format(load_format: str, source: ModelSource) -> None:
+    is_gguf = source.gguf is not None
+    if load_format not in ("auto", "dummy") and (load_format == "gguf") != is_gguf:
+        verb = "is" if is_gguf else "is not"
+        raise SettingsError(f"load_format is {load_format}, but the model {verb} a GGUF file")
+
+
+def _check_quantization(asked: str | None, stored: str | None) -> None:
+    if asked in ON_LOAD and stored is not None and stored != "gguf":
+        raise _already_quantized(asked, stored)
+    if asked in FORMAT_NAMES and FORMAT_NAMES[asked] != stored:
+        found = f"in the format {stored}" if stored else "not quantized"
+        advice = "leave the setting out" if stored else "int8 and int4 quantize one while it loads"
+        raise SettingsError(f"quantization is {asked}, but the checkpoint is {found}; {advice}")
+
+
+def _already_quantized(asked: str, stored: str) -> SettingsError:
+    return SettingsError(
+        f"quantization is {asked}, but the checkpoint is already quantized ({stored}); "
+        "leave the setting out"
+    )
+
+
+def _random(
+    source: ModelSource, dtype: torch.dtype | None, stored: QuantizationConfig | None
+) -> Weights:
+    """As wide as the checkpoint's own weights."""
+    config = source.read_json("config.json") or {}
+    declared = f"torch.{config.get('dtype') or config.get('torch_dtype')}"
+    known = {str(candidate): candidate for candidate in FLOAT_TYPES}
+    weights = RandomWeights(dtype or known.get(declared, torch.float32))
+    if stored is None or not stored.rules:
+        return weights
+    _, usual = stored.rules[-1]
+    return QuantizedOnLoad(weights, f"int{usual.bits}")

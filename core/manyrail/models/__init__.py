@@ -1,0 +1,1 @@
+"""Decoders, written only against the sdk's ops."""

@@ -1,0 +1,46 @@
+"""A layer's attention, from its projections to its cache."""
+
+from torch import Tensor
+
+from manyrail import sdk
+from manyrail.checkpoints.projection import Projection
+from manyrail.models.parts import Parts
+from manyrail.models.rope import pairing_order
+
+
+class SelfAttention:
+    def __init__(
+        self, parts: Parts, prefix: str, cache: sdk.Attention, cache_layer: int, rope: Tensor | None
+    ) -> None:
+        model, build, size = parts.model, parts.build, parts.model.head_size
+        self.qkv = parts.layers.linear(parts.side_by_side(_query_key_value(parts, prefix)))
+        self.output = parts.layers.linear(
+            [parts.into_hidden(f"{prefix}.o_proj", model.num_heads * size, model.output_bias)]
+        )
+        self.rotate: sdk.Rope | sdk.QkNormRope | None = None
+        if rope is not None and model.qk_norm:
+            query_norm, key_norm = (parts.norm(f"{prefix}.{x}_norm", size) for x in "qk")
+            self.rotate = build(sdk.QkNormRope, query_norm, key_norm, rope)
+        elif rope is not None:
+            self.rotate = build(sdk.Rope, rope)
+        self.cache, self.cache_layer = cache, cache_layer
+        self.heads = [cache.spec.num_heads, cache.spec.num_kv_heads, cache.spec.num_kv_heads]
+        self.shape = (-1, sum(self.heads), size)
+
+    def __call__(self, x: Tensor, positions: Tensor) -> Tensor:
+        query, key, value = self.qkv(x).view(self.shape).split_with_sizes(self.heads, dim=1)
+        if self.rotate is not None:
+            query, key = self.rotate(query, key, positions)
+        self.cache.write(self.cache_layer, key, value)
+        return self.output(self.cache.attend(self.cache_layer, query))
+
+
+def _query_key_value(parts: Parts, prefix: str) -> list[Projection]:
+    model, size = parts.model, parts.model.head_size
+    heads = {"q_proj": model.num_heads, "k_proj": model.num_kv_heads, "v_proj": model.num_kv_heads}
+    widths = {name: count * size for name, count in heads.items()}
+    query, key, value = parts.out_of_hidden(prefix, widths, model.qkv_bias, fused="qkv_proj")
+    if model.unrotated_size:
+        query = query.outputs(pairing_order(model.num_heads, size, model.unrotated_size))
+        key = key.outputs(pairing_order(model.num_kv_heads, size, model.unrotated_size))
+    return [query, key, value]

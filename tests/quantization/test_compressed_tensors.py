@@ -1,0 +1,112 @@
+"""The compressed-tensors package writes each checkpoint, and its config, and decodes it."""
+
+import pytest
+import torch
+from compressed_tensors import ModelCompressor
+from compressed_tensors.compressors import BaseCompressor
+from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
+from compressed_tensors.quantization.utils import calculate_qparams
+from safetensors.torch import load_file, save_file
+
+from tests.quantization.support import assert_reads_as, small_model, weights_of
+
+INT4 = {"num_bits": 4, "strategy": "group", "group_size": 32}
+INT8 = {"num_bits": 8, "strategy": "channel"}
+FP8 = {"num_bits": 8, "type": "float", "strategy": "tensor"}
+ASYMMETRIC = {"symmetric": False}
+BY_TOKEN = {"num_bits": 8, "strategy": "token", "dynamic": True}
+
+
+def group(weights, activations=None, targets=("Linear",)):
+    return {"targets": list(targets), "weights": weights, "input_activations": activations}
+
+
+def calibrate(module):
+    args, (outputs, inputs) = module.quantization_scheme.weights, module.weight.shape
+    rows, columns = {
+        "tensor": (outputs, inputs),
+        "channel": (1, inputs),
+        "group": (1, args.group_size),
+        "block": args.block_structure,
+    }[args.strategy]
+    tiles = module.weight.view(outputs // rows, rows, -1, columns)
+    scale, zero = calculate_qparams(tiles.amin((1, 3)), tiles.amax((1, 3)), args)
+    module.weight_scale.data.copy_(scale.view_as(module.weight_scale))
+    module.weight_zero_point.data.copy_(zero.view_as(module.weight_zero_point))
+
+
+def compress(folder, groups, dtype=torch.float32, ignore=("lm_head",), **options):
+    """Returns the weights as the package decodes them, in float32."""
+    model, named = small_model().to(dtype), {f"group_{i}": x for i, x in enumerate(groups)}
+    config = QuantizationConfig(config_groups=named, ignore=list(ignore), **options)
+    apply_quantization_config(model, config, show_progress=False)
+    layers = {name: x for name, x in model.named_modules() if hasattr(x, "weight_scale")}
+    for module in layers.values():
+        calibrate(module)
+    compressor = ModelCompressor.from_pretrained_model(model)
+    compressor.compress_model(model)
+    model.config.save_pretrained(folder)
+    compressor.update_config(folder)
+    save_file(model.state_dict(), folder / "model.safetensors")
+
+    def decode(module):
+        parts, scheme = module.state_dict(), module.quantization_scheme
+        parts["weight_scale"] = parts["weight_scale"].float()
+        codec = BaseCompressor.get_value_from_registry(scheme.format.value)
+        return codec.decompress(parts, scheme)["weight"]
+
+    return {name: decode(module) for name, module in layers.items()}
+
+
+@pytest.mark.parametrize(
+    ("scheme", "layout"),
+    [
+        pytest.param(group(INT4), "int4", id="W4A16"),
+        pytest.param(group(INT4 | ASYMMETRIC), "int4", id="W4A16-asymmetric"),
+        pytest.param(group(INT8 | {"num_bits": 4}), "int4", id="W4A16-channel"),
+        pytest.param(group(INT4, BY_TOKEN), "int4", id="W4A8"),
+        pytest.param(group(INT8), "int8", id="W8A16"),
+        pytest.param(group(INT4 | ASYMMETRIC | {"num_bits": 8}), "int8", id="W8A16-asymmetric"),
+        pytest.param(group(INT8, BY_TOKEN), "int8", id="W8A8"),
+        pytest.param(group(INT8 | ASYMMETRIC, ASYMMETRIC), "int8", id="W8A8-static-asymmetric"),
+        pytest.param(group(FP8, FP8), "fp8", id="FP8-tensor"),
+        pytest.param(group(FP8 | INT8, FP8 | BY_TOKEN), "fp8", id="FP8-channel"),
+        pytest.param(
+            group(FP8 | {"strategy": "block", "block_structure": [16, 32]}), "fp8", id="FP8-block"
+        ),
+    ],
+)
+def test_schemes(tmp_path, scheme, layout):
+    decoded = compress(tmp_path, [scheme])
+    assert len(decoded) == 7
+    taken = weights_of(tmp_path).take_projection("layers.0.mlp.up_proj", 96, 64)
+    assert taken.weights.layout == layout
+    # With a float32 scale, `code * scale + offset` rounds otherwise than `(code - zero) * scale`.
+    atol = 0 if taken.weights.offsets is None else 2e-7
+    assert_reads_as(tmp_path, small_model(), decoded, atol, quantization="compressed-tensors")
+
+
+def test_bfloat16_scales_stay_exact(tmp_path):
+    decoded = compress(tmp_path, [group(INT4 | ASYMMETRIC)], torch.bfloat16)
+    assert weights_of(tmp_path).dtype == torch.bfloat16
+    model = small_model()
+    for parameter in model.parameters():
+        parameter.copy_(parameter.bfloat16())
+    assert_reads_as(tmp_path, model, decoded)
+
+
+def test_the_most_specific_group_holds_and_ignored_layers_stay_dense(tmp_path):
+    groups = [
+        group(INT4, targets=["Linear", "Embedding"]),
+        group(FP8, targets=["re:.*[kv]_proj"]),
+        group(INT8, targets=["model.layers.0.self_attn.k_proj"]),
+    ]
+    decoded = compress(tmp_path, groups, ignore=["re:.*gate_proj"])
+    assert {"lm_head", "model.embed_tokens"} < decoded.keys() and len(decoded) == 8
+    assert_reads_as(tmp_path, small_model(), decoded)
+
+
+def test_the_caches_scales_are_passed_over(tmp_path):
+    decoded = compress(tmp_path, [group(FP8, FP8)], kv_cache_scheme=FP8)
+    assert "model.layers.0.self_attn.k_scale" in load_file(tmp_path / "model.safetensors")
+    assert_reads_as(tmp_path, small_model(), decoded)

@@ -1,0 +1,112 @@
+import gguf
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from manyrail import LLM, CheckpointError, SettingsError
+from manyrail.checkpoints.quantized.rounding import to_int4, to_int8
+from manyrail.sdk import LinearWeights
+from tests.quantization.support import SMALL, assert_runs_like, decode, weights_of
+from tests.support.checkpoints import edit_json, random_model
+
+
+def heavy_tailed(outputs, inputs):
+    generator = torch.Generator().manual_seed(0)
+    values, spreads = torch.randn(2, outputs, inputs, generator=generator)
+    return (0.02 * values * (spreads / 2).exp()).bfloat16()
+
+
+def test_int8_takes_the_nearest_of_255_steps():
+    weight = heavy_tailed(700, 333)  # several slices
+    step = weight.float().abs().amax(1, keepdim=True) / 127
+    assert ((decode(to_int8(weight)) - weight).abs() <= 0.501 * step).all()
+
+
+def test_int4_is_closer_than_q4_0_at_the_same_size():
+    weight, kind = heavy_tailed(700, 320).float(), gguf.GGMLQuantizationType.Q4_0
+    ours, blocks = to_int4(weight), gguf.quantize(weight.numpy(), kind)
+    theirs = torch.from_numpy(gguf.dequantize(blocks, kind))
+    assert ours.codes.nbytes + ours.scales.nbytes == blocks.nbytes
+    assert (decode(ours) - weight).square().sum() < 0.95 * (theirs - weight).square().sum()
+
+
+def test_int4_with_a_short_last_group():
+    weight = heavy_tailed(8, 64)
+    weight[:, 38:] = 0
+    assert decode(to_int4(weight[:, :38])).equal(decode(to_int4(weight))[:, :38])
+
+
+@pytest.mark.parametrize("convert", [to_int8, to_int4])
+def test_zero_and_vanishing_weights_become_zero(convert):
+    assert not decode(convert(torch.tensor([[0.0], [1e-30], [-1e-44]]).expand(3, 64))).any()
+
+
+@pytest.mark.parametrize("convert", [to_int8, to_int4])
+def test_the_result_depends_on_neither_threads_nor_other_rows(convert):
+    weight, before = heavy_tailed(300, 1024), torch.get_num_threads()
+    try:
+        torch.set_num_threads(3)
+        together = decode(convert(weight))
+        torch.set_num_threads(1)
+        assert together.equal(torch.cat([decode(convert(rows)) for rows in weight.split(7)]))
+    finally:
+        torch.set_num_threads(before)
+
+
+@pytest.mark.parametrize(
+    ("variant", "layout"), [("llama", "int8"), ("llama-biased-tied", "int4"), ("gpt2", "int4")]
+)
+def test_the_model_is_transformers_with_those_weights(checkpoint, variant, layout):
+    oracle = random_model(variant)
+    for name, parameter in oracle.named_parameters():
+        if parameter.ndim == 2 and "wpe" not in name:
+            in_layer = ".layers." in name or ".h." in name
+            matrix = parameter.t() if ".h." in name else parameter
+            matrix.copy_(decode((to_int4 if in_layer and layout == "int4" else to_int8)(matrix)))
+    assert_runs_like(oracle, checkpoint(variant), quantization=layout)
+
+
+@pytest.mark.parametrize(
+    ("module", "inputs", "layout"),
+    [
+        ("layers.0.mlp.gate_proj", 64, "int4"),
+        ("layers.0.mlp.down_proj", 63, "int8"),
+        ("lm_head", 64, "int8"),
+        ("layers.0.mlp.gate", 64, None),
+        ("embed_positions", 64, None),
+    ],
+)
+def test_what_int4_does_with_each_layer(tiny, module, inputs, layout):
+    taken = weights_of(tiny, "int4", "dummy").take_projection(module, 8, inputs).weights
+    assert isinstance(taken, LinearWeights) if layout is None else taken.layout == layout
+
+
+def test_dummy_weights_are_as_wide_as_the_checkpoints(tiny_copy):
+    edit_json(tiny_copy / "config.json", quantization_config={"quant_method": "awq"})
+    assert weights_of(tiny_copy, "awq", "dummy").quantization == "int4"
+
+
+@pytest.mark.parametrize("layout", ["int8", "int4"])
+@pytest.mark.parametrize("value", [torch.nan, -torch.inf, 1e9])
+def test_a_weight_that_no_scale_can_hold_is_named(tiny_copy, layout, value):
+    tensors = {name: x.clone() for name, x in load_file(tiny_copy / "model.safetensors").items()}
+    tensors["model.layers.1.mlp.up_proj.weight"][5, 40] = value
+    save_file(tensors, tiny_copy / "model.safetensors")
+    with pytest.raises(CheckpointError, match=r"cannot quantize layers\.1\.mlp\.up_proj"):
+        weights_of(tiny_copy, layout).take_projection("layers.1.mlp.up_proj", 100, 72)
+
+
+@pytest.mark.parametrize(
+    ("stored", "settings", "reason"),
+    [
+        (None, {"quantization": "fp8"}, "the checkpoint is not quantized; int8 and int4"),
+        (None, {"load_format": "gguf"}, "the model is not a GGUF file"),
+        ("awq", {"quantization": "gptq"}, "the checkpoint is in the format awq"),
+        ("awq", {"quantization": "int8"}, r"already quantized \(awq\)"),
+    ],
+)
+def test_a_setting_at_odds_with_the_checkpoint(tiny_copy, stored, settings, reason):
+    edit_json(tiny_copy / "config.json", quantization_config=stored and {"quant_method": stored})
+    (tiny_copy / "model.safetensors").unlink()  # it is refused before the weights are looked for
+    with pytest.raises(SettingsError, match=reason):
+        LLM(tiny_copy, **SMALL, **settings)

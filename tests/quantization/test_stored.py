@@ -1,0 +1,154 @@
+"""Corners of AWQ and GPTQ, and damaged checkpoints. lane_tools.py has the tools' own files."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+
+from manyrail import LLM, CheckpointError
+from manyrail.checkpoints.config import Config
+from manyrail.checkpoints.quantization_config import read_quantization_config
+from tests.quantization.support import SMALL, assert_reads_as, save, small_model, weights_of
+from tests.support.checkpoints import edit_json
+
+UP = "model.layers.0.mlp.up_proj"  # 96 outputs of 64 inputs
+AWQ = {"quant_method": "awq", "group_size": 32, "version": "GEMM"}
+GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 32}
+FP8 = {"quant_method": "fp8"}
+
+_generator = torch.Generator().manual_seed(0)
+CODES = torch.randint(16, (64, 96), generator=_generator)
+ZEROS = torch.randint(16, (2, 96), generator=_generator)
+SCALES = (torch.rand(2, 96, generator=_generator) / 20).half()
+GROUPS = torch.arange(64, dtype=torch.int32) // 32
+
+
+def compressed(weights, targets=("Linear",), **others):
+    groups = {"group_0": {"targets": targets, "weights": weights}}
+    config = {"quant_method": "compressed-tensors", "format": "pack-quantized"}
+    return config | {"config_groups": groups} | others
+
+
+def words(codes, places=range(8)):
+    shifted = codes.unflatten(1, (-1, 8)) << 4 * torch.tensor(list(places))
+    return torch.from_numpy(shifted.sum(-1).numpy().astype(np.int32))
+
+
+def weight(groups=GROUPS):
+    return ((CODES - ZEROS[groups]) * SCALES[groups].float()).t()
+
+
+def gptq_layer(less=0x11111111):
+    return {"qweight": words(CODES.t()).t(), "qzeros": words(ZEROS) - less, "scales": SCALES}
+
+
+def test_awq(tmp_path):
+    places = [0, 4, 1, 5, 2, 6, 3, 7]
+    layer = {"qweight": words(CODES, places), "qzeros": words(ZEROS, places), "scales": SCALES}
+    model = small_model()
+    assert_reads_as(save(tmp_path, model, {UP: layer}, AWQ), model, {UP: weight()})
+
+
+@pytest.mark.parametrize(
+    ("changes", "less"),
+    [
+        ({}, 0x11111111),  # with zeros of 0, which borrow
+        ({"checkpoint_format": "gptq_v2"}, 0),
+        ({"format": "gptq_v2", "bits": 8, "dynamic": {"-:.*gate": {}, "+:.*up": {"bits": 4}}}, 0),
+    ],
+)
+def test_gptq(tmp_path, changes, less):
+    model, groups = small_model(), GROUPS.roll(5)
+    layer = gptq_layer(less) | {"g_idx": groups, "bias": torch.zeros(96)}
+    folder = save(tmp_path, model, {UP: layer}, GPTQ | changes)
+    assert_reads_as(folder, model, {UP: weight(groups)})
+    assert weights_of(folder).take("layers.0.mlp.up_proj.weight", 96, 64).equal(weight(groups))
+
+
+def test_gptq_described_in_a_file_of_its_own(tmp_path):
+    model = small_model()
+    save(tmp_path, model, {UP: gptq_layer()}, None)
+    (tmp_path / "quantize_config.json").write_text(json.dumps({"bits": 4, "group_size": 32}))
+    assert_reads_as(tmp_path, model, {UP: weight()}, quantization="gptq")
+
+
+PACKED = {"weight_packed": words(CODES.t()), "weight_scale": SCALES.t()}
+INT4 = {"num_bits": 4, "group_size": 32}
+FLOATS = {"weight": weight().to(torch.float8_e4m3fn), "weight_scale": torch.ones(1)}
+
+
+@pytest.mark.parametrize(
+    ("config", "layer", "reason"),
+    [
+        (AWQ, gptq_layer(), r"up_proj.qweight has the shape \(8, 96\), .* \(64, 12\)"),
+        (GPTQ | {"bits": 8}, gptq_layer(), "up_proj.qweight has the shape"),
+        (GPTQ | {"group_size": 16}, gptq_layer(), "up_proj.qzeros has the shape"),
+        (GPTQ, {"qweight": words(CODES.t()).t()}, f"lacks the parameter {UP}.qzeros"),
+        (GPTQ, gptq_layer() | {"qzeros": ZEROS}, "up_proj.qzeros is stored as torch.int64"),
+        (GPTQ, gptq_layer() | {"scales": SCALES / 0}, "up_proj.scales holds NaN or infinity"),
+        (GPTQ, gptq_layer() | {"scales": ZEROS}, "up_proj.scales is stored as torch.int64"),
+        (GPTQ, gptq_layer() | {"g_idx": GROUPS * 2}, "up_proj.g_idx does not put the inputs"),
+        (GPTQ, gptq_layer() | {"bias": torch.ones(96)}, f"does not call for: {UP}.bias"),
+        (FP8, FLOATS | {"weight": weight()}, "up_proj.weight is stored as torch.float32"),
+        (FP8, {"weight": FLOATS["weight"]}, "up_proj.weight is stored as torch.float8_e4m3fn"),
+        (FP8, FLOATS | {"weight_scale": torch.ones(3, 2)}, "up_proj.weight_scale has the shape"),
+        (FP8, FLOATS | {"weight_zero_point": torch.ones(1)}, "zero_point must be zero"),
+        (
+            FP8,
+            FLOATS | {"weight": (weight() * torch.nan).to(torch.float8_e4m3fn)},
+            "up_proj.weight holds NaN",
+        ),
+        (compressed(INT4 | {"symmetric": False}), PACKED, f"lacks .* {UP}.weight_zero_point"),
+        (compressed(INT4, ["re:.*attn"]), PACKED, "up_proj is quantized, but .* does not say how"),
+        (compressed(INT4), PACKED | {"weight_shape": torch.tensor([96, 60])}, "weight_shape is"),
+        (
+            compressed(INT4),
+            {"weight": CODES.t().to(torch.int8), "weight_scale": SCALES.t()},
+            "up_proj.weight holds values of more than 4 bits",
+        ),
+    ],
+)
+def test_a_malformed_tensor_is_named(tmp_path, config, layer, reason):
+    with pytest.raises(CheckpointError, match=reason):
+        LLM(save(tmp_path, small_model(), {UP: layer}, config), **SMALL)
+
+
+@pytest.mark.parametrize(
+    ("config", "reason"),
+    [
+        ({"quant_method": "bitsandbytes"}, "with 'bitsandbytes' are not supported"),
+        ({"bits": 4}, "quantized with 'unnamed'"),
+        (AWQ | {"version": "gemv"}, "version='gemv' is not supported"),
+        (AWQ | {"zero_point": False}, "zero_point=False is not supported"),
+        (AWQ | {"backend": "llm-awq"}, "llm-awq is not supported"),
+        (GPTQ | {"bits": 3}, "bits=3 is not supported, only 4, 8"),
+        (GPTQ | {"bits": None}, "bits is missing"),
+        (GPTQ | {"group_size": 0}, "group_size must be a positive number"),
+        (GPTQ | {"checkpoint_format": "marlin"}, "'marlin' is not supported"),
+        (GPTQ | {"adapter": {"name": "lora"}}, "adapter is not supported"),
+        (GPTQ | {"dynamic": {"(": {}}}, "not a valid pattern"),
+        (FP8 | {"weight_block_size": [128]}, "weight_block_size must be two"),
+        (compressed(INT4, format="nvfp4-pack-quantized"), "'nvfp4-pack-quantized' is not"),
+        (compressed(INT4, format="dense"), "format='dense' is not supported"),
+        (compressed(INT4 | {"type": "float"}), "num_bits=4 is not supported"),
+        (compressed(INT4 | {"strategy": "tensor_group"}), "'tensor_group' is not supported"),
+        (compressed(INT4, "Linear"), "targets must be a list"),
+        (compressed(INT4, sparsity_config={"format": "sparse-24-bitmask"}), "sparse-24-bitmask"),
+        (compressed(INT4, transform_config={"config_groups": {"u": {}}}), "transform_config is"),
+    ],
+)
+def test_what_cannot_be_read_is_refused_before_the_weights(tiny_copy, config, reason):
+    (tiny_copy / "model.safetensors").unlink()
+    edit_json(tiny_copy / "config.json", quantization_config=config)
+    with pytest.raises(CheckpointError, match=reason):
+        weights_of(tiny_copy)
+
+
+@pytest.mark.parametrize(
+    "target", [f"language_model.{UP}", "re:model.language_model.layers.*up_proj"]
+)
+def test_a_multimodal_checkpoints_targets_find_its_text_layers(target):
+    config = read_quantization_config(Config({"quantization_config": compressed(INT4, [target])}))
+    assert config.scheme_of(UP, "Linear").bits == 4
+    assert config.scheme_of(UP.replace("up", "down"), "Linear") is None
