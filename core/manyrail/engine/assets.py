@@ -1,0 +1,86 @@
+"""All of a model but its weights: what the front of the engine needs. Imports no torch."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from manyrail.checkpoints.description import ModelDescription
+from manyrail.checkpoints.families import describe_model
+from manyrail.checkpoints.generation import eos_token_ids, sampling_defaults
+from manyrail.checkpoints.source import ModelSource
+from manyrail.engine.settings import EngineSettings
+from manyrail.sdk.errors import RequestError, SettingsError
+from manyrail.text.chat import ChatTemplate, read_model_template, read_user_template
+from manyrail.text.loading import load_tokenizer
+from manyrail.text.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class ModelAssets:
+    description: ModelDescription
+    tokenizer: Tokenizer | None
+    chat_template: ChatTemplate | None
+    eos_token_ids: frozenset[int]
+    sampling_defaults: dict[str, Any]
+
+    def require_tokenizer(self, param: str) -> Tokenizer:
+        if self.tokenizer is None:
+            raise RequestError(f"{param} needs a tokenizer, but skip_tokenizer_init is set", param)
+        return self.tokenizer
+
+    def template_for(self, override: str | None = None) -> ChatTemplate:
+        special_tokens = self.require_tokenizer("messages").special_tokens
+        if override is not None:
+            return ChatTemplate(read_user_template(override), special_tokens)
+        if self.chat_template is None:
+            raise RequestError("this model has no chat template; set chat_template", "messages")
+        return self.chat_template
+
+
+def open_model(settings: EngineSettings) -> ModelSource:
+    return ModelSource.open(settings.model, settings.revision, settings.trust_remote_code)
+
+
+def load_assets(settings: EngineSettings, source: ModelSource) -> ModelAssets:
+    description, eos_ids = describe_model(source), eos_token_ids(source)
+    tokenizer = template = None
+    if not settings.skip_tokenizer_init:
+        text_source = source
+        if settings.tokenizer not in (None, settings.model):
+            text_source = ModelSource.open(
+                str(settings.tokenizer), None, settings.trust_remote_code
+            )
+        tokenizer = load_tokenizer(text_source, settings.trust_remote_code)
+        template = _chat_template(settings, text_source, tokenizer)
+        if tokenizer.eos_token_id is not None:
+            eos_ids.add(tokenizer.eos_token_id)
+    in_vocabulary = frozenset(i for i in eos_ids if 0 <= i < description.vocab_size)
+    return ModelAssets(description, tokenizer, template, in_vocabulary, _defaults(settings, source))
+
+
+def _chat_template(
+    settings: EngineSettings, source: ModelSource, tokenizer: Tokenizer
+) -> ChatTemplate | None:
+    if settings.chat_template is None:
+        text = read_model_template(source)
+        return None if text is None else ChatTemplate(text, tokenizer.special_tokens)
+    template = ChatTemplate(read_user_template(settings.chat_template), tokenizer.special_tokens)
+    try:
+        template.compile()
+    except RequestError as error:
+        raise SettingsError(str(error)) from None
+    return template
+
+
+def _defaults(settings: EngineSettings, source: ModelSource) -> dict[str, Any]:
+    if settings.generation_config == "vllm":
+        return {}
+    if settings.generation_config != "auto":
+        source = ModelSource(Path(os.path.expanduser(settings.generation_config)))  # noqa: PTH111 - never raises
+        if not (source.folder / "generation_config.json").is_file():
+            raise SettingsError(
+                "generation_config must be auto, vllm, or a folder with a generation_config.json, "
+                f"not {settings.generation_config!r}"
+            )
+    return sampling_defaults(source)

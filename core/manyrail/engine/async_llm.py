@@ -1,0 +1,89 @@
+"""The engine for asyncio programs."""
+
+import copy
+import os
+from asyncio import to_thread
+from collections.abc import AsyncGenerator
+from dataclasses import replace
+from typing import Any, Self
+
+from manyrail.engine import wire
+from manyrail.engine.client import EngineClient, Stream
+from manyrail.engine.logs import ensure_logging
+from manyrail.engine.outputs import RequestOutput
+from manyrail.engine.params import Prompt, SamplingParams
+from manyrail.engine.settings import EngineSettings
+from manyrail.sdk.errors import EngineError, RequestError
+
+
+class AsyncLLM:
+    """A model, loaded in a child process; this process never imports torch.
+
+    It takes the arguments of `LLM`, and blocks until the model is loaded.
+    """
+
+    def __init__(self, model: str | os.PathLike[str] | None = None, **settings: Any) -> None:
+        ensure_logging()
+        self._client = EngineClient(EngineSettings.from_values({"model": model, **settings}))
+        self._labels: dict[Stream, str] = {}
+
+    async def generate(
+        self,
+        prompt: Prompt,
+        sampling_params: SamplingParams | None = None,
+        request_id: str | None = None,
+        *,
+        lora_request: None = None,
+        priority: int = 0,
+    ) -> AsyncGenerator[RequestOutput, None]:
+        """Yields the whole output so far, each time that it has grown. Leaving early aborts it.
+
+        `request_id` is only a label, for the outputs and for `abort`: equal ones never mix.
+        """
+        if lora_request is not None:
+            raise RequestError("lora_request is not supported", "lora_request")
+        generation = await to_thread(self._client.intake.accept, prompt, sampling_params, priority)
+        output = generation.output
+        output.request_id = output.request_id if request_id is None else request_id
+        with self._client.running([generation], streamed=True) as stream:
+            self._labels[stream] = output.request_id
+            try:
+                async for _ in stream:
+                    yield _snapshot(output)
+            finally:
+                del self._labels[stream]
+
+    async def abort(self, request_id: str) -> None:
+        """Ends the running requests with this label. Their last output says "abort"."""
+        for stream, label in self._labels.items():
+            if label == request_id:
+                self._client.abort(stream)
+
+    async def reset_prefix_cache(self) -> bool:
+        self._client.send(wire.ResetPrefixCache())
+        return True
+
+    async def check_health(self) -> None:
+        """Raises `EngineError` if the engine has died or been closed."""
+        if self._client.error is not None:
+            raise EngineError(str(self._client.error))
+
+    def close(self) -> None:
+        """Ends the engine's process. Unfinished requests raise `EngineError`."""
+        self._client.close()
+
+    shutdown = close
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_exception: object) -> None:
+        await to_thread(self.close)
+
+
+def _snapshot(output: RequestOutput) -> RequestOutput:
+    samples = [
+        replace(sample, token_ids=list(sample.token_ids), logprobs=copy.copy(sample.logprobs))
+        for sample in output.outputs
+    ]
+    return replace(output, outputs=samples, metrics=replace(output.metrics))

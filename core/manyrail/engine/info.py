@@ -1,0 +1,47 @@
+"""What an engine turned out to be, once it has started."""
+
+from dataclasses import dataclass
+
+from manyrail.engine.memory import Pool, format_bytes
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineInfo:
+    platform: str
+    device: str
+    weight_dtype: str
+    dtype: str
+    cache_dtype: str
+    block_size: int
+    num_blocks: int
+    bytes_per_block: int
+    """These two count all layers, so their product is the cache's size."""
+    pools: list[Pool]
+    """How the cache groups share that."""
+    max_model_len: int
+    max_num_seqs: int
+    max_num_batched_tokens: int
+    suppliers: dict[str, list[str]]
+    """Who supplies each op that the model uses."""
+    not_invariant: list[str]
+    """The kernels whose results can depend on the batch."""
+
+    def summary(self) -> str:
+        size = format_bytes(self.num_blocks * self.bytes_per_block)
+        return (
+            f"{self.platform} ({self.device}): {self.weight_dtype} weights, "
+            f"{self.dtype} arithmetic; {self.cache_dtype} cache of {size} = "
+            f"{self.num_blocks:,} blocks x {self.block_size} tokens{self._shares()}; "
+            f"context {self.max_model_len:,}; up to {self.max_num_seqs} sequences "
+            f"and {self.max_num_batched_tokens:,} tokens a step"
+        )
+
+    def _shares(self) -> str:
+        if not any(pool.window for pool in self.pools):
+            return ""
+        shares = (
+            f"{pool.num_blocks:,} for "
+            + (f"a window of {pool.window:,}" if pool.window else "full attention")
+            for pool in self.pools
+        )
+        return f" ({', '.join(shares)})"

@@ -1,0 +1,188 @@
+"""Checks and tokenizes what a user asks for. Nothing else makes requests for the scheduler."""
+
+import itertools
+import random
+import secrets
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from manyrail.engine import validation
+from manyrail.engine.assets import ModelAssets
+from manyrail.engine.generation import Generation
+from manyrail.engine.params import PromptDict, SamplingParams
+from manyrail.engine.samples import expand_samples
+from manyrail.engine.settings import EngineSettings
+from manyrail.sdk.errors import CheckpointError, RequestError
+from manyrail.sdk.scheduling import Request
+from manyrail.sdk.step import SamplingSpec
+
+_MAX_SALT_LENGTH = 1024  # it is hashed into every block
+_SLICE_LENGTH = 1 << 16
+
+
+class Intake:
+    def __init__(self, settings: EngineSettings, assets: ModelAssets, max_model_len: int) -> None:
+        self._settings, self._assets, self._max_model_len = settings, assets, max_model_len
+        self._limits = validation.RequestLimits(
+            assets.description.vocab_size,
+            settings.max_logprobs,
+            settings.max_n,
+            settings.max_stop_strings,
+            settings.max_stop_length,
+            settings.max_token_rules,
+        )
+        self._ids = itertools.count()
+        self._seeds = (
+            random.SystemRandom() if settings.seed is None else random.Random(settings.seed)
+        )
+        try:
+            validation.check_params(self.default_params(), self._limits)
+        except RequestError as error:
+            raise CheckpointError(f"generation_config.json: {error}") from None
+
+    def default_params(self, **given: Any) -> SamplingParams:
+        """The model's generation config, under whatever is given."""
+        return SamplingParams(**self._assets.sampling_defaults | given)
+
+    def encode(
+        self, text: object, add_special_tokens: bool = True, name: str = "prompt"
+    ) -> list[int]:
+        tokenizer = self._assets.require_tokenizer(name)
+        return tokenizer.encode(validation.check_text(name, text), add_special_tokens)
+
+    def text_prompt(self, text: str, add_special_tokens: bool, name: str = "prompt") -> PromptDict:
+        """Chat templates write their own BOS, so their text should get no special tokens."""
+        self._refuse_if_far_too_long(validation.check_text(name, text), name)
+        return {"prompt": text, "prompt_token_ids": self.encode(text, add_special_tokens, name)}
+
+    def accept(
+        self, prompt: object, params: SamplingParams | None, priority: object = 0
+    ) -> Generation:
+        return self.accept_all([prompt], params, priority)[0]
+
+    def accept_all(
+        self, prompts: Iterable[object], params: SamplingParams | None, priority: object = 0
+    ) -> list[Generation]:
+        """The generations share one copy of the parameters, and differ in their seeds at most."""
+        params = self.default_params() if params is None else params
+        params = validation.check_params(params, self._limits)
+        sampling, checked_priority = self._sampling_spec(params), self._check_priority(priority)
+        _check_a_token_is_left(sampling)
+        generations = []
+        for text, token_ids, salt in map(self._read_prompt, prompts):
+            seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
+            first = Request(
+                request_id=-1,
+                prompt_token_ids=token_ids,
+                max_tokens=self._room_for_output(len(token_ids), params),
+                sampling=replace(sampling, seed=seed),
+                priority=checked_priority,
+                cache_salt=self._cache_scope(salt, params.n),
+            )
+            requests = expand_samples(first, [next(self._ids) for _ in range(params.n)])
+            generations.append(Generation(text, params, requests, self._assets.tokenizer))
+        return generations
+
+    def _refuse_if_far_too_long(self, text: str, name: str) -> None:
+        """Tokenizing takes some 250 bytes for each character, so a huge text is first counted in
+        slices. The cuts add a few tokens, but cannot double their number.
+        """
+        count = 0
+        for end in range(_SLICE_LENGTH, len(text), _SLICE_LENGTH):
+            count += len(self.encode(text[end - _SLICE_LENGTH : end], False, name))
+            if count > 2 * self._max_model_len:
+                raise RequestError(
+                    f"the prompt has about {count * len(text) // end} tokens, "
+                    f"but the maximum context length is {self._max_model_len} tokens",
+                    name,
+                )
+
+    def _read_prompt(self, prompt: object) -> tuple[str | None, list[int], str]:
+        fields = {"prompt": prompt} if isinstance(prompt, str) else prompt
+        if not isinstance(fields, Mapping) or not fields.keys() & {"prompt", "prompt_token_ids"}:
+            validation.refuse("prompt", 'text or {"prompt_token_ids": [...]}', prompt)
+        if unknown := [key for key in fields if key not in PromptDict.__annotations__]:
+            raise RequestError(f"{unknown[0]!r} is not supported in a prompt", "prompt")
+        text, token_ids = fields.get("prompt"), fields.get("prompt_token_ids")
+        text = None if text is None else validation.check_text("prompt", text)
+        if token_ids is None:
+            token_ids = self.text_prompt(validation.check_text("prompt", text), True)[
+                "prompt_token_ids"
+            ]
+        token_ids = validation.check_token_ids("prompt", token_ids, self._limits.vocab_size)
+        if not token_ids:
+            raise RequestError("the prompt has no tokens", "prompt")
+        salt = fields.get("cache_salt")
+        if (
+            salt is not None
+            and not 0 < len(validation.check_text("cache_salt", salt)) <= _MAX_SALT_LENGTH
+        ):
+            validation.refuse("cache_salt", f"of 1 to {_MAX_SALT_LENGTH} characters", salt)
+        return text, token_ids, salt or ""
+
+    def _room_for_output(self, num_prompt_tokens: int, params: SamplingParams) -> int:
+        room = self._max_model_len - num_prompt_tokens
+        least = max(params.min_tokens, 0 if params.max_tokens == 0 else 1)
+        if room < least:
+            needed = f" and needs room for {least} more" if room >= 0 else ""
+            raise RequestError(
+                f"the prompt has {num_prompt_tokens} tokens{needed}, "
+                f"but the maximum context length is {self._max_model_len} tokens",
+                "prompt",
+            )
+        return room if params.max_tokens is None else min(room, params.max_tokens)
+
+    def _check_priority(self, value: object) -> int:
+        priority = validation.check_integer("priority", value)
+        if priority and self._settings.scheduling_policy == "fcfs":
+            raise RequestError("priority needs scheduling_policy to be 'priority'", "priority")
+        return priority
+
+    def _cache_scope(self, salt: str, num_samples: int) -> str | None:
+        if self._settings.enable_prefix_caching:
+            return salt
+        # A salt that nobody else has still lets the samples share their prompt.
+        return secrets.token_hex(16) if num_samples > 1 else None
+
+    def _sampling_spec(self, params: SamplingParams) -> SamplingSpec:
+        return SamplingSpec(
+            temperature=params.temperature,
+            min_p=params.min_p,
+            top_k=params.top_k,
+            top_p=params.top_p,
+            presence_penalty=params.presence_penalty,
+            frequency_penalty=params.frequency_penalty,
+            repetition_penalty=params.repetition_penalty,
+            logit_bias=params.logit_bias or {},
+            allowed_token_ids=params.allowed_token_ids,
+            bad_token_sequences=self._bad_token_sequences(params.bad_words or []),
+            eos_token_ids=frozenset() if params.ignore_eos else self._assets.eos_token_ids,
+            stop_token_ids=frozenset(params.stop_token_ids or ()),
+            min_tokens=params.min_tokens,
+            num_logprobs=params.logprobs,
+            num_prompt_logprobs=params.prompt_logprobs,
+        )
+
+    def _bad_token_sequences(self, words: list[str]) -> list[list[int]]:
+        """A word has other tokens after a space than at the start of a line."""
+        spellings = [space + word.lstrip() for word in words if word.strip() for space in ("", " ")]
+        spellings += [word for word in words if not word.strip()]
+        encoded = (self.encode(spelling, False, "bad_words") for spelling in spellings)
+        return [
+            validation.check_token_ids("bad_words", token_ids, self._limits.vocab_size)
+            for token_ids in encoded
+            if token_ids
+        ]
+
+
+def _check_a_token_is_left(spec: SamplingSpec) -> None:
+    if spec.allowed_token_ids is None:
+        return
+    at_risk = {sequence[-1] for sequence in spec.bad_token_sequences}
+    if spec.min_tokens:
+        at_risk |= spec.eos_token_ids | spec.stop_token_ids
+    if at_risk.issuperset(spec.allowed_token_ids):
+        raise RequestError(
+            "bad_words or min_tokens can rule out all of allowed_token_ids", "allowed_token_ids"
+        )

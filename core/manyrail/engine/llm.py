@@ -1,0 +1,199 @@
+"""The offline engine."""
+
+from __future__ import annotations
+
+import logging
+import os
+import threading
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Self, TypeVar
+
+from tqdm.auto import tqdm
+
+from manyrail.engine.assets import load_assets, open_model
+from manyrail.engine.core import EngineCore
+from manyrail.engine.generation import Generation
+from manyrail.engine.intake import Intake
+from manyrail.engine.logs import ensure_logging
+from manyrail.engine.outputs import RequestOutput
+from manyrail.engine.params import Prompt, SamplingParams
+from manyrail.engine.settings import EngineSettings
+from manyrail.sdk.errors import EngineError, RequestError
+from manyrail.text.messages import Message
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+
+class LLM:
+    """A model, loaded in this process.
+
+    `model` is a name on the Hugging Face hub, or a folder. Every engine setting is a keyword, and
+    `config` names a YAML file of them. Calls from several threads take turns.
+    """
+
+    def __init__(self, model: str | os.PathLike[str] | None = None, **settings: Any) -> None:
+        ensure_logging()
+        checked = EngineSettings.from_values({"model": model, **settings})
+        source = open_model(checked)
+        self._assets = load_assets(checked, source)
+        self._core: EngineCore | None = EngineCore(checked, source, self._assets.description)
+        self._intake = Intake(checked, self._assets, self._core.info.max_model_len)
+        self._turn = threading.Lock()
+
+    def generate(
+        self,
+        prompts: Prompt | Iterable[Prompt],
+        sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
+        *,
+        use_tqdm: bool = True,
+        lora_request: None = None,
+        priority: int | Sequence[int] | None = None,
+    ) -> list[RequestOutput]:
+        """Completes the prompts together, and returns the results in their order.
+
+        `sampling_params` and `priority` are one for all, or one for each. Without
+        `sampling_params`, the model's generation config applies. If any prompt is refused, none
+        runs.
+        """
+        if lora_request is not None:
+            raise RequestError("lora_request is not supported", "lora_request")
+        is_one = isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable)
+        batch: list[Any] = [prompts] if is_one else list(prompts)
+        params = _one_for_each("sampling_params", sampling_params, len(batch))
+        priorities = _one_for_each("priority", 0 if priority is None else priority, len(batch))
+        requests = list(zip(batch, params, priorities, strict=True))
+        generations = _each("prompt", requests, lambda request: self._intake.accept(*request))
+        with self._turn:
+            self._run(generations, use_tqdm)
+        return [generation.output for generation in generations]
+
+    def chat(
+        self,
+        messages: Sequence[Message] | Sequence[Sequence[Message]],
+        sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
+        *,
+        use_tqdm: bool = True,
+        lora_request: None = None,
+        priority: int | Sequence[int] | None = None,
+        chat_template: str | None = None,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[RequestOutput]:
+        """Answers one conversation, or a list of them. Otherwise as `generate`."""
+        template = self._assets.template_for(chat_template)
+        is_batch = isinstance(messages, list | tuple) and bool(messages)
+        is_batch = is_batch and isinstance(messages[0], list | tuple)
+        conversations: Sequence[Any] = messages if is_batch else [messages]
+
+        def render(conversation: Sequence[Message]) -> Prompt:
+            text = template.render(
+                conversation,
+                tools=tools,
+                add_generation_prompt=add_generation_prompt,
+                continue_final_message=continue_final_message,
+                variables=chat_template_kwargs,
+            )
+            return self._intake.text_prompt(text, add_special_tokens=False, name="messages")
+
+        return self.generate(
+            _each("conversation", conversations, render),
+            sampling_params,
+            use_tqdm=use_tqdm,
+            lora_request=lora_request,
+            priority=priority,
+        )
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        """What the model's generation config asks for."""
+        return self._intake.default_params()
+
+    def get_tokenizer(self) -> PreTrainedTokenizerBase:
+        """A copy of the engine's tokenizer, with the interface of transformers."""
+        from transformers import PreTrainedTokenizerFast
+
+        ours, template = self._assets.require_tokenizer("get_tokenizer"), self._assets.chat_template
+        return PreTrainedTokenizerFast(
+            tokenizer_object=ours.backend,
+            chat_template=template and template.source,
+            **ours.special_tokens,
+        )
+
+    def reset_prefix_cache(self) -> bool:
+        with self._turn:
+            self._open_core().scheduler.reset_prefix_cache()
+        return True
+
+    def close(self) -> None:
+        """Frees the weights and the cache. Closing twice is harmless."""
+        with self._turn:
+            core, self._core = self._core, None
+        if core is not None:
+            core.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_exception: object) -> None:
+        self.close()
+
+    def _open_core(self) -> EngineCore:
+        if self._core is None:
+            raise EngineError("this LLM has been closed")
+        return self._core
+
+    def _run(self, generations: list[Generation], use_tqdm: bool) -> None:
+        core = self._open_core()
+        owners = {r.request_id: owner for owner in generations for r in owner.requests}
+        try:
+            for generation in generations:
+                for request in generation.requests:
+                    core.scheduler.add(request)
+            with tqdm(
+                total=len(owners), desc="Generating", unit="seq", disable=not use_tqdm
+            ) as bar:
+                while core.scheduler.has_work():
+                    bar.update(_step(core, owners))
+        except BaseException:  # Ctrl-C too: the next call must not inherit half a step
+            core.reset()
+            raise
+
+
+def _step(core: EngineCore, owners: dict[int, Generation]) -> int:
+    """Returns how many sequences finished."""
+    num_finished = 0
+    for update in core.step():
+        owner = owners[update.request_id]
+        sample = owner.apply(update).sample
+        if update.finish_reason == "error":
+            logger.warning("Request %s failed: %s", owner.output.request_id, update.stop_reason)
+        if sample.finished():
+            core.scheduler.abort(update.request_id)  # it knows nothing of stop strings
+            num_finished += 1
+    return num_finished
+
+
+def _each(kind: str, items: Sequence[Any], convert: Callable[[Any], T]) -> list[T]:
+    """Converts every item. A refusal says which one it is about."""
+    results = []
+    for index, item in enumerate(items):
+        try:
+            results.append(convert(item))
+        except RequestError as error:
+            where = f"{kind} {index}: " * (len(items) > 1)
+            raise RequestError(f"{where}{error}", error.param) from None
+    return results
+
+
+def _one_for_each(name: str, value: Any, count: int) -> list[Any]:
+    if not isinstance(value, list | tuple):
+        return [value] * count
+    if len(value) != count:
+        raise RequestError(f"there are {count} prompts, but {name} has {len(value)} entries", name)
+    return list(value)

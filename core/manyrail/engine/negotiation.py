@@ -1,0 +1,90 @@
+"""Fits the user's settings to the model and to what the platform can do."""
+
+from dataclasses import dataclass
+
+from manyrail.checkpoints.description import ModelDescription
+from manyrail.engine.settings import EngineSettings
+from manyrail.sdk import Capabilities
+from manyrail.sdk.errors import SettingsError
+
+EIGHT_BIT_CACHES = ("float8_e4m3fn", "int8")
+
+
+@dataclass(frozen=True)
+class Agreement:
+    weight_dtype: str
+    dtype: str
+    cache_dtype: str
+    block_size: int
+    max_num_batched_tokens: int
+    max_num_seqs: int
+
+
+def check_length(settings: EngineSettings, model: ModelDescription) -> None:
+    if (settings.max_model_len or 0) > model.max_positions:
+        raise SettingsError(
+            f"max_model_len is {settings.max_model_len}, "
+            f"but the model has only {model.max_positions} positions"
+        )
+
+
+def negotiate(
+    settings: EngineSettings, model: ModelDescription, weight_dtype: str, can: Capabilities
+) -> Agreement:
+    dtype = _activation_dtype(settings, model, weight_dtype, can)
+    if settings.dtype == "float32":
+        _require("dtype", "float32", can.dtypes)
+    if can.head_sizes is not None:
+        _require("the model's head size", model.head_size, can.head_sizes)
+    block_size = settings.block_size or can.block_sizes[0]
+    _require("block_size", block_size, can.block_sizes)
+    cache_dtype = _cache_dtype(settings, dtype, can)
+    if cache_dtype not in EIGHT_BIT_CACHES or settings.attention_backend not in (None, "reference"):
+        _require("kv_cache_dtype", cache_dtype, can.cache_dtypes)
+
+    budget = settings.max_num_batched_tokens or can.max_num_batched_tokens
+    if can.static_shapes and budget > can.token_buckets[-1]:
+        if settings.max_num_batched_tokens:
+            raise SettingsError(
+                f"max_num_batched_tokens is {budget}, "
+                f"but this platform's largest step is {can.token_buckets[-1]} tokens"
+            )
+        budget = can.token_buckets[-1]
+    # Each running sequence needs a token of every step.
+    max_num_seqs = min(settings.max_num_seqs, budget)
+    return Agreement(weight_dtype, dtype, cache_dtype, block_size, budget, max_num_seqs)
+
+
+def _activation_dtype(
+    settings: EngineSettings, model: ModelDescription, weight_dtype: str, can: Capabilities
+) -> str:
+    dtype = weight_dtype if weight_dtype in can.dtypes else can.dtypes[0]
+    if dtype != "float16" or not model.outgrows_float16:
+        return dtype
+    problem = f"the activations of a {model.family} model overflow float16"
+    if not (wider := [choice for choice in can.dtypes if choice != "float16"]):
+        raise SettingsError(f"{problem}, and this platform has no other type")
+    if settings.dtype == "float16":
+        raise SettingsError(f"dtype is float16, but {problem}; give auto or {' or '.join(wider)}")
+    return wider[0]
+
+
+def _cache_dtype(settings: EngineSettings, dtype: str, can: Capabilities) -> str:
+    if settings.kv_cache_dtype == "fp8":
+        return "float8_e4m3fn"
+    if settings.kv_cache_dtype != "auto":
+        return settings.kv_cache_dtype
+    if settings.dtype == "float32":
+        return "float32"
+    return default_cache_dtype(dtype, can)
+
+
+def default_cache_dtype(dtype: str, can: Capabilities) -> str:
+    narrow: list[str] = [choice for choice in can.cache_dtypes if choice in ("float16", "bfloat16")]
+    return dtype if dtype in narrow else (narrow or ["float32"])[0]
+
+
+def _require(name: str, value: object, supported: tuple[object, ...]) -> None:
+    if value not in supported:
+        choices = ", ".join(map(str, supported))
+        raise SettingsError(f"{name} is {value}, but this platform supports {choices}")

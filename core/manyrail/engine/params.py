@@ -1,0 +1,55 @@
+"""What a user asks for."""
+
+from dataclasses import dataclass
+from typing import TypedDict
+
+
+@dataclass(kw_only=True)
+class SamplingParams:
+    """How to generate. The engine checks these when a request is made.
+
+    They apply in this order: masks, bias and penalties; temperature; min-p; top-k; top-p.
+    """
+
+    n: int = 1
+    temperature: float = 1.0
+    """Below 1e-5 is greedy."""
+    top_p: float = 1.0
+    top_k: int = 0
+    """0 and -1 mean off."""
+    min_p: float = 0.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    """Applies to the prompt's tokens too; the other two, to the output's alone."""
+    seed: int | None = None
+    """None and -1 draw a new one."""
+    stop: str | list[str] | None = None
+    stop_token_ids: list[int] | None = None
+    ignore_eos: bool = False
+    max_tokens: int | None = 16
+    """None means to the end of the context, where any larger value stops too. 0 only scores."""
+    min_tokens: int = 0
+    logprobs: int | None = None
+    """Report each token's logprob, and this many of the likeliest; taken from the raw logits."""
+    prompt_logprobs: int | None = None
+    detokenize: bool = True
+    skip_special_tokens: bool = True
+    include_stop_str_in_output: bool = False
+    logit_bias: dict[int, float] | None = None
+    allowed_token_ids: list[int] | None = None
+    bad_words: list[str] | None = None
+    structured_outputs: None = None
+    """Not supported; anything but None is refused."""
+
+
+class PromptDict(TypedDict, total=False):
+    """A prompt as text or as token ids."""
+
+    prompt: str
+    prompt_token_ids: list[int]
+    cache_salt: str | None
+    """Cached blocks are shared only among requests with the same salt."""
+
+
+Prompt = str | PromptDict

@@ -1,0 +1,122 @@
+"""The engine's settings. Each is a keyword, a flag and a YAML key. Imports no torch."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from manyrail.checkpoints.quantization_config import FORMAT_NAMES, ON_LOAD
+from manyrail.engine.config_file import merge_config_file
+from manyrail.engine.typed import from_values, normalize_keys, setting
+from manyrail.sdk.errors import SettingsError
+
+UNSUPPORTED: dict[str, tuple[str, ...]] = {
+    "speculative_config": (),
+    "enable_lora": ("false",),
+    "lora_modules": (),
+    "tensor_parallel_size": ("1",),
+    "pipeline_parallel_size": ("1",),
+    "data_parallel_size": ("1",),
+    "distributed_executor_backend": ("uni",),
+}
+"""Settings that vLLM has and we refuse, with the values that ask for nothing and so may pass."""
+
+_DTYPE_ALIASES = {
+    "half": "float16",
+    "float": "float32",
+    "fp8_e4m3": "fp8",
+    "float8_e4m3fn": "fp8",
+    "int8_per_token_head": "int8",
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineSettings:
+    model: str
+    tokenizer: str | None = setting(None, "A hub name or folder; by default the model's.")
+    revision: str | None = setting(None, "The model's branch, tag or commit on the hub.")
+    trust_remote_code: bool = setting(False, "Let a tokenizer run the code that comes with it.")
+    skip_tokenizer_init: bool = setting(False, "Load no tokenizer, and work in token ids.")
+    chat_template: str | None = setting(None, "A Jinja template, or its file.")
+    generation_config: str = setting(
+        "auto", "Sampling defaults: `auto` (the model's), `vllm` (none), or a folder."
+    )
+    load_format: Literal["auto", "safetensors", "pt", "gguf", "dummy"] = setting(
+        "auto", "Which weight files to read; `dummy` makes up random weights."
+    )
+    dtype: Literal["auto", "float32", "float16", "bfloat16"] = setting(
+        "auto", "The weights' type; `auto` keeps the checkpoint's."
+    )
+    quantization: str | None = setting(
+        None, "`int8` or `int4` quantizes a model while it loads; by default the checkpoint's own."
+    )
+    kv_cache_dtype: Literal["auto", "float32", "float16", "bfloat16", "fp8", "int8"] = setting(
+        "auto", "The cache's type; `auto` is 16-bit unless dtype is float32."
+    )
+    seed: int | None = setting(None, "Makes requests without a seed repeatable, in order.")
+
+    platform: str | None = setting(None, "By default the best usable; see `manyrail platforms`.")
+    platform_options: dict[str, Any] = setting({}, "A plugin's option, such as cpu.threads=4.")
+    attention_backend: str | None = setting(None, "Take attention from this supplier.")
+    enforce_eager: bool = setting(False, "Never capture steps.")
+
+    max_model_len: int | None = setting(
+        None, "The longest prompt plus output; by default fitted to the cache.", low=1
+    )
+    max_num_seqs: int = setting(256, "Sequences that run at once.", low=1, high=65536)
+    max_num_batched_tokens: int | None = setting(
+        None, "Tokens in one step; by default the platform's choice.", low=1
+    )
+    scheduling_policy: str = setting("fcfs", "`fcfs`, `priority`, or a plugin's.")
+    max_logprobs: int = setting(20, "The most top tokens that a request may ask for.", low=0)
+    max_n: int = setting(1024, "The most samples that a request may ask for.", low=1)
+    max_stop_strings: int = setting(
+        256, "The most stop strings, or bad words, in a request.", low=0
+    )
+    max_stop_length: int = setting(1024, "The most characters in each of those.", low=1)
+    max_token_rules: int = setting(4096, "The most logit_bias entries, or stop tokens.", low=0)
+
+    enable_prefix_caching: bool = setting(True, "Reuse the cache between requests.")
+    block_size: int | None = setting(None, "Tokens in a cache block.", low=1)
+    gpu_memory_utilization: float | None = setting(
+        None, "The share of the device's memory for model and cache.", low=0.01, high=1
+    )
+    kv_cache_memory_bytes: int | None = setting(None, "The cache's size, such as 4G.", low=1)
+    num_kv_blocks: int | None = setting(None, "The cache's size in blocks.", low=1)
+
+    @staticmethod
+    def from_values(given: Mapping[str, Any]) -> "EngineSettings":
+        """From keywords or flags, laid over the YAML file that `config` may name."""
+        values = merge_config_file(normalize_keys(given))
+        refuse_unsupported(values, UNSUPPORTED)
+        if not values.get("model"):
+            raise SettingsError("a model is needed: a name on the Hugging Face hub, or a folder")
+        for name in ("dtype", "kv_cache_dtype"):
+            if values.get(name) is not None:
+                spelt = str(values[name]).removeprefix("torch.")
+                values[name] = _DTYPE_ALIASES.get(spelt, spelt)
+        if str(values.get("max_model_len")) in ("auto", "-1"):
+            del values["max_model_len"]
+        values["quantization"] = _quantization(values.get("quantization"))
+        settings = from_values(EngineSettings, values)
+        if settings.kv_cache_memory_bytes and settings.num_kv_blocks:
+            raise SettingsError("give kv_cache_memory_bytes or num_kv_blocks, not both")
+        return settings
+
+
+def _quantization(value: object) -> str | None:
+    if (name := str(value).lower()) == "none":
+        return None
+    if name not in (*ON_LOAD, *FORMAT_NAMES):
+        raise SettingsError(
+            f"quantization={value!r} is not supported: give {' or '.join(ON_LOAD)}, "
+            f"or the checkpoint's own format ({', '.join(dict.fromkeys(FORMAT_NAMES.values()))})"
+        )
+    return name
+
+
+def refuse_unsupported(values: dict[str, Any], unsupported: Mapping[str, tuple[str, ...]]) -> None:
+    """Takes those settings out of `values`, and raises if one of them asks for anything."""
+    for name, harmless in unsupported.items():
+        value = values.pop(name, None)
+        if value is not None and str(value).lower() not in harmless:
+            raise SettingsError(f"{name}={value!r} is not supported")

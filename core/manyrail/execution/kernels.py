@@ -1,0 +1,110 @@
+"""Chooses who supplies each op."""
+
+import logging
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+
+from manyrail import sdk
+from manyrail.reference.kernels import REFERENCE_KERNELS
+from manyrail.sdk.errors import PlatformError, SettingsError
+from manyrail.sdk.sampler import SamplerStage
+
+logger = logging.getLogger(__name__)
+
+REFERENCE = "reference"
+
+
+class BuiltKernel(NamedTuple):
+    """What one supplier's kernel for one contract said of itself."""
+
+    op: str
+    supplier: str
+    invariant: bool
+    capturable: bool
+
+    def __str__(self) -> str:
+        return f"{self.op} ({self.supplier})"
+
+
+@dataclass(frozen=True)
+class Suppliers:
+    """Kernel sets by name, in the order in which they are asked. The reference comes last."""
+
+    sets: Mapping[str, sdk.KernelSet]
+
+    def __post_init__(self) -> None:
+        for name, kernel_set in self.sets.items():
+            for kernel in kernel_set.kernels:
+                if not (isinstance(kernel, type) and issubclass(kernel, tuple(REFERENCE_KERNELS))):
+                    raise PlatformError(f"{name} offers {kernel!r}, which implements no contract")
+
+    def candidates(self, contract: type[sdk.Op]) -> Iterator[tuple[str, Any, Any]]:
+        """Each supplier's name, kernel class and shared state."""
+        for name, offer in self.sets.items():
+            yield from ((name, k, offer.shared) for k in offer.kernels if issubclass(k, contract))
+            if contract is sdk.Sampler and any(issubclass(k, SamplerStage) for k in offer.kernels):
+                break  # a later supplier's whole sampler would pass these stages by
+        yield REFERENCE, REFERENCE_KERNELS[contract], None
+
+    def first_choices(self) -> dict[str, str]:
+        """Who is asked first for each op."""
+        first = {contract: next(self.candidates(contract))[0] for contract in REFERENCE_KERNELS}
+        if (whole := first[sdk.Sampler]) != REFERENCE:  # its stages are then never built
+            first |= {stage: whole for stage in first if issubclass(stage, SamplerStage)}
+        return {contract.name: supplier for contract, supplier in first.items()}
+
+
+class KernelBuilder:
+    """The `OpBuilder` of one engine. It remembers what it built."""
+
+    def __init__(
+        self,
+        platform: sdk.Platform,
+        suppliers: Suppliers,
+        dtype: torch.dtype,
+        attention_backend: str | None = None,
+    ) -> None:
+        self.built: set[BuiltKernel] = set()
+        self._suppliers = suppliers
+        self._attention_backend = attention_backend
+        self._declined: set[tuple[str, str, str]] = set()
+        index_dtype = getattr(torch, platform.capabilities.index_dtype)
+        self._placement = (platform.device, dtype, index_dtype)
+        backends = [name for name, *_ in suppliers.candidates(sdk.Attention)]
+        if attention_backend not in (None, *backends):
+            raise SettingsError(
+                f"attention_backend is {attention_backend!r}, "
+                f"but this platform has {', '.join(backends)}"
+            )
+
+    def __call__(self, contract: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        only = self._attention_backend if contract is sdk.Attention else None
+        return self._build(only, contract, *args, **kwargs)
+
+    def _build(self, only: str | None, contract: Any, /, *args: Any, **kwargs: Any) -> Any:
+        fallback = partial(self._build, REFERENCE)
+        for supplier, kernel_class, shared in self._suppliers.candidates(contract):
+            if only not in (None, supplier):
+                continue
+            context = sdk.OpContext(*self._placement, shared, build=self, fallback=fallback)
+            try:
+                kernel = kernel_class(context, *args, **kwargs)
+            except sdk.Unsupported as reason:
+                self._note_declined(supplier, contract.name, str(reason))
+                continue
+            self.built.add(
+                BuiltKernel(contract.name, supplier, kernel.invariant, kernel.capturable)
+            )
+            return kernel
+        reasons = "; ".join(why for _, op, why in self._declined if op == contract.name)
+        raise PlatformError(f"{only} has no {contract.name} kernel for this model: {reasons}")
+
+    def _note_declined(self, supplier: str, op: str, reason: str) -> None:
+        refusal = (supplier, op, reason)
+        if refusal not in self._declined:  # once, not once a layer
+            self._declined.add(refusal)
+            logger.warning("%s declined %s, which falls to the next supplier: %s", *refusal)

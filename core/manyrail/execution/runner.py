@@ -1,0 +1,129 @@
+"""The one model runner, for every platform."""
+
+from collections.abc import Callable, Iterator
+from itertools import islice
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from manyrail import sdk
+from manyrail.execution.feedback import TokenFeedback
+from manyrail.execution.inputs import InputBuilder
+from manyrail.execution.loading import LoadedModel
+from manyrail.execution.replay import ForwardPass
+from manyrail.execution.results import read_result
+from manyrail.execution.sampling import Lineup, SamplingRow
+from manyrail.execution.shapes import StepShapes
+from manyrail.sdk.step import Chunk, StepPlan, StepResult
+
+PROMPT_LOGIT_ROWS = 128
+"""Prompt logits are computed this many positions at a time, to bound their memory."""
+
+
+class Forwarded(NamedTuple):
+    """A step between its forward pass and its sampling."""
+
+    chunks: list[Chunk]
+    lineup: Lineup
+    logits: Tensor
+    batch: sdk.SamplingBatch
+    row_ids: list[Tensor]
+    """Empty unless the sampled tokens are kept on the device."""
+    prompt_logprobs: list[Tensor]
+
+
+class ModelRunner:
+    """Uploads once and downloads once a step, and waits for the device only in that download.
+
+    Every chunk's last token is sampled from, even in mid-prompt, where the token is discarded. It
+    costs one row, and finds a NaN before the chunk's blocks can be shared.
+    """
+
+    def __init__(self, platform: sdk.Platform, model: LoadedModel, shapes: StepShapes) -> None:
+        self._platform, self._model, self._shapes = platform, model, shapes
+        self._inputs = InputBuilder(shapes, len(model.caches))
+        self._forward = ForwardPass(model.decoder, model.caches, shapes.buckets, model.capture)
+        self._rows: dict[int, SamplingRow] = {}
+        self._lineup = Lineup([], 0)
+        overlaps = platform.capabilities.steps_in_flight > 1
+        self._feedback = TokenFeedback(platform, shapes) if overlaps else None
+
+    def start(self, plan: StepPlan) -> Callable[[], StepResult]:
+        """Returns at once. Calling the result waits for the step."""
+        with torch.inference_mode():
+            return self.sample(self.forward(plan))
+
+    def forward(self, plan: StepPlan) -> Forwarded:
+        chunks, lineup, inputs = plan.chunks, self._line_up(plan), self._inputs.build(plan)
+        starts = inputs.batches[0].query_starts
+        # Where each chunk is one token and nothing is padded, there is nothing to pick out.
+        all_last = len(inputs.token_ids) == len(chunks)
+        (packed,), sampling, last_tokens, row_ids, scored = self._upload(
+            [inputs.packed],
+            lineup.gather(chunks),
+            [] if all_last else [self._last_tokens(starts, len(chunks), lineup.size)],
+            [self._feedback.row_ids(chunks, lineup.size)] if self._feedback else [],
+            list(self._scored_slices(chunks, starts)) if lineup.scores_prompts else [],
+        )
+        if self._feedback and not all(chunk.token_ids for chunk in chunks):
+            self._feedback.fill_in(packed[: len(inputs.token_ids)])  # they come first
+        hidden = self._forward(inputs, packed)
+        prompt_logprobs = self._score_prompts(hidden, scored, lineup) if scored else []
+        last = hidden if all_last else self._model.decoder.last_of_chunks(hidden, last_tokens[0])
+        logits, batch = self._project(last), lineup.assemble(sampling)
+        return Forwarded(chunks, lineup, logits, batch, row_ids, prompt_logprobs)
+
+    def sample(self, step: Forwarded) -> Callable[[], StepResult]:
+        chunks, lineup = step.chunks, step.lineup
+        sampled = self._model.sampler(step.logits, step.batch)
+        if self._feedback:
+            self._feedback.keep(step.row_ids[0], sampled)
+        outputs = [sampled]
+        if (num_top := lineup.num_logprobs) is not None:
+            outputs += self._model.logprobs(step.logits, sampled.clamp(min=0), num_top)
+        fetch = self._platform.download(outputs + step.prompt_logprobs)
+        return lambda: read_result(chunks, lineup, fetch())
+
+    def _line_up(self, plan: StepPlan) -> Lineup:
+        for admission in plan.admissions:
+            self._rows[admission.row] = SamplingRow(admission, self._model.vocab_size)
+        rows = [self._rows[chunk.row] for chunk in plan.chunks]
+        for row, chunk in zip(rows, plan.chunks, strict=True):
+            row.observe(chunk.start, chunk.token_ids)
+        if rows != self._lineup.rows:
+            self._lineup = Lineup(rows, self._shapes.padded(len(rows)))
+        return self._lineup
+
+    def _last_tokens(self, starts: np.ndarray, num_chunks: int, size: int) -> np.ndarray:
+        return self._shapes.indices([end - 1 for end in starts[1 : num_chunks + 1].tolist()], size)
+
+    def _scored_slices(self, chunks: list[Chunk], starts: np.ndarray) -> Iterator[np.ndarray]:
+        """By turns: some of the step's token indices, and the prompt tokens that follow those."""
+        pairs = [
+            pair
+            for index, chunk in enumerate(chunks)
+            for pair in enumerate(chunk.scored_token_ids, starts.item(index))
+        ]
+        height = self._shapes.padded(PROMPT_LOGIT_ROWS)
+        for first in range(0, len(pairs), height):
+            for column in zip(*pairs[first : first + height], strict=True):
+                yield self._shapes.indices(column, self._shapes.padded(len(column)))
+
+    def _score_prompts(self, hidden: Tensor, scored: list[Tensor], lineup: Lineup) -> list[Tensor]:
+        num_top = max(spec.num_prompt_logprobs or 0 for spec in lineup.specs)
+        outputs: list[Tensor] = []
+        for tokens, targets in zip(scored[::2], scored[1::2], strict=True):
+            outputs += self._model.logprobs(self._logits(hidden, tokens), targets, num_top)
+        return outputs
+
+    def _upload(self, *groups: list[np.ndarray]) -> list[list[Tensor]]:
+        tensors = iter(self._platform.upload([array for group in groups for array in group]))
+        return [list(islice(tensors, len(group))) for group in groups]
+
+    def _logits(self, hidden: Tensor, tokens: Tensor) -> Tensor:
+        return self._project(hidden.index_select(0, tokens))
+
+    def _project(self, hidden: Tensor) -> Tensor:
+        return self._model.decoder.logits(hidden).float()

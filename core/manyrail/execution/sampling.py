@@ -1,0 +1,137 @@
+"""Turns each row's sampling parameters and history into the arrays of a `SamplingBatch`."""
+
+from collections.abc import Iterator
+
+import numpy as np
+from torch import Tensor
+
+from manyrail.execution.shapes import pad
+from manyrail.sdk import LogitEdits, SamplingBatch, TokenMasks
+from manyrail.sdk.step import Admission, Chunk
+
+_WORD = 0xFFFFFFFF
+_UNSEEN = -1
+
+
+class SamplingRow:
+    """One running request. Its history is followed only if its sampling depends on it."""
+
+    def __init__(self, admission: Admission, vocab_size: int) -> None:
+        self.spec = spec = admission.sampling
+        self.mask = _bitmask(spec.allowed_token_ids, vocab_size)
+        self.may_edit = bool(spec.logit_bias or spec.min_tokens or spec.needs_history)
+        self._num_prompt_tokens = admission.num_prompt_tokens
+        self._output: list[int] = []
+        self._bias = [*spec.logit_bias.values()]
+        # Biased tokens come first, in the order of `_bias`. A prompt's token counts 0.
+        self._counts = dict.fromkeys(spec.logit_bias, _UNSEEN)
+        if spec.repetition_penalty != 1:  # the only penalty that also looks at the prompt
+            self._counts |= dict.fromkeys(admission.token_ids[: self._num_prompt_tokens], 0)
+        self.observe(0, admission.token_ids)
+
+    def observe(self, start: int, token_ids: list[int]) -> None:
+        """Takes note of those tokens, from position `start` on, that are new."""
+        if self.spec.needs_history:
+            new = token_ids[self._num_prompt_tokens + len(self._output) - start :]
+            self._output += new
+            for token_id in new if self.spec.has_penalties else ():
+                self._counts[token_id] = max(self._counts.get(token_id, 0), 0) + 1
+
+    def edits(self, position: int) -> list[np.ndarray]:
+        """Token ids, bias, repetition and penalty for the token at `position`; or nothing."""
+        spec, banned = self.spec, list(self._banned(position))
+        listed = self._counts | {i: _UNSEEN for i in banned if i not in self._counts}
+        if not listed:
+            return []
+        token_ids, counts = (np.fromiter(x, np.int32) for x in (listed, listed.values()))
+        bias = pad(self._bias, len(listed), np.float32)
+        bias[np.isin(token_ids, banned)] = -np.inf
+        repetition = np.where(counts == _UNSEEN, 1, spec.repetition_penalty)
+        penalty = np.where(counts > 0, counts * spec.frequency_penalty + spec.presence_penalty, 0)
+        return [token_ids, bias, repetition.astype(np.float32), penalty.astype(np.float32)]
+
+    def _banned(self, position: int) -> Iterator[int]:
+        spec = self.spec
+        if position - self._num_prompt_tokens < spec.min_tokens:
+            yield from spec.eos_token_ids | spec.stop_token_ids
+        for *start, last in spec.bad_token_sequences:
+            if not start or self._output[-len(start) :] == start:
+                yield last
+
+
+class Lineup:
+    """The rows of a step, padded to `size`. It serves for as long as the same rows run.
+
+    So what depends on the rows alone is gathered and uploaded once, and not for every token.
+    """
+
+    def __init__(self, rows: list[SamplingRow], size: int) -> None:
+        self.rows, self.size = rows, size
+        self.specs = specs = [row.spec for row in rows]
+        wanted = [spec.num_logprobs for spec in specs if spec.num_logprobs is not None]
+        self.num_logprobs = max(wanted, default=None)
+        self.scores_prompts = any(spec.num_prompt_logprobs is not None for spec in specs)
+        random = [spec for spec in specs if spec.temperature > 0]
+        self._all_greedy = not random
+        self._any_filter = any(spec.min_p or spec.top_k or spec.top_p < 1 for spec in random)
+        self._editing = [(index, row) for index, row in enumerate(rows) if row.may_edit]
+        self._constants: list[Tensor] = []
+        self._unsent = [
+            pad([spec.temperature for spec in specs], size, np.float32),
+            pad([spec.min_p for spec in specs], size, np.float32),
+            pad([spec.top_k for spec in specs], size, np.int32),
+            pad([spec.top_p for spec in specs], size, np.float32, fill=1),
+            *_gather_masks(rows, size),
+        ]
+
+    def gather(self, chunks: list[Chunk]) -> list[np.ndarray]:
+        """The arrays that this step has to upload."""
+        streams = [
+            (spec.seed & _WORD, spec.seed >> 32, chunk.end, spec.sample_index)
+            for spec, chunk in zip(self.specs, chunks, strict=True)
+        ]
+        words = pad(streams, self.size, np.uint32, fill=(0, 0, 0, 0)).view(np.int32)
+        return [*self._unsent, words, *(self._gather_edits(chunks) if self._editing else ())]
+
+    def assemble(self, tensors: list[Tensor]) -> SamplingBatch:
+        """Takes what `gather` returned, once that is on the device."""
+        count, self._unsent = len(self._unsent), []
+        self._constants += tensors[:count]
+        temperature, min_p, top_k, top_p, *masks = self._constants
+        streams, *edits = tensors[count:]
+        return SamplingBatch(
+            temperature,
+            min_p,
+            top_k,
+            top_p,
+            streams,
+            self._all_greedy,
+            self._any_filter,
+            TokenMasks(*masks) if masks else None,
+            LogitEdits(*edits) if edits else None,
+        )
+
+    def _gather_edits(self, chunks: list[Chunk]) -> list[np.ndarray]:
+        edits = [
+            [np.full(len(columns[0]), index, np.int32), *columns]
+            for index, row in self._editing
+            if chunks[index].samples and (columns := row.edits(chunks[index].end))
+        ]
+        return [np.concatenate(column) for column in zip(*edits, strict=True)]
+
+
+def _gather_masks(rows: list[SamplingRow], size: int) -> list[np.ndarray]:
+    masks = {index: row.mask for index, row in enumerate(rows) if row.mask is not None}
+    if not masks:
+        return []
+    mask_of_row = np.full(size, -1, np.int32)
+    mask_of_row[list(masks)] = range(len(masks))
+    return [mask_of_row, np.stack(list(masks.values()))]
+
+
+def _bitmask(token_ids: list[int] | None, vocab_size: int) -> np.ndarray | None:
+    if token_ids is None:
+        return None
+    allowed = np.zeros(vocab_size + -vocab_size % 32, bool)
+    allowed[token_ids] = True
+    return np.packbits(allowed, bitorder="little").view(np.int32)

@@ -1,0 +1,37 @@
+"""The limits of a step, and the sizes that steps are padded to."""
+
+from bisect import bisect_left
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class StepShapes:
+    max_num_seqs: int
+    max_model_len: int
+    block_size: int
+    index_dtype: str
+    buckets: tuple[int, ...] = ()
+
+    @property
+    def max_blocks(self) -> int:
+        return -(-self.max_model_len // self.block_size)
+
+    def padded(self, count: int) -> int:
+        return bucket_for(count, self.buckets) or count
+
+    def indices(self, values: Sequence[int], length: int, fill: int = 0) -> np.ndarray:
+        return pad(values, length, self.index_dtype, fill)
+
+
+def bucket_for(count: int, buckets: tuple[int, ...]) -> int | None:
+    index = bisect_left(buckets, count)
+    return buckets[index] if index < len(buckets) else None
+
+
+def pad(values: Sequence[object], length: int, dtype: Any, fill: object = 0) -> np.ndarray:
+    """A new array of `length` rows: the values, and then `fill`."""
+    return np.array([*values, *[fill] * (length - len(values))], dtype)

@@ -1,0 +1,205 @@
+"""The one path from messages to a prompt, offline and online."""
+
+import json
+import os
+import re
+import secrets
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from pathlib import Path
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from manyrail.checkpoints.source import ModelSource
+from manyrail.sdk.errors import CheckpointError, RequestError, SettingsError
+from manyrail.text.messages import Message, normalize_messages
+
+# These tags only mark the assistant's text for training.
+_GENERATION_TAG = re.compile(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})")
+_DEVELOPER_ROLE = re.compile(r"""['"]developer['"]""")
+_RESERVED_VARIABLES = {"messages", "tools", "add_generation_prompt"}
+
+
+class ChatTemplate:
+    """A Jinja template, run in a sandbox with the helpers that models' templates rely on."""
+
+    def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
+        self.source = source
+        self._special_tokens = special_tokens
+        self._template: jinja2.Template | None = None  # a broken one should not stop `generate`
+
+    def compile(self) -> jinja2.Template:
+        if self._template is None:
+            plain = _GENERATION_TAG.sub(
+                lambda tag: f"{tag[1]}{'endif' if tag[2] else 'if true'}{tag[3]}", self.source
+            )
+            try:
+                self._template = _environment().from_string(plain)
+            except jinja2.TemplateError as error:
+                raise RequestError(
+                    f"the chat template is not valid: {error}", "chat_template"
+                ) from None
+        return self._template
+
+    def render(
+        self,
+        messages: Sequence[Message],
+        *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        variables: Mapping[str, Any] | None = None,
+    ) -> str:
+        if add_generation_prompt and continue_final_message:
+            raise RequestError(
+                "continue_final_message needs add_generation_prompt to be false",
+                "continue_final_message",
+            )
+        _check_tools(tools)
+        _check_variables(variables)
+        turns = normalize_messages(messages, bool(_DEVELOPER_ROLE.search(self.source)))
+        context = {"documents": None, **self._special_tokens, **(variables or {})}
+        context |= {"tools": tools or None, "add_generation_prompt": add_generation_prompt}
+        self._check_nothing_is_dropped(turns, context)
+        if continue_final_message:
+            return self._run_to_final_message(turns, context)
+        return self._run(turns, context)
+
+    def _run_to_final_message(self, turns: list[dict[str, Any]], context: dict[str, Any]) -> str:
+        end = _marker()
+        turns[-1]["content"] += f"{end} "  # the space shows whether the template trims messages
+        prompt, found, rest = self._run(turns, context).partition(end)
+        if not found:
+            raise RequestError("the chat template leaves out the final message", "messages")
+        return prompt if rest.startswith(" ") else prompt.rstrip()
+
+    def _check_nothing_is_dropped(
+        self, turns: list[dict[str, Any]], context: dict[str, Any]
+    ) -> None:
+        """Renders once with a marker in each message, call and tool, and looks for them all."""
+        stem = _marker()
+        labels: list[str] = []
+
+        def mark(label: str) -> str:
+            labels.append(label)
+            return f"{stem}{len(labels) - 1}x"
+
+        def rename(item: Mapping[str, Any], label: str) -> dict[str, Any]:
+            if isinstance(function := item.get("function"), Mapping):
+                return {**item, "function": {**function, "name": mark(label)}}
+            return {**item, "name": mark(label)}
+
+        marked = [dict(turn) for turn in turns]
+        for index, turn in enumerate(marked):
+            if calls := turn.get("tool_calls"):  # many templates show calls instead of content
+                turn["tool_calls"] = [
+                    rename(c, f"the tool calls of messages[{index}]") for c in calls
+                ]
+            elif turn["content"].strip():
+                turn["content"] += mark(f"messages[{index}] (role {turn['role']!r:.40})")
+        tools = [rename(tool, "tools") for tool in context["tools"] or ()]
+        rendered = self._run(marked, context | {"tools": tools or None})
+        shown = set(map(int, re.findall(rf"(?i){stem}(\d+)x", rendered)))
+        for index, label in enumerate(labels):
+            if index not in shown:
+                param = "tools" if label == "tools" else "messages"
+                raise RequestError(f"the chat template has no place for {label}", param)
+
+    def _run(self, turns: list[dict[str, Any]], context: dict[str, Any]) -> str:
+        template = self.compile()
+        try:
+            return template.render(context | {"messages": turns})
+        except Exception as error:  # a template is a program, and can fail in any way
+            raise RequestError(f"the chat template failed: {error}", "messages") from None
+
+
+def _check_tools(tools: object) -> None:
+    is_list = isinstance(tools, list | tuple) and all(isinstance(t, Mapping) for t in tools)
+    if tools is not None and not is_list:
+        raise RequestError("tools must be a list of JSON objects", "tools")
+
+
+def _check_variables(variables: object) -> None:
+    name = "chat_template_kwargs"
+    if variables is None:
+        return
+    if not isinstance(variables, Mapping):
+        raise RequestError(f"{name} must be a mapping", name)
+    if reserved := sorted(_RESERVED_VARIABLES.intersection(variables)):
+        raise RequestError(f"{name} cannot set {reserved[0]}", name)
+
+
+def read_model_template(source: ModelSource) -> str | None:
+    """The template that came with a tokenizer. Some have a second, for requests with tools."""
+    named = _named_templates(source)
+    default, for_tools = named.get("default"), named.get("tool_use")
+    if default is None or for_tools is None:
+        return default
+    # Jinja drops a template's last newline, and the first after each of these tags.
+    first, second = (text.removesuffix("\n") for text in (for_tools, default))
+    return f"{{% if tools %}}\n{first}{{%+ else %}}\n{second}{{%+ endif %}}"
+
+
+def _named_templates(source: ModelSource) -> dict[str, str]:
+    files = {
+        "default": source.folder / "chat_template.jinja",
+        "tool_use": source.folder / "additional_chat_templates" / "tool_use.jinja",
+    }
+    if source.gguf is None and files["default"].is_file():
+        return {name: read_template_file(path) for name, path in files.items() if path.is_file()}
+    for name in ("chat_template.json", "tokenizer_config.json"):
+        match (source.read_json(name) or {}).get("chat_template"):
+            case str(template):
+                return {"default": template}
+            case list(entries) if all(map(_is_named_template, entries)):
+                return {entry["name"]: entry["template"] for entry in entries}
+            case None:
+                continue
+            case _:
+                raise CheckpointError(
+                    f"{source.folder / name}: chat_template must be text, or named templates"
+                )
+    return {}
+
+
+def _is_named_template(entry: object) -> bool:
+    keys = ("name", "template")
+    return isinstance(entry, dict) and all(isinstance(entry.get(key), str) for key in keys)
+
+
+def read_user_template(text_or_path: str | os.PathLike[str]) -> str:
+    if not isinstance(text_or_path, str | os.PathLike):
+        raise RequestError("chat_template must be a Jinja template, or its file", "chat_template")
+    if isinstance(text_or_path, str) and ("{{" in text_or_path or "{%" in text_or_path):
+        return text_or_path
+    return read_template_file(Path(text_or_path))
+
+
+def read_template_file(path: Path) -> str:
+    try:
+        content = path.expanduser().read_bytes()
+        return content.decode(json.detect_encoding(content)).replace("\r\n", "\n")
+    except (OSError, RuntimeError, ValueError) as error:
+        raise SettingsError(f"cannot read the chat template {path}: {error}") from None
+
+
+def _marker() -> str:
+    return f"m{secrets.token_hex(8)}m"
+
+
+def _environment() -> jinja2.Environment:
+    def raise_exception(message: str) -> NoReturn:
+        raise jinja2.TemplateError(message)
+
+    def to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
+        return json.dumps(value, ensure_ascii=ensure_ascii, **options)  # Jinja's escapes HTML
+
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+    )
+    environment.filters["tojson"] = to_json
+    environment.globals["raise_exception"] = raise_exception
+    environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
+    return environment

@@ -1,0 +1,67 @@
+"""Core knows no vendor, and what runs in front of the engine stays light."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import manyrail
+
+VENDOR = re.compile(
+    r"\b(cuda|rocm|hip|xpu|triton|nvidia|ipex|nccl|mps|avx\w*)\b|is_cuda"
+    r"|device\.type\b|device\s*[=!]=|manyrail_(platforms|kernels)_?\w*\.",
+    re.IGNORECASE,
+)
+LIGHT = {
+    "modules": """
+import manyrail.checkpoints.families, manyrail.engine.settings, manyrail.engine.validation
+import manyrail.engine.intake, manyrail.scheduling.scheduler, manyrail.sdk.step
+from manyrail import RequestOutput, SamplingParams
+""",
+    "discovery": """
+from manyrail.sdk.discovery import discover
+plugins = discover()
+assert not plugins.failures and {"cpu", "reference"} <= plugins.platforms.keys()
+plugins.choose_platform(None)
+""",
+    "a request": """
+from manyrail.engine.assets import load_assets, open_model
+from manyrail.engine.intake import Intake
+from manyrail.engine.settings import EngineSettings
+settings = EngineSettings.from_values({"model": sys.argv[1]})
+assets = load_assets(settings, open_model(settings))
+text = assets.template_for().render([{"role": "user", "content": "Hi"}])
+Intake(settings, assets, 100).accept(text, None)
+""",
+    "--help": """
+from manyrail.cli.main import app
+for command in ([], ["generate"], ["platforms"]):
+    assert app([*command, "--help"], standalone_mode=False) == 0
+""",
+}
+
+
+def test_core_names_no_vendor():
+    sources = list(Path(manyrail.__file__).parent.rglob("*.py"))
+    assert len(sources) > 50
+    found = [
+        f"{path}:{number}: {line}"
+        for path in sources
+        for number, line in enumerate(path.read_text().splitlines(), 1)
+        if VENDOR.search(line)
+    ]
+    assert found == []
+
+
+@pytest.mark.parametrize("name", LIGHT)
+def test_no_torch_is_imported_for(name, tiny):
+    check = "assert not {'torch', 'transformers'} & sys.modules.keys()"
+    command = [sys.executable, "-c", f"import sys\n{LIGHT[name]}\n{check}", str(tiny)]
+    child = subprocess.run(command, capture_output=True, text=True)
+    assert child.returncode == 0, child.stderr
+
+
+def test_every_public_name_resolves():
+    assert all(getattr(manyrail, name).__name__ == name for name in manyrail.__all__)
