@@ -1,0 +1,69 @@
+// One layer's KV cache: [block][KV head][keys, values, any scales].
+//
+// Keys and values are stored as panels for `Tile`:
+//   keys    [block_size / kCachePanel][head_size][kCachePanel]  a column is a token
+//   values  [width / kCachePanel][block_size][kCachePanel]      a column is a feature
+//   scales  [2][block_size] floats, of the keys and of the values; only in an int8 cache
+#pragma once
+
+#include "tile.h"
+
+namespace manyrail {
+
+// No wider than the smallest block, so every instruction set takes the same block sizes.
+constexpr Index kCachePanel = std::min<Index>(kPanel, 16);
+
+template <class Stored>
+struct Cache {
+  static constexpr bool kScaled = std::is_same_v<Stored, std::int8_t>;
+
+  Stored* data;
+  Index block_size, kv_heads, head_size;
+
+  Index width() const { return round_up(head_size, kCachePanel); }
+
+  Stored* keys(Index block, Index head) const {
+    const Index per_token = head_size + width() + kScaled * 2 * sizeof(float);
+    return data + (block * kv_heads + head) * block_size * per_token;
+  }
+
+  Stored* values(Index block, Index head) const {
+    return keys(block, head) + block_size * head_size;
+  }
+
+  float* scales(Index block, Index head) const {
+    return reinterpret_cast<float*>(values(block, head) + block_size * width());
+  }
+
+  void write(Index slot, Index head, const float* key, const float* value) const {
+    const Index block = slot / block_size, offset = slot % block_size;
+    Stored* column =
+        keys(block, head) + offset / kCachePanel * head_size * kCachePanel + offset % kCachePanel;
+    Stored* row = values(block, head) + offset * kCachePanel;
+    float key_scale = 1, value_scale = 1;
+    if constexpr (kScaled) {
+      scales(block, head)[offset] = key_scale = largest_magnitude(key, head_size) / 127;
+      scales(block, head)[block_size + offset] = value_scale =
+          largest_magnitude(value, head_size) / 127;
+    }
+    for (Index d = 0; d < head_size; ++d) {
+      narrow(key[d] / key_scale, column + d * kCachePanel);
+      narrow(value[d] / value_scale,
+             row + d / kCachePanel * block_size * kCachePanel + d % kCachePanel);
+    }
+  }
+};
+
+template <class Body>
+void with_cache(void* data, DType dtype, Index block_size, Index kv_heads, Index head_size,
+                Body body) {
+  const auto typed = [&](auto stored) {
+    using Stored = decltype(stored);
+    body(Cache<Stored>{static_cast<Stored*>(data), block_size, kv_heads, head_size});
+  };
+  if (dtype == DType::kFp8) return typed(Fp8{});
+  if (dtype == DType::kInt8) return typed(std::int8_t{});
+  with_dtype(dtype, typed);
+}
+
+}  // namespace manyrail

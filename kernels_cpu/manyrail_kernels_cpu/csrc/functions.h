@@ -1,0 +1,56 @@
+// Elementwise functions. Each lane's result depends on that lane alone.
+#pragma once
+
+#include "vec.h"
+
+namespace manyrail {
+
+// exp(r) - 1 for |r| <= ln(2) / 2, by its Taylor series.
+ALWAYS_INLINE Vec expm1_near_zero(Vec r) {
+  Vec series = splat(1.0f / 5040);
+  for (float c : {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f}) {
+    series = fma(series, r, splat(c));
+  }
+  return fma(series * r, r, r);
+}
+
+// Within 2 ulp. Exactly 0 below -87, and constant above 88; NaN stays NaN.
+ALWAYS_INLINE Vec exp(Vec x) {
+  const Vec bounded = x > 88.0f ? splat(88.0f) : x;
+  const Vec shifted = fma(bounded, splat(1.44269504f), splat(kRounder));
+  const Vec n = shifted - kRounder;
+  // ln(2) in two parts, the first short enough for its product with n to be exact.
+  const Vec r = fma(n, splat(-0x1.7f7d1cp-20f), fma(n, splat(-0x1.62e4p-1f), bounded));
+  const Vec power = Vec((Words(shifted) + 127) << 23);
+  return x < -87.0f ? Vec{} : (expm1_near_zero(r) + 1.0f) * power;
+}
+
+ALWAYS_INLINE Vec tanh(Vec x) {
+  const Vec twice = x + x;
+  const Vec grown = twice * twice < 0.12f ? expm1_near_zero(twice) : exp(twice) - 1.0f;
+  return grown / (grown + 2.0f);
+}
+
+__attribute__((noinline)) inline Vec exact_gelu(Vec x) {
+  for (int i = 0; i < kLanes; ++i) x[i] *= 0.5f * std::erfc(x[i] * -0.707106781f);
+  return x;
+}
+
+// Numbered as in native.py.
+enum class Activation : Index { kSilu, kGelu, kGeluTanh, kRelu };
+
+ALWAYS_INLINE Vec activate(Activation kind, Vec x) {
+  switch (kind) {
+    case Activation::kSilu:
+      return x / (1.0f + exp(-x));
+    case Activation::kGeluTanh:  // (1 + tanh(u)) / 2 is the logistic function of 2u
+      return x / (1.0f + exp(x * fma(x * x, splat(-0.0713548163f), splat(-1.59576912f))));
+    case Activation::kGelu:
+      return exact_gelu(x);
+    case Activation::kRelu:
+      return x < 0.0f ? Vec{} : x;
+  }
+  return x;
+}
+
+}  // namespace manyrail

@@ -1,0 +1,182 @@
+// The vector types, and the few operations on them that each instruction set spells its own way.
+// This is the only file that knows which set it is being built for. Each gives:
+//
+//   fma, any               a * b + c, and whether any lane of a mask is set
+//   from_halves, to_half   conversions of float16; the second for NaN and values within its range
+//   from_bytes, to_bytes   between integers of 8 and 32 bits, which all fit in 8
+//   dot_bytes              adds to each lane the products of its four weights and four inputs.
+//                          Weights are stored plus kByteZero, and inputs are above -128
+//   dot_nibbles            the same for weights from 0 to 15, at most eight times over, into
+//                          running sums that only nibble_sums can read
+//   pin                    holds a sum in its register: integer sums may be reordered, and a
+//                          compiler that does so runs out of registers
+#pragma once
+
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+
+#if defined(ISA_avx2) || defined(ISA_avx512)
+#include <immintrin.h>
+#elif defined(ISA_neon)
+#include <arm_neon.h>
+#endif
+
+#define ALWAYS_INLINE inline __attribute__((always_inline))
+
+namespace manyrail {
+
+using Index = std::int64_t;
+
+#if defined(ISA_avx512)
+constexpr Index kLanes = 16, kRegisters = 32;
+#elif defined(ISA_avx2)
+constexpr Index kLanes = 8, kRegisters = 16;
+#elif defined(ISA_neon)
+constexpr Index kLanes = 4, kRegisters = 32;
+#else
+constexpr Index kLanes = 4, kRegisters = 16;
+#endif
+
+using Vec = float __attribute__((vector_size(4 * kLanes)));
+using Ints = std::int32_t __attribute__((vector_size(4 * kLanes)));
+using Words = std::uint32_t __attribute__((vector_size(4 * kLanes)));
+using Shorts = std::uint16_t __attribute__((vector_size(2 * kLanes)));
+using Bytes = std::int8_t __attribute__((vector_size(kLanes)));
+
+template <class To>
+ALWAYS_INLINE To read_as(const void* source) {
+  To value;
+  std::memcpy(&value, source, sizeof value);
+  return value;
+}
+
+#if defined(ISA_avx512)
+
+constexpr int kByteZero = 128;  // VNNI's weights are unsigned
+
+// The masks are full, and compile to nothing. Without them, GCC 12 warns about its own header.
+ALWAYS_INLINE Vec fma(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
+ALWAYS_INLINE bool any(Ints mask) { return _mm512_test_epi32_mask(__m512i(mask), __m512i(mask)); }
+ALWAYS_INLINE Vec from_halves(Shorts x) { return _mm512_maskz_cvtph_ps(-1, __m256i(x)); }
+ALWAYS_INLINE std::uint16_t to_half(float x) { return _cvtss_sh(x, _MM_FROUND_TO_NEAREST_INT); }
+ALWAYS_INLINE Ints from_bytes(Bytes x) { return Ints(_mm512_maskz_cvtepi8_epi32(-1, __m128i(x))); }
+ALWAYS_INLINE Bytes to_bytes(Ints x) { return __builtin_convertvector(x, Bytes); }
+
+ALWAYS_INLINE Ints dot_bytes(Ints sums, Words weights, Words inputs) {
+  return Ints(_mm512_dpbusd_epi32(__m512i(sums), __m512i(weights), __m512i(inputs)));
+}
+
+ALWAYS_INLINE Ints dot_nibbles(Ints sums, Words weights, Words inputs) {
+  return dot_bytes(sums, weights, inputs);
+}
+
+ALWAYS_INLINE Ints nibble_sums(Ints sums) { return sums; }
+ALWAYS_INLINE void pin(Ints&) {}
+
+#elif defined(ISA_avx2)
+
+constexpr int kByteZero = 0;
+
+ALWAYS_INLINE Vec fma(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
+ALWAYS_INLINE bool any(Ints mask) { return _mm256_movemask_ps(Vec(mask)) != 0; }
+ALWAYS_INLINE Vec from_halves(Shorts x) { return _mm256_cvtph_ps(__m128i(x)); }
+ALWAYS_INLINE std::uint16_t to_half(float x) { return _cvtss_sh(x, _MM_FROUND_TO_NEAREST_INT); }
+
+ALWAYS_INLINE Ints from_bytes(Bytes x) {
+  return Ints(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(read_as<std::int64_t>(&x))));
+}
+
+ALWAYS_INLINE Bytes to_bytes(Ints x) {
+  const __m128i shorts =
+      _mm_packs_epi32(_mm256_castsi256_si128(__m256i(x)), _mm256_extracti128_si256(__m256i(x), 1));
+  const __m128i bytes = _mm_packs_epi16(shorts, shorts);
+  return read_as<Bytes>(&bytes);
+}
+
+// Here the running sums are pairs of 16 bits: 8 * 2 * 15 * 127 fits.
+ALWAYS_INLINE Ints dot_nibbles(Ints sums, Words weights, Words inputs) {
+  const __m256i pairs = _mm256_maddubs_epi16(__m256i(weights), __m256i(inputs));
+  return Ints(_mm256_add_epi16(__m256i(sums), pairs));
+}
+
+ALWAYS_INLINE Ints nibble_sums(Ints sums) {
+  return Ints(_mm256_madd_epi16(__m256i(sums), _mm256_set1_epi16(1)));
+}
+
+// The weights' signs move to the inputs. That keeps a pair of products from saturating.
+ALWAYS_INLINE Ints dot_bytes(Ints sums, Words weights, Words inputs) {
+  const __m256i turned = _mm256_sign_epi8(__m256i(inputs), __m256i(weights));
+  return sums + nibble_sums(Ints(_mm256_maddubs_epi16(_mm256_abs_epi8(__m256i(weights)), turned)));
+}
+
+ALWAYS_INLINE void pin(Ints& sums) { asm volatile("" : "+x"(sums)); }
+
+#elif defined(ISA_neon)
+
+constexpr int kByteZero = 0;
+
+ALWAYS_INLINE Vec fma(Vec a, Vec b, Vec c) { return vfmaq_f32(c, a, b); }
+ALWAYS_INLINE bool any(Ints mask) { return vmaxvq_u32(Words(mask)) != 0; }
+ALWAYS_INLINE Vec from_halves(Shorts x) { return vcvt_f32_f16(vreinterpret_f16_u16(x)); }
+ALWAYS_INLINE Ints from_bytes(Bytes x) { return __builtin_convertvector(x, Ints); }
+ALWAYS_INLINE Bytes to_bytes(Ints x) { return __builtin_convertvector(x, Bytes); }
+
+ALWAYS_INLINE std::uint16_t to_half(float x) {
+  return vget_lane_u16(vreinterpret_u16_f16(vcvt_f16_f32(vdupq_n_f32(x))), 0);
+}
+
+ALWAYS_INLINE Ints dot_bytes(Ints sums, Words weights, Words inputs) {
+  return vdotq_s32(sums, vreinterpretq_s8_u32(weights), vreinterpretq_s8_u32(inputs));
+}
+
+ALWAYS_INLINE Ints dot_nibbles(Ints sums, Words weights, Words inputs) {
+  return dot_bytes(sums, weights, inputs);
+}
+
+ALWAYS_INLINE Ints nibble_sums(Ints sums) { return sums; }
+ALWAYS_INLINE void pin(Ints&) {}
+
+#else
+
+constexpr int kByteZero = 0;
+
+ALWAYS_INLINE Vec fma(Vec a, Vec b, Vec c) { return a * b + c; }
+ALWAYS_INLINE bool any(Ints mask) { return (mask[0] | mask[1] | mask[2] | mask[3]) != 0; }
+ALWAYS_INLINE Ints from_bytes(Bytes x) { return __builtin_convertvector(x, Ints); }
+ALWAYS_INLINE Bytes to_bytes(Ints x) { return __builtin_convertvector(x, Bytes); }
+
+ALWAYS_INLINE Vec from_halves(Shorts x) {
+  const Words bits = __builtin_convertvector(x, Words), magnitude = bits & 0x7fff;
+  const Words normal = (magnitude << 13) + (112u << 23);
+  const Words tiny = Words(__builtin_convertvector(Ints(magnitude), Vec) * 0x1p-24f);
+  const Words value = magnitude < 0x400 ? tiny : magnitude < 0x7c00 ? normal : normal | 0x7f800000;
+  return Vec(value | (bits & 0x8000) << 16);
+}
+
+inline std::uint16_t to_half(float x) {
+  const std::uint32_t bits = read_as<std::uint32_t>(&x), magnitude = bits & 0x7fffffff;
+  const std::uint32_t sign = bits >> 16 & 0x8000;
+  if (std::isnan(x)) return 0x7e00;
+  if (std::fabs(x) < 0x1p-14f) return sign | std::uint32_t(std::nearbyint(std::fabs(x) * 0x1p24f));
+  return sign | (magnitude - (112u << 23) + 0xfff + (magnitude >> 13 & 1)) >> 13;
+}
+
+// In 16 bits, which every vector unit can multiply: 2 * 128 * 127 fits.
+ALWAYS_INLINE Ints dot_bytes(Ints sums, Words weights, Words inputs) {
+  using Pairs = std::int16_t __attribute__((vector_size(4 * kLanes)));
+  const Pairs even = (Pairs(weights << 8) >> 8) * (Pairs(inputs << 8) >> 8);
+  const Words pairs = Words(even + (Pairs(weights) >> 8) * (Pairs(inputs) >> 8));
+  return sums + (Ints(pairs << 16) >> 16) + (Ints(pairs) >> 16);
+}
+
+ALWAYS_INLINE Ints dot_nibbles(Ints sums, Words weights, Words inputs) {
+  return dot_bytes(sums, weights, inputs);
+}
+
+ALWAYS_INLINE Ints nibble_sums(Ints sums) { return sums; }
+ALWAYS_INLINE void pin(Ints&) {}
+
+#endif
+
+}  // namespace manyrail

@@ -1,0 +1,60 @@
+// What the extension exports. Pointers, shapes and strides are checked by the Python wrappers;
+// indices read from tensors are checked here, and every thread returns false if one is out of
+// range. Strides count elements.
+#pragma once
+
+#include "layer.h"
+
+namespace manyrail {
+
+using Id = std::int32_t;
+
+// linear.cpp, dense.cpp and quantized.cpp
+Index packed_bytes(const Layer* layer);
+bool pack_dense(const Team& team, const Layer* layer, const void* weight);
+bool pack_quantized(const Team& team, const Layer* layer, const std::uint8_t* codes,
+                    const char* scales, const char* offsets);
+bool linear(const Team& team, const Layer* layer, const float* x, Index rows, Index x_stride,
+            float* out);
+bool embed(const Team& team, const Layer* table, const Id* ids, Index count, float* out);
+
+// experts.cpp
+bool route(const Team& team, const float* logits, Index rows, Index stride, Index experts,
+           Index top_k, bool renormalize, Id* ids, float* weights);
+bool mix_experts(const Team& team, const Layer* gate_ups, const Layer* downs, Index experts,
+                 const float* x, Index rows, Index x_stride, const Id* ids, const float* weights,
+                 Index top_k, float* out);
+
+// rowwise.cpp
+bool norm(const Team& team, const float* x, Index rows, Index x_stride, float* residual,
+          Index width, const float* weight, const float* bias, bool centred, float eps, float* out);
+bool activation(const Team& team, const float* x, Index rows, Index x_stride, Index width,
+                Activation kind, bool gated, float* out);
+bool rope(const Team& team, float* x, Index rows, Index x_stride, Index heads, Index head_size,
+          const Id* positions, const float* table, Index table_rows, const float* norm_weight,
+          const float* norm_bias, bool centred, float eps);
+
+// attention.cpp
+Index panel_width();  // of the cache
+bool write_cache(const Team& team, void* cache, DType dtype, Index block_size, Index kv_heads,
+                 Index head_size, const float* keys, Index key_stride, const float* values,
+                 Index value_stride, const Id* slots, Index tokens);
+bool attend(const Team& team, void* cache, DType dtype, Index block_size, Index kv_heads,
+            Index head_size, const float* queries, Index query_stride, Index heads, float scale,
+            Index window, float soft_cap, const Id* query_starts, const Id* lengths,
+            const Id* block_tables, Index table_width, Index sequences, float* out);
+
+// sampler.cpp
+bool sample(const Team& team, const float* logits, Index rows, Index stride, Index vocab_size,
+            const float* temperature, const float* min_p, const Id* top_k, const float* top_p,
+            const std::uint32_t* streams, const Id* mask_of_row, const std::uint32_t* mask_bits,
+            Index masks, const Id* edit_rows, const Id* edit_ids, const float* bias,
+            const float* repetition, const float* penalty, Index edits, Id* out);
+bool logprobs(const Team& team, const float* logits, Index rows, Index stride, Index vocab_size,
+              const Id* ids, Index top, float* chosen, Id* ranks, Id* top_ids, float* top_logprobs);
+
+inline bool all_within(const Id* ids, Index count, Index low, Index end) {
+  return std::all_of(ids, ids + count, [=](Id id) { return low <= id && id < end; });
+}
+
+}  // namespace manyrail

@@ -1,0 +1,188 @@
+// Exposes the kernels through Python's limited API, with pointers passed as integers. Nothing links
+// to libtorch, so one build serves every release of Python and of torch.
+//
+// From Python, a kernel takes a number of threads in place of its team.
+#include <Python.h>
+
+#ifdef __aarch64__
+#include <sys/auxv.h>
+#endif
+
+#include <functional>
+#include <optional>
+#include <tuple>
+#include <utility>
+
+#include "kernels.h"
+
+namespace manyrail {
+namespace {
+
+// Kernels with their arguments bound.
+using Program = std::vector<std::function<bool(const Team&)>>;
+
+thread_local std::optional<Program> recording;
+
+template <class T>
+T from_python(PyObject* object) {
+  if constexpr (std::is_pointer_v<T>) {
+    return static_cast<T>(PyLong_AsVoidPtr(object));
+  } else if constexpr (std::is_floating_point_v<T>) {
+    return static_cast<T>(PyFloat_AsDouble(object));
+  } else {
+    return static_cast<T>(PyLong_AsLongLong(object));
+  }
+}
+
+template <class... Args, std::size_t... I>
+std::tuple<Args...> convert([[maybe_unused]] PyObject* const* objects, std::index_sequence<I...>) {
+  return {from_python<Args>(objects[I])...};
+}
+
+template <class... Args>
+std::optional<std::tuple<Args...>> parse(PyObject* const* objects, Py_ssize_t count) {
+  if (count != sizeof...(Args)) {
+    PyErr_Format(PyExc_TypeError, "expected %zu arguments, got %zd", sizeof...(Args), count);
+    return {};
+  }
+  const auto args = convert<Args...>(objects, std::index_sequence_for<Args...>{});
+  return PyErr_Occurred() ? std::nullopt : std::optional(args);
+}
+
+template <class Work>
+PyObject* run_without_gil(int threads, const Work& work) {
+  std::atomic<bool> succeeded{true};
+  PyThreadState* state = PyEval_SaveThread();
+  const bool had_memory = Team::run(threads, [&](const Team& team) {
+    if (!work(team)) succeeded = false;
+  });
+  PyEval_RestoreThread(state);
+  return had_memory ? PyBool_FromLong(succeeded) : PyErr_NoMemory();
+}
+
+template <class... Args>
+PyObject* call(bool (*kernel)(const Team&, Args...), PyObject* const* objects, Py_ssize_t count) {
+  const auto parsed = parse<int, Args...>(objects, count);
+  if (!parsed) return nullptr;
+  const auto bound = [kernel, args = *parsed](const Team& team) {
+    return std::apply([&](int, Args... each) { return kernel(team, each...); }, args);
+  };
+  if (recording) recording->push_back(bound);
+  return run_without_gil(std::get<0>(*parsed), bound);
+}
+
+template <class... Args>
+PyObject* call(Index (*query)(Args...), PyObject* const* objects, Py_ssize_t count) {
+  const auto parsed = parse<Args...>(objects, count);
+  return parsed ? PyLong_FromLongLong(std::apply(query, *parsed)) : nullptr;
+}
+
+template <auto Function>
+PyMethodDef method(const char* name) {
+  const auto entry = +[](PyObject*, PyObject* const* objects, Py_ssize_t count) {
+    return call(Function, objects, count);
+  };
+  return {name, reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(entry)), METH_FASTCALL,
+          nullptr};
+}
+
+constexpr const char* kProgram = "manyrail.Program";
+
+PyObject* start_recording(PyObject*, PyObject*) {
+  recording.emplace();
+  return Py_NewRef(Py_None);
+}
+
+// Returns the kernels that this thread has called since it started recording, or None.
+PyObject* stop_recording(PyObject*, PyObject*) {
+  std::optional<Program> program = std::exchange(recording, std::nullopt);
+  if (!program || program->empty()) return Py_NewRef(Py_None);
+  return PyCapsule_New(new Program(std::move(*program)), kProgram, [](PyObject* capsule) {
+    delete static_cast<Program*>(PyCapsule_GetPointer(capsule, kProgram));
+  });
+}
+
+PyObject* replay(PyObject*, PyObject* args) {
+  int threads;
+  PyObject* capsule;
+  if (!PyArg_ParseTuple(args, "iO", &threads, &capsule)) return nullptr;
+  const auto* program = static_cast<const Program*>(PyCapsule_GetPointer(capsule, kProgram));
+  if (!program) return nullptr;
+  return run_without_gil(threads, [&](const Team& team) {
+    for (const auto& kernel : *program) {
+      if (!kernel(team)) return false;
+      team.wait();
+    }
+    return true;
+  });
+}
+
+// These are asked of the portable build, before any other is imported.
+
+Index runs_avx2() {
+#ifdef __x86_64__
+  return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");  // these imply F16C
+#else
+  return false;
+#endif
+}
+
+Index runs_avx512() {
+#ifdef __x86_64__
+  return __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+         __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni");
+#else
+  return false;
+#endif
+}
+
+Index runs_neon() {
+#ifdef __aarch64__
+  return (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0;
+#else
+  return false;
+#endif
+}
+
+PyMethodDef methods[] = {
+    method<runs_avx2>("runs_avx2"),
+    method<runs_avx512>("runs_avx512"),
+    method<runs_neon>("runs_neon"),
+    method<panel_width>("panel_width"),
+    method<packed_bytes>("packed_bytes"),
+    method<pack_dense>("pack_dense"),
+    method<pack_quantized>("pack_quantized"),
+    method<linear>("linear"),
+    method<embed>("embed"),
+    method<route>("route"),
+    method<mix_experts>("mix_experts"),
+    method<norm>("norm"),
+    method<activation>("activation"),
+    method<rope>("rope"),
+    method<write_cache>("write_cache"),
+    method<attend>("attend"),
+    method<sample>("sample"),
+    method<logprobs>("logprobs"),
+    {"start_recording", start_recording, METH_NOARGS, nullptr},
+    {"stop_recording", stop_recording, METH_NOARGS, nullptr},
+    {"replay", replay, METH_VARARGS, nullptr},
+    {},
+};
+
+PyModuleDef definition = {
+    PyModuleDef_HEAD_INIT,
+    "manyrail_kernels_cpu",
+    nullptr,
+    0,
+    methods,
+    nullptr,
+    nullptr,
+    nullptr,
+    nullptr,
+};
+
+}  // namespace
+}  // namespace manyrail
+
+// setup.py names the function after the instruction set.
+PyMODINIT_FUNC MODULE_INIT() { return PyModuleDef_Init(&manyrail::definition); }

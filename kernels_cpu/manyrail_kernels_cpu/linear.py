@@ -1,0 +1,59 @@
+"""The ops that read packed weights, dense or quantized."""
+
+from torch import Tensor
+
+from manyrail import sdk
+from manyrail_kernels_cpu.matrix import PackedMatrix
+
+Weights = sdk.LinearWeights | sdk.QuantizedWeights
+
+
+class Embedding(sdk.Embedding):
+    invariant = capturable = True
+
+    def __init__(self, context: sdk.OpContext, table: Tensor) -> None:
+        self._table = PackedMatrix(context, sdk.LinearWeights(table))
+
+    def __call__(self, ids: Tensor) -> Tensor:
+        return self._table.look_up(ids)
+
+
+class Linear(sdk.Linear, sdk.QuantizedLinear):
+    invariant = capturable = True
+
+    def __init__(self, context: sdk.OpContext, weights: Weights) -> None:
+        self._matrix = PackedMatrix(context, weights)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self._matrix.multiply(x)
+
+
+class GatedMlp(sdk.GatedMlp, sdk.QuantizedGatedMlp):
+    invariant = capturable = True
+
+    def __init__(
+        self,
+        context: sdk.OpContext,
+        gate_up: Weights,
+        down: Weights,
+        activation: sdk.ActivationKind,
+    ) -> None:
+        self._gate_up = PackedMatrix(context, gate_up, gate=activation)
+        self._down = PackedMatrix(context, down)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self._down.multiply(self._gate_up.multiply(x))
+
+
+class TiedEmbedding(sdk.TiedEmbedding, sdk.QuantizedTable):
+    invariant = capturable = True
+
+    def __init__(self, context: sdk.OpContext, table: Tensor | sdk.QuantizedWeights) -> None:
+        weights = sdk.LinearWeights(table) if isinstance(table, Tensor) else table
+        self._table = PackedMatrix(context, weights)
+
+    def embed(self, ids: Tensor) -> Tensor:
+        return self._table.look_up(ids)
+
+    def project(self, x: Tensor) -> Tensor:
+        return self._table.multiply(x)

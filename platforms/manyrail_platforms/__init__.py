@@ -1,0 +1,1 @@
+"""The built-in platforms. Each uses only the contract that a third party gets."""

@@ -1,0 +1,72 @@
+"""The host's processor, on the native kernels."""
+
+import logging
+
+import torch
+
+import manyrail_kernels_cpu as native
+from manyrail import sdk
+
+logger = logging.getLogger("manyrail.platforms.cpu")
+
+_MAX_THREADS = 1024
+
+
+class CpuPlatform(sdk.Platform):
+    capabilities = sdk.Capabilities(
+        dtypes=("float32",),
+        cache_dtypes=("float16", "bfloat16", "float32", "int8", "float8_e4m3fn"),
+        index_dtype="int32",
+        # Every size is a bucket, since padding is not free. Past these, Python's share is small.
+        token_buckets=tuple(range(1, 65)),
+        # Arithmetic is the limit long before this, so a larger step would only stall decodes.
+        max_num_batched_tokens=512,
+        # The rest of the machine lives in the same memory.
+        cache_memory_share=0.5,
+    )
+
+    def __init__(self, threads: int | None, isa: str | None) -> None:
+        if threads is not None and not 1 <= threads <= _MAX_THREADS:
+            raise sdk.PlatformError(f"cpu.threads must be from 1 to {_MAX_THREADS}, not {threads}")
+        self._threads = threads or sdk.host_threads()
+        self._isa = _choose_isa(isa)
+        self._kernels = native.kernel_set(self._isa, self._threads) if self._isa else None
+        # The kernels share torch's pool, which is rebuilt whenever the two disagree on its size.
+        torch.set_num_threads(self._threads)
+
+    @property
+    def device(self) -> torch.device:
+        return torch.device("cpu")
+
+    def describe(self) -> str:
+        threads = f"{self._threads} thread{'s' * (self._threads > 1)}"
+        return f"{self._isa or 'NO NATIVE KERNELS'}, {threads}"
+
+    def kernels(self) -> sdk.KernelSet:
+        return self._kernels or sdk.KernelSet()
+
+    def capture(self) -> sdk.Capture | None:
+        return native.capture(self._kernels) if self._kernels else None
+
+    def memory(self) -> sdk.Memory:
+        return sdk.host_memory()
+
+    def close(self) -> None:
+        self._kernels = None
+
+
+def _choose_isa(asked: str | None) -> str | None:
+    try:
+        usable = native.usable_isas()
+    except ImportError as error:
+        problem = (
+            f"the native CPU kernels are not available ({error}); "
+            "install a C++17 compiler with OpenMP, then reinstall Manyrail"
+        )
+        if asked is not None:
+            raise sdk.PlatformError(problem) from error
+        logger.warning("RUNNING ON THE SLOW REFERENCE OPS: %s", problem)
+        return None
+    if asked is not None and asked not in usable:
+        raise sdk.PlatformError(f"cpu.isa is {asked!r}, but this machine runs {', '.join(usable)}")
+    return asked or usable[0]
