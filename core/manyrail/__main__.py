@@ -1,0 +1,3 @@
+from manyrail.cli.main import main
+
+main()

@@ -1,0 +1,1 @@
+"""Benchmarks: of any OpenAI-compatible server, and of the offline engine."""

@@ -1,0 +1,57 @@
+"""`manyrail generate`."""
+
+import dataclasses
+import json
+import sys
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+import manyrail
+from manyrail.cli.flags import given_flags, with_engine_flags
+from manyrail.sdk.errors import RequestError
+
+
+@with_engine_flags
+def generate(
+    model: Annotated[str, Argument(help="A name on the Hugging Face hub, or a folder.")],
+    prompts: Annotated[list[str], Argument(metavar="PROMPT...", help="`-` reads standard input.")],
+    chat: Annotated[bool, Option("--chat", help="Send each prompt as a user's message.")] = False,
+    max_tokens: Annotated[int, Option(help="The most tokens to generate for each.")] = 128,
+    temperature: Annotated[float | None, Option(help="0 is greedy. Default: the model's.")] = None,
+    top_p: Annotated[float | None, Option(help="Default: the model's.")] = None,
+    top_k: Annotated[int | None, Option(help="Default: the model's.")] = None,
+    stop: Annotated[list[str] | None, Option(help="End at this text; may be repeated.")] = None,
+    as_json: Annotated[bool, Option("--json", help="Print each result as a JSON line.")] = False,
+    **flags: Any,
+) -> None:
+    """Complete some prompts, and print the results in order."""
+    texts = [_read_standard_input() if prompt == "-" else prompt for prompt in prompts]
+    asked = {"temperature": temperature, "top_p": top_p, "top_k": top_k, "stop": stop}
+    with manyrail.LLM(model, **given_flags(flags)) as llm:
+        params = llm.get_default_sampling_params()
+        params = dataclasses.replace(params, max_tokens=max_tokens, **given_flags(asked))
+        use_tqdm = sys.stderr.isatty()
+        if chat:
+            conversations = [[{"role": "user", "content": text}] for text in texts]
+            results = llm.chat(conversations, params, use_tqdm=use_tqdm)
+        else:
+            results = llm.generate(texts, params, use_tqdm=use_tqdm)
+
+    for number, result in enumerate(results, 1):
+        if as_json:
+            print(json.dumps(dataclasses.asdict(result)))
+        else:
+            heading = f"--- {number} of {len(results)} ---\n" * (len(results) > 1)
+            print(heading + result.outputs[0].text)
+    if any(result.outputs[0].finish_reason == "error" for result in results):
+        raise typer.Exit(1)
+
+
+def _read_standard_input() -> str:
+    content = sys.stdin.buffer.read()
+    try:
+        return content.decode(json.detect_encoding(content))
+    except UnicodeDecodeError:
+        raise RequestError("standard input is not UTF-8 or UTF-16 text", "prompt") from None

@@ -1,0 +1,165 @@
+"""The shapes of requests. Their values are for the engine's validator to judge."""
+
+import dataclasses
+import json
+from typing import Any, Self
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from manyrail.engine.params import SamplingParams
+from manyrail.sdk.errors import RequestError
+
+_UNSUPPORTED: dict[str, tuple[object, ...]] = {
+    "response_format": ({"type": "text"},),
+    "structured_outputs": (),
+    "structural_tag": (),
+    "guided_json": (),
+    "guided_regex": (),
+    "guided_choice": (),
+    "guided_grammar": (),
+    "functions": ([],),
+    "function_call": ("none",),
+    "suffix": ("",),
+    "use_beam_search": (False,),
+    "length_penalty": (1,),
+    "logits_processors": ([],),
+    "prompt_embeds": (),
+    "chat_template": (),
+    "documents": ([],),
+    "modalities": (["text"],),
+    "audio": (),
+    "web_search_options": (),
+    "truncation_side": ("left",),
+    "repetition_detection": (),
+    "thinking_token_budget": (),
+    "logprob_token_ids": (),
+    "kv_transfer_params": (),
+    "vllm_xargs": ({},),
+}
+"""Fields that would change the result, with the values of theirs that ask for nothing."""
+
+_SAMPLING_FIELDS = {field.name for field in dataclasses.fields(SamplingParams)}
+
+
+_MAX_CONTAINERS = 500_000  # the parser holds every other thread up while it builds them
+
+
+def parse_json(text: bytes, max_depth: int) -> Any:
+    if text.count(b"[") + text.count(b"{") > _MAX_CONTAINERS:
+        raise RequestError(f"the JSON has more than {_MAX_CONTAINERS} opening brackets")
+    too_deep = RequestError(f"the JSON is nested more than {max_depth} levels deep")
+    try:
+        level = [value := json.loads(text)]
+    except RecursionError:
+        raise too_deep from None
+    except ValueError as error:
+        raise RequestError(f"not valid JSON: {error}") from None
+    for _ in range(max_depth + 1):
+        containers = [item for item in level if isinstance(item, list | dict)]
+        if not containers:
+            return value
+        level = [
+            x for item in containers for x in (item.values() if isinstance(item, dict) else item)
+        ]
+    raise too_deep
+
+
+class Body(BaseModel):
+    model_config = ConfigDict(extra="ignore", defer_build=True)
+
+    model: str | None = None
+
+    @classmethod
+    def read(cls, fields: object) -> Self:
+        """Unknown fields are accepted, and a null is the same as leaving a field out."""
+        if not isinstance(fields, dict):
+            raise RequestError("the request must be a JSON object")
+        given = {name: value for name, value in fields.items() if value is not None}
+        for name, harmless in _UNSUPPORTED.items():
+            if name in given and given[name] not in harmless:
+                raise RequestError(f"{name} is not supported", name)
+        try:
+            return cls.model_validate({k: v for k, v in given.items() if k in cls.model_fields})
+        except ValidationError as error:
+            problem = error.errors(include_input=False)[0]
+            path = [str(part) for part in problem["loc"]]
+            raise RequestError(f"{'.'.join(path)}: {problem['msg']}", path[0]) from None
+
+
+class StreamOptions(BaseModel):
+    include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
+
+
+class GenerationBody(Body):
+    """What completions and chat have in common. None leaves a value to the model's defaults."""
+
+    n: int | None = None
+    best_of: int | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    repetition_penalty: float | None = None
+    seed: int | None = None
+    stop: Any = None
+    stop_token_ids: Any = None
+    ignore_eos: bool | None = None
+    max_tokens: int | None = None
+    min_tokens: int | None = None
+    prompt_logprobs: int | None = None
+    detokenize: bool | None = None
+    skip_special_tokens: bool | None = None
+    include_stop_str_in_output: bool | None = None
+    logit_bias: Any = None
+    allowed_token_ids: Any = None
+    bad_words: Any = None
+
+    echo: bool = False
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    priority: int = 0
+    cache_salt: str | None = None
+    truncate_prompt_tokens: int | None = None
+    return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
+
+    def sampling_fields(self) -> dict[str, Any]:
+        if self.best_of not in (None, self.n or 1):
+            raise RequestError("best_of is not supported, unless it equals n", "best_of")
+        return {name: getattr(self, name) for name in self.model_fields_set & _SAMPLING_FIELDS}
+
+
+class CompletionBody(GenerationBody):
+    prompt: Any
+    logprobs: int | None = None
+    add_special_tokens: bool = True
+
+
+class Conversation(Body):
+    messages: Any
+    tools: list[dict[str, Any]] | None = None
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    add_special_tokens: bool = False
+    chat_template_kwargs: dict[str, Any] = {}
+    reasoning_effort: str | None = None
+
+
+class ChatBody(GenerationBody, Conversation):
+    max_completion_tokens: int | None = None
+    logprobs: bool = False
+    top_logprobs: int | None = None
+    tool_choice: Any = "auto"
+
+
+class TokenizeBody(Conversation):
+    messages: Any = None
+    prompt: str | None = None
+    return_token_strs: bool = False
+
+
+class DetokenizeBody(Body):
+    tokens: Any

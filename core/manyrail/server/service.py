@@ -1,0 +1,193 @@
+"""From request bodies to work for the engine. These methods tokenize: call them off the loop."""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+from manyrail.engine import validation
+from manyrail.engine.client import EngineClient
+from manyrail.engine.generation import Generation
+from manyrail.engine.params import PromptDict
+from manyrail.sdk.errors import RequestError
+from manyrail.server import schemas
+from manyrail.server.chat_reply import ChatReply
+from manyrail.server.completion_reply import CompletionReply
+from manyrail.server.errors import ApiError
+from manyrail.server.reply import Reply
+from manyrail.server.settings import ServerSettings
+
+
+class Service:
+    def __init__(self, client: EngineClient, settings: ServerSettings) -> None:
+        self._client, self._intake, self._assets = client, client.intake, client.assets
+        self._settings, self._names = settings, settings.served_model_name
+        self._created = int(time.time())
+        self.routes: dict[str, Callable[[object], Reply[Any]]] = {
+            "/v1/completions": self.completion,
+            "/v1/chat/completions": self.chat,
+        }
+
+    def models(self) -> list[dict[str, Any]]:
+        common = {
+            "object": "model",
+            "created": self._created,
+            "owned_by": "manyrail",
+            "root": self._client.settings.model,
+            "max_model_len": self._client.info.max_model_len,
+        }
+        return [{"id": name, **common} for name in self._names]
+
+    def model_name(self, asked: str | None) -> str:
+        if asked and asked not in self._names:
+            served = ", ".join(self._names)
+            raise ApiError(404, f"the model {asked!r:.200} does not exist; try {served}", "model")
+        return asked or self._names[0]
+
+    def completion(self, fields: object) -> CompletionReply:
+        body = schemas.CompletionBody.read(fields)
+        name, sampling = self.model_name(body.model), body.sampling_fields()
+        if body.echo and body.logprobs is not None:
+            self._check_logprobs("logprobs", body.logprobs)
+            sampling["prompt_logprobs"] = max(body.logprobs, body.prompt_logprobs or 0)
+        sampling.setdefault("max_tokens", max(16, body.min_tokens or 0))
+        prompts = _split_prompts(body.prompt)
+        self._check_count(len(prompts), body)
+        encoded = [self._prompt(prompt, body) for prompt in prompts]
+        if body.echo:
+            self._assets.require_tokenizer("echo")
+        return CompletionReply(
+            body, name, self._accept(body, encoded, sampling), self._assets.tokenizer
+        )
+
+    def chat(self, fields: object) -> ChatReply:
+        body = schemas.ChatBody.read(fields)
+        name, sampling = self.model_name(body.model), body.sampling_fields()
+        _refuse_unsupported_chat(body)
+        if body.top_logprobs and not body.logprobs:
+            raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
+        self._check_logprobs("top_logprobs", body.top_logprobs or 0)
+        sampling["logprobs"] = (body.top_logprobs or 0) if body.logprobs else None
+        if body.max_completion_tokens is not None:
+            limit = body.max_completion_tokens
+            sampling["max_tokens"] = validation.check_integer(
+                "max_completion_tokens", limit, 0, None
+            )
+        self._check_count(1, body)
+        prompt = self._prompt(self._render(body), body, "messages")
+        generations = self._accept(body, [prompt], {"max_tokens": None} | sampling)
+        return ChatReply(body, name, generations, self._assets.tokenizer)
+
+    def tokenize(self, fields: object) -> dict[str, Any]:
+        body = schemas.TokenizeBody.read(fields)
+        self.model_name(body.model)
+        if (body.prompt is None) == (body.messages is None):
+            raise RequestError("give either prompt or messages", "prompt")
+        is_chat = body.prompt is None
+        asked = "add_special_tokens" in body.model_fields_set
+        text = self._render(body) if is_chat else body.prompt
+        token_ids = self._intake.encode(text, body.add_special_tokens if asked else not is_chat)
+        spell = self._assets.require_tokenizer("prompt").backend.id_to_token
+        return {
+            "count": len(token_ids),
+            "max_model_len": self._client.info.max_model_len,
+            "tokens": token_ids,
+            "token_strs": list(map(spell, token_ids)) if body.return_token_strs else None,
+        }
+
+    def detokenize(self, fields: object) -> dict[str, Any]:
+        body = schemas.DetokenizeBody.read(fields)
+        self.model_name(body.model)
+        return {
+            "prompt": self._assets.require_tokenizer("tokens").decode(
+                self._ids("tokens", body.tokens)
+            )
+        }
+
+    def _accept(
+        self, body: schemas.GenerationBody, prompts: list[PromptDict], sampling: dict[str, Any]
+    ) -> list[Generation]:
+        params = self._intake.default_params(**sampling)
+        for prompt in prompts:
+            prompt["cache_salt"] = body.cache_salt
+            kept = self._tokens_to_keep(body.truncate_prompt_tokens, params.max_tokens)
+            if kept is not None and len(prompt["prompt_token_ids"]) > kept:
+                prompt["prompt_token_ids"] = prompt["prompt_token_ids"][-kept:]
+                prompt.pop("prompt", None)
+        generations = self._intake.accept_all(prompts, params, body.priority)
+        if (count := sum(map(_count_logprobs, generations))) > self._settings.max_reply_logprobs:
+            raise RequestError(
+                f"the reply could hold {count} logprobs; the limit is "
+                f"{self._settings.max_reply_logprobs}, so lower max_tokens, n or the logprobs",
+                "logprobs",
+            )
+        return generations
+
+    def _tokens_to_keep(self, asked: int | None, max_tokens: int | None) -> int | None:
+        if asked != -1:
+            return (
+                None
+                if asked is None
+                else validation.check_integer("truncate_prompt_tokens", asked, 1)
+            )
+        # A max_tokens beyond the context means "no limit", and must not squeeze the prompt out.
+        context = self._client.info.max_model_len
+        return context - (max_tokens if max_tokens is not None and max_tokens < context else 1)
+
+    def _prompt(
+        self, prompt: object, body: schemas.CompletionBody | schemas.ChatBody, name: str = "prompt"
+    ) -> PromptDict:
+        if not isinstance(prompt, str):
+            return {"prompt_token_ids": self._ids(name, prompt)}
+        if body.truncate_prompt_tokens is None:
+            return self._intake.text_prompt(prompt, body.add_special_tokens, name)
+        token_ids = self._intake.encode(prompt, body.add_special_tokens, name)
+        return {"prompt": prompt, "prompt_token_ids": token_ids}
+
+    def _ids(self, name: str, values: object) -> list[int]:
+        return validation.check_token_ids(name, values, self._assets.description.vocab_size)
+
+    def _render(self, body: schemas.Conversation) -> str:
+        effort = {"reasoning_effort": body.reasoning_effort} if body.reasoning_effort else {}
+        return self._assets.template_for().render(
+            body.messages,
+            tools=body.tools,
+            add_generation_prompt=body.add_generation_prompt,
+            continue_final_message=body.continue_final_message,
+            variables=effort | body.chat_template_kwargs,
+        )
+
+    def _check_logprobs(self, name: str, count: int) -> None:
+        """The engine would refuse it too, but under another field's name."""
+        validation.check_integer(name, count, 0, self._client.settings.max_logprobs)
+
+    def _check_count(self, num_prompts: int, body: schemas.GenerationBody) -> None:
+        count = num_prompts * min(body.n or 1, self._client.settings.max_n)
+        if count > (capacity := self._settings.capacity(self._client.info.max_num_seqs)):
+            raise RequestError(
+                f"prompts times n is {count}, but the server holds {capacity} sequences",
+                "n" if num_prompts == 1 else "prompt",
+            )
+
+
+def _count_logprobs(generation: Generation) -> int:
+    params, request = generation.params, generation.requests[0]
+    parts = (
+        (params.prompt_logprobs, len(request.prompt_token_ids)),
+        (params.logprobs, request.max_tokens),
+    )
+    return params.n * sum((top + 1) * length for top, length in parts if top is not None)
+
+
+def _split_prompts(prompt: object) -> list[Any]:
+    """Text, token ids, or a list of either."""
+    is_batch = isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list)
+    return prompt if isinstance(prompt, list) and is_batch else [prompt]
+
+
+def _refuse_unsupported_chat(body: schemas.ChatBody) -> None:
+    if body.echo:
+        raise RequestError("echo is not supported for chat", "echo")
+    if body.tool_choice != "none" and (body.tools or body.tool_choice != "auto"):
+        raise RequestError(
+            'tool calls are not supported; tool_choice must be "none"', "tool_choice"
+        )

@@ -1,0 +1,17 @@
+# The items are model-written. They test that two backends agree, and measure no ability.
+task: manyrail_questions
+dataset_path: json
+dataset_kwargs:
+  data_files:
+    test: tests/lm_eval_lane/questions.jsonl
+test_split: test
+output_type: multiple_choice
+doc_to_text: "Question: {{question}}\nAnswer:"
+doc_to_choice: choices
+doc_to_target: answer
+metric_list:
+  - metric: acc
+    aggregation: mean
+    higher_is_better: true
+metadata:
+  version: 1

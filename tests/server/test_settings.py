@@ -1,0 +1,54 @@
+import pytest
+
+from manyrail import SettingsError
+from manyrail.cli.flags import spread_values
+from manyrail.server.settings import read_settings
+
+
+def server_settings(**given):
+    return read_settings({"model": "m"} | given)[0]
+
+
+@pytest.mark.parametrize("variable", ["MANYRAIL_API_KEY", "VLLM_API_KEY"])
+def test_a_key_from_the_environment(monkeypatch, variable):
+    monkeypatch.setenv(variable, "secret\n")
+    assert server_settings().api_key == ("secret",)
+    assert server_settings(api_key="given").api_key == ("given",)
+    assert "secret" not in repr(server_settings())
+    monkeypatch.setenv(variable, "")
+    with pytest.raises(SettingsError, match="blank"):
+        server_settings()
+
+
+@pytest.mark.parametrize("line", ["api-key:", "api-key: ''", "api-key: []", "api-key: {secret: 1}"])
+def test_a_blank_key_does_not_leave_the_server_open(tmp_path, line):
+    (tmp_path / "c.yaml").write_text(line)
+    with pytest.raises(SettingsError, match="api_key") as refusal:
+        server_settings(config=tmp_path / "c.yaml")
+    assert "secret" not in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("typo", "meant"), [("prot", "port"), ("max-model-length", "max_model_len")]
+)
+def test_an_unknown_key_gets_a_suggestion_from_either_kind(typo, meant):
+    with pytest.raises(SettingsError, match=f"did you mean '{meant}'"):
+        server_settings(**{typo: 1})
+
+
+def test_origins_as_a_json_list():
+    assert server_settings(allowed_origins=['["a", "b"]']).allowed_origins == ("a", "b")
+
+
+@pytest.mark.parametrize(
+    ("given", "meant"),
+    [
+        ("serve M --api_key a b --port 1", "serve M --api_key a --api-key b --port 1"),
+        ("serve --config c --api-key a b", "serve --config c --api-key a --api-key b"),
+        ("serve --api-key=a M", "serve --api-key=a M"),
+        ("serve --api-key a b --model M", "serve --api-key a --api-key b --model M"),
+        ("bench serve --goodput a:1 b:2", "bench serve --goodput a:1 --goodput b:2"),
+    ],
+)
+def test_flags_with_several_values(given, meant):
+    assert spread_values(given.split()) == meant.split()
