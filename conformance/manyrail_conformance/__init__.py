@@ -1,0 +1,1 @@
+"""The conformance suite: what a platform gets right, gets wrong, and leaves to the fallback."""

@@ -1,0 +1,94 @@
+"""The logprobs, ranks and likeliest tokens that users are shown."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from manyrail import sdk
+from manyrail_conformance.case import Case, expect
+from manyrail_conformance.oracle.ops import log_probabilities
+from manyrail_conformance.oracle.sampling import ranking
+from manyrail_conformance.trial import Trial, torch_dtype
+
+
+def cases(_can: sdk.Capabilities) -> Iterator[Case]:
+    checks = {"values": _values, "ties": _ties, "nan": _nan, "invariance": _invariance}
+    for name, check in checks.items():
+        for size in (301, 4099, 151_936):
+            case_id = f"sampler/logprobs/{name}/vocab{size}"
+            yield Case(case_id, partial(check, size=size), sdk.Logprobs.name, quick=size < 10_000)
+
+
+class _Scorer:
+    def __init__(self, trial: Trial, size: int) -> None:
+        self._trial, rows = trial, trial.step_size(9)
+        self._kernel = trial.build(torch_dtype(trial.can.dtypes[0]), sdk.Logprobs)
+        self.logits = trial.normal(rows, size, dtype=torch.float32, scale=4)
+        self.ids = torch.from_numpy(trial.random.integers(size, size=rows)).to(trial.index_dtype)
+
+    def run(self, num_top: int, rows: Tensor | slice = slice(None)) -> sdk.LogprobRows:
+        trial, index = self._trial, self._trial.index_dtype
+        logits, ids = trial.put(self.logits[rows]), trial.put(self.ids[rows])
+        found = sdk.LogprobRows(*self._kernel(logits, ids, num_top))
+        trial.expect_same("the logits were changed", logits.cpu(), self.logits[rows])
+        trial.time(lambda: self._kernel(logits, ids, num_top)[0])
+        return sdk.LogprobRows(
+            trial.fetch("logprobs", found.logprobs, torch.float32, [len(ids)]),
+            trial.fetch("ranks", found.ranks, index, [len(ids)]),
+            trial.fetch("top_ids", found.top_ids, index, [len(ids), num_top]),
+            trial.fetch("top_logprobs", found.top_logprobs, torch.float32, [len(ids), num_top]),
+        )
+
+    def judge(self, found: sdk.LogprobRows, rows: slice = slice(None)) -> None:
+        trial, logits, ids = self._trial, self.logits[rows], self.ids[rows, None].long()
+        order = torch.from_numpy(np.stack([ranking(row) for row in logits.numpy()]))
+        top_ids = order[:, : found.top_ids.shape[1]]
+        trial.expect_same("ranks", found.ranks[rows], (order == ids).nonzero()[:, 1] + 1)
+        trial.expect_same("top_ids", found.top_ids[rows], top_ids)
+        shown = torch.hstack([ids, top_ids])
+        exact = log_probabilities(logits.double()).gather(1, shown)
+        plain = log_probabilities(logits).gather(1, shown)
+        values = torch.hstack([found.logprobs[rows, None], found.top_logprobs[rows]])
+        # As one row: a logprob near zero is no more exact than the logits that it came from.
+        trial.expect_close("logprobs", values.flatten(), exact.flatten(), plain.flatten())
+
+
+def _values(trial: Trial, size: int) -> None:
+    """Agrees with the oracle, also where logits are -inf or too large for `exp`."""
+    scorer = _Scorer(trial, size)
+    scorer.logits[::2] += 200
+    scorer.logits[::3, ::2] = -torch.inf
+    for num_top in (0, 1, 20):
+        scorer.judge(scorer.run(num_top))
+
+
+def _ties(trial: Trial, size: int) -> None:
+    """Equal tokens are ranked and listed lowest id first."""
+    scorer = _Scorer(trial, size)
+    scorer.logits = (scorer.logits / 4).round()
+    scorer.logits[0] = 0
+    scorer.judge(scorer.run(20))
+
+
+def _nan(trial: Trial, size: int) -> None:
+    """NaN anywhere in a row makes its logprob NaN, and leaves the other rows alone."""
+    scorer = _Scorer(trial, size)
+    scorer.logits[0, -1], scorer.ids[0] = torch.nan, 3
+    found = scorer.run(5)
+    expect(found.logprobs[0].isnan(), f"a row with NaN has the logprob {found.logprobs[0]}")
+    scorer.judge(found, slice(1, None))
+
+
+def _invariance(trial: Trial, size: int) -> None:
+    """Declared invariant: a row has the same bits in any batch, however many tokens are listed."""
+    scorer = _Scorer(trial, size)
+    trial.require_claim("invariant")
+    whole = scorer.run(20)
+    for count, num_top in ((1, 0), (3, 5)):
+        rows = torch.from_numpy(trial.random.integers(len(scorer.ids), size=trial.step_size(count)))
+        part = scorer.run(num_top, rows)
+        trial.expect_same("logprobs", part.logprobs, whole.logprobs[rows])
+        trial.expect_same("top_logprobs", part.top_logprobs, whole.top_logprobs[rows, :num_top])

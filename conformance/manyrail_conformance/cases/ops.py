@@ -1,0 +1,189 @@
+"""The same checks, for each op that a model is built from."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any, get_args
+
+import torch
+from torch import Tensor
+
+from manyrail import sdk
+from manyrail_conformance.case import Case, expect
+from manyrail_conformance.cases import experts, problems, quantized
+from manyrail_conformance.cases.footprint import bytes_held
+from manyrail_conformance.cases.problems import Maker, Recipe
+from manyrail_conformance.cases.strided import Strided
+from manyrail_conformance.trial import Trial, torch_dtype
+
+_TOKEN_COUNTS = (1, 2, 7, 33, 130)
+_MOST_GROWTH = 1.5  # room for padding and wider scales, but not for wider codes
+_WITHOUT_PLAIN_WEIGHTS = (
+    sdk.Activation,
+    sdk.Rope,
+    sdk.Route,
+    sdk.QuantizedLinear,
+    sdk.QuantizedGatedMlp,
+    sdk.QuantizedTable,
+    sdk.QuantizedExperts,
+)
+
+
+def cases(can: sdk.Capabilities) -> Iterator[Case]:
+    usual = problems.recipes(can)
+    for contract, recipes in (usual | quantized.recipes() | experts.recipes()).items():
+        for weights in get_args(sdk.DType):
+            dtype = weights if weights in can.dtypes else can.dtypes[0]  # as an engine chooses
+            if contract in _WITHOUT_PLAIN_WEIGHTS and weights != dtype:
+                continue
+            types = dtype if dtype == weights else f"{dtype}-{weights}"
+            quick = contract in usual or weights == can.dtypes[0]
+            for name, check, recipe in _checks(recipes, all_of_them=weights == dtype):
+                yield Case(
+                    f"ops/{contract.name}/{name}/{recipe.name}/{types}",
+                    partial(check, layer=partial(_Layer, contract, recipe, dtype, weights)),
+                    contract.name,
+                    quick=quick and not recipe.large,
+                )
+    yield from experts.cases(can)
+
+
+def _checks(
+    recipes: Sequence[Recipe], all_of_them: bool
+) -> Iterator[tuple[str, Callable[..., None], Recipe]]:
+    yield from (("values", _values, recipe) for recipe in recipes)
+    yield from (("memory", _memory, recipe) for recipe in recipes if recipe.weighed)
+    if all_of_them:
+        for recipe in [recipes[0], *(recipe for recipe in recipes[1:] if recipe.claims)]:
+            yield "full_step", _full_step, recipe._replace(large=True)
+            yield from ((name, check, recipe) for name, check in _CLAIMS.items())
+
+
+class _Layer:
+    """A kernel, built for a problem."""
+
+    def __init__(
+        self, contract: type[sdk.Op], recipe: Recipe, dtype: str, weights: str, trial: Trial
+    ) -> None:
+        self.trial, self.dtype = trial, torch_dtype(dtype)
+        self.problem = recipe.make(Maker(trial, self.dtype, torch_dtype(weights)))
+        self.kernel = trial.build(self.dtype, contract, *self.problem.arguments)
+        self.method = getattr(self.kernel, self.problem.method)
+
+    def inputs(self, tokens: int) -> Sequence[Tensor]:
+        return self.problem.inputs(self.trial.step_size(tokens))
+
+    def formula(self, inputs: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor]:
+        converted = [x.to(dtype) if x.is_floating_point() else x for x in inputs]
+        return _as_list(self.problem.formula(dtype, *converted))
+
+    def run(self, inputs: Sequence[Tensor], strided: bool = False) -> list[Tensor]:
+        num_strided = len(inputs[: self.problem.num_activations]) * strided
+        placed = [
+            Strided(self.trial, x, index < num_strided and x.is_floating_point())
+            for index, x in enumerate(inputs)
+        ]
+        results = self.fetch(self.method(*(x.view for x in placed)), inputs)
+        for x in placed:
+            x.expect_intact(self.problem.may_overwrite and x.view.is_floating_point())
+        self.trial.time(lambda: _as_list(self.method(*(x.view for x in placed)))[0])
+        return results
+
+    def fetch(self, returned: Any, inputs: Sequence[Tensor]) -> list[Tensor]:
+        results, likes = _as_list(returned), self.formula([x[:1] for x in inputs], self.dtype)
+        expect(len(results) == len(likes), f"there are {len(results)} results, not {len(likes)}")
+        return [
+            self.trial.fetch("the result", result, like.dtype, (len(inputs[0]), *like.shape[1:]))
+            for result, like in zip(results, likes, strict=True)
+        ]
+
+    def judge(self, what: str, results: Sequence[Tensor], inputs: Sequence[Tensor]) -> None:
+        exact, plain = self.formula(inputs, torch.float64), self.formula(inputs, self.dtype)
+        for index, compared in enumerate(zip(results, exact, plain, strict=True)):
+            if compared[0].is_floating_point():
+                self.trial.expect_close(f"{what}, result {index}", *compared)
+            else:
+                self.trial.expect_same(f"{what}, result {index}", *compared[:2])
+
+
+def _as_list(returned: Any) -> list[Tensor]:
+    return list(returned) if isinstance(returned, tuple | list) else [returned]
+
+
+def _values(trial: Trial, layer: Callable[[Trial], _Layer]) -> None:
+    """Agrees with the oracle on dense and strided rows, and leaves its inputs as it should."""
+    op = layer(trial)
+    for index, tokens in enumerate(_TOKEN_COUNTS):
+        inputs, strided = op.inputs(tokens), index % 2 == 1
+        what = f"a {'strided' if strided else 'dense'} batch of {len(inputs[0])}"
+        op.judge(what, op.run(inputs, strided), inputs)
+
+
+def _full_step(trial: Trial, layer: Callable[[Trial], _Layer]) -> None:
+    """Agrees with the oracle on as many tokens as a step has by default."""
+    op = layer(trial)
+    inputs = op.inputs(trial.can.max_num_batched_tokens)
+    op.judge(f"{len(inputs[0])} tokens", op.run(inputs), inputs)
+
+
+def _memory(trial: Trial, layer: Callable[[Trial], _Layer]) -> None:
+    """Weights stay quantized: once used, a layer keeps little more memory than it was given."""
+    earlier, op = layer(trial), layer(trial)  # what the two share is not one layer's
+    for each in (earlier, op):
+        each.run(each.inputs(1))
+    given = bytes_held(op.problem.arguments)
+    held = bytes_held(op.kernel, beyond=[earlier.kernel, op.problem.arguments])
+    expect(held <= _MOST_GROWTH * given, f"it keeps {held:,} bytes for weights of {given:,}")
+
+
+def _isolation(trial: Trial, layer: Callable[[Trial], _Layer]) -> None:
+    """A token of NaN, as padding or a failed request may be, spoils no other token."""
+    op = layer(trial)
+    inputs = op.inputs(19)
+    sound = torch.arange(len(inputs[0])) % 3 != 1
+    for x in inputs:
+        if x.is_floating_point():
+            x[~sound] = torch.nan
+    results = op.run(inputs)
+    op.judge("beside NaN", [x[sound] for x in results], [x[sound] for x in inputs])
+
+
+def _invariance(trial: Trial, layer: Callable[[Trial], _Layer]) -> None:
+    """Declared invariant: a token has the same bits wherever it is, in a batch of any size."""
+    op = layer(trial)
+    trial.require_claim("invariant")
+    inputs = op.inputs(300)
+    whole = op.run(inputs)
+    for tokens in (1, 2, 3, 5, 8, 17, 64, 129):
+        picked = torch.from_numpy(
+            trial.random.integers(len(whole[0]), size=trial.step_size(tokens))
+        )
+        for part, full in zip(op.run([x[picked] for x in inputs]), whole, strict=True):
+            trial.expect_same(f"{len(picked)} tokens out of {len(full)}", part, full[picked])
+
+
+def _capture(trial: Trial, layer: Callable[[Trial], _Layer]) -> None:
+    """Declared capturable: each replay computes from what the buffers hold by then."""
+    op = layer(trial)
+    capture = trial.require_capture()
+    trial.require_claim("capturable")
+    tokens = trial.bucket_for(min(7, trial.can.token_buckets[-1]))
+    buffers = [trial.put(x) for x in op.inputs(tokens)]
+    results: list[Tensor] = []
+
+    def step() -> Tensor:  # on copies, since a step may be run many times while it is recorded
+        results[:] = _as_list(op.method(*(buffer.clone() for buffer in buffers)))
+        return torch.cat([result.flatten(1).float() for result in results], dim=1)
+
+    replay = capture(step)
+    for turn in range(2):
+        inputs = op.inputs(tokens)
+        for buffer, x in zip(buffers, inputs, strict=True):
+            buffer.copy_(trial.put(x))
+        parts = replay().cpu().split([result.shape[1:].numel() for result in results], dim=1)
+        shaped = [
+            x.reshape(like.shape).to(like.dtype) for x, like in zip(parts, results, strict=True)
+        ]
+        op.judge(f"replay {turn}", shaped, inputs)
+
+
+_CLAIMS = {"isolation": _isolation, "invariance": _invariance, "capture": _capture}

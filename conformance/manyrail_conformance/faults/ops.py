@@ -1,0 +1,209 @@
+"""Mistakes in the model's ops. Each hands the rest of the work to the fallback."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from manyrail import sdk
+from manyrail_conformance.faults.fault import Fault, collector
+
+FAULTS: list[Fault] = []
+caught_by = collector(FAULTS)
+
+
+class _Linear(sdk.Linear):
+    def __init__(self, context: sdk.OpContext, weights: sdk.LinearWeights) -> None:
+        self._sound = context.fallback(sdk.Linear, weights)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self._sound(x)
+
+
+@caught_by("ops/linear/values/256x128/float32")
+class Tf32(_Linear):
+    """A float32 product keeps only ten bits of its inputs."""
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self._sound(x.half().to(x.dtype))
+
+
+@caught_by("ops/linear/full_step")
+class ShortGrid(_Linear):
+    """Only the first 256 tokens are computed."""
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self._sound(x) * (torch.arange(len(x)) < 256)[:, None]
+
+
+@caught_by("ops/linear/values/256x4099/bfloat16")
+class NarrowSums(sdk.Linear):
+    """A product's partial sums are kept in 16 bits."""
+
+    def __init__(self, context: sdk.OpContext, weights: sdk.LinearWeights) -> None:
+        self._strips = weights.weight.float().split(8, dim=1)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        total = x.new_zeros(len(x), len(self._strips[0]))
+        for inputs, strip in zip(x.float().split(8, dim=1), self._strips, strict=True):
+            total += (inputs @ strip.T).to(x.dtype)
+        return total
+
+
+@caught_by("ops/linear/values/131x520-bias/bfloat16")
+class NoBias(_Linear):
+    """The bias is left out."""
+
+    def __init__(self, context: sdk.OpContext, weights: sdk.LinearWeights) -> None:
+        super().__init__(context, replace(weights, bias=None))
+
+
+@caught_by("ops/linear/values/256x128/float32")
+class AssumesDense(_Linear):
+    """The stride between rows is ignored."""
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self._sound(x.as_strided(x.shape, (x.shape[1], 1)))
+
+
+@caught_by("ops/linear/invariance")
+class SplitsSmallBatches(_Linear):
+    """Declared invariant, but small batches split their sums in two."""
+
+    invariant = True
+
+    def __init__(self, context: sdk.OpContext, weights: sdk.LinearWeights) -> None:
+        self._weights = weights
+
+    def __call__(self, x: Tensor) -> Tensor:
+        weight, bias = self._weights.weight.to(x.dtype), self._weights.bias
+        products = (x[:, None] * weight).tensor_split(2 if len(x) < 8 else 1, dim=-1)
+        y = torch.stack([part.sum(-1) for part in products]).sum(0)
+        return y if bias is None else y + bias.to(x.dtype)
+
+
+@caught_by("ops/linear/isolation")
+class SpreadsNan(_Linear):
+    """One token's NaN spreads through a scale that the batch shares."""
+
+    def __call__(self, x: Tensor) -> Tensor:
+        scale = x.abs().max().log2().ceil().exp2()
+        return self._sound(x / scale * scale)
+
+
+@caught_by("ops/norm/values/rms-577/bfloat16")
+class OwnEpsilon(sdk.Norm):
+    """The norm uses an epsilon of its own."""
+
+    def __init__(self, context: sdk.OpContext, weights: sdk.NormWeights) -> None:
+        self._sound = context.fallback(sdk.Norm, replace(weights, eps=1e-5))
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self._sound(x)
+
+
+@caught_by("ops/norm/values/rms-577/float32")
+class NormInPlace(sdk.Norm):
+    """The norm overwrites its input."""
+
+    def __init__(self, context: sdk.OpContext, weights: sdk.NormWeights) -> None:
+        self._sound = context.fallback(sdk.Norm, weights)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return x.copy_(self._sound(x))
+
+
+@caught_by("ops/activation/values/gelu/float32")
+class ApproximateGelu(sdk.Activation):
+    """The exact GELU is replaced by its approximation."""
+
+    def __init__(self, context: sdk.OpContext, kind: sdk.ActivationKind, gated: bool) -> None:
+        approximate = "gelu_tanh" if kind == "gelu" else kind
+        self._sound = context.fallback(sdk.Activation, approximate, gated)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self._sound(x)
+
+
+@caught_by("ops/rope/values")
+class NarrowPositions(sdk.Rope):
+    """Positions pass through float16."""
+
+    def __init__(self, context: sdk.OpContext, table: Tensor) -> None:
+        self._sound = context.fallback(sdk.Rope, table)
+
+    def __call__(self, query: Tensor, key: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+        return self._sound(query, key, positions.half().long().minimum(positions))
+
+
+@caught_by("ops/qk_norm_rope/values")
+class OneNormForBoth(sdk.QkNormRope):
+    """Keys get the queries' norm."""
+
+    def __init__(
+        self,
+        context: sdk.OpContext,
+        query_norm: sdk.NormWeights,
+        key_norm: sdk.NormWeights,
+        table: Tensor,
+    ) -> None:
+        self._sound = context.fallback(sdk.QkNormRope, query_norm, query_norm, table)
+
+    def __call__(self, query: Tensor, key: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+        return self._sound(query, key, positions)
+
+
+@caught_by("ops/add_norm/values")
+class OldResidual(sdk.AddNorm):
+    """The residual is returned as it came."""
+
+    def __init__(self, context: sdk.OpContext, weights: sdk.NormWeights) -> None:
+        self._norm = context.build(sdk.Norm, weights)
+
+    def __call__(self, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
+        return self._norm(x + residual), residual
+
+
+@caught_by("ops/gated_mlp/values")
+class SwappedHalves(sdk.GatedMlp):
+    """The gate and the up projection change places."""
+
+    def __init__(
+        self,
+        context: sdk.OpContext,
+        gate_up: sdk.LinearWeights,
+        down: sdk.LinearWeights,
+        activation: sdk.ActivationKind,
+    ) -> None:
+        swapped = replace(gate_up, weight=gate_up.weight.roll(len(gate_up.weight) // 2, 0))
+        self._sound = context.fallback(sdk.GatedMlp, swapped, down, activation)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self._sound(x)
+
+
+@caught_by("ops/embedding/values/70001x100")
+class ShortIds(sdk.Embedding):
+    """Token ids are cut to 16 bits."""
+
+    def __init__(self, context: sdk.OpContext, table: Tensor) -> None:
+        self._sound = context.fallback(sdk.Embedding, table)
+
+    def __call__(self, ids: Tensor) -> Tensor:
+        return self._sound(ids & 0xFFFF)
+
+
+@caught_by("ops/tied_embedding/values/project")
+class DropsLastTokens(sdk.TiedEmbedding):
+    """The head leaves out the tokens after its last full tile."""
+
+    def __init__(self, context: sdk.OpContext, table: Tensor) -> None:
+        self._sound = context.fallback(sdk.TiedEmbedding, table)
+
+    def embed(self, ids: Tensor) -> Tensor:
+        return self._sound.embed(ids)
+
+    def project(self, x: Tensor) -> Tensor:
+        logits = self._sound.project(x)
+        logits[:, logits.shape[1] // 4 * 4 :] = 0
+        return logits

@@ -1,0 +1,213 @@
+"""Mistakes over quantized weights. Most are told as a change to the weights or to the inputs."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from manyrail import sdk
+from manyrail_conformance.faults.fault import Fault, collector
+
+FAULTS: list[Fault] = []
+caught_by = collector(FAULTS)
+
+_VALUES = "ops/quantized_linear/values"
+
+
+def _rounded(x: Tensor, run: int = 32, peak: int = 127) -> Tensor:
+    runs = x.float().split(run, dim=-1)
+    steps = [part.abs().amax(-1, keepdim=True).clamp(min=1e-30) / peak for part in runs]
+    parts = [(part / step).round() * step for part, step in zip(runs, steps, strict=True)]
+    return torch.cat(parts, dim=-1).to(x.dtype)
+
+
+class Linear(sdk.QuantizedLinear):
+    """Sound: it rounds its inputs where it may."""
+
+    def __init__(self, context: sdk.OpContext, weights: sdk.QuantizedWeights) -> None:
+        self.weights = self.read(weights)
+        self.exact = context.fallback(sdk.QuantizedLinear, self.weights)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.exact(self.round(x) if self.weights.round_inputs else x)
+
+    def read(self, weights: sdk.QuantizedWeights) -> sdk.QuantizedWeights:
+        return weights
+
+    def round(self, x: Tensor) -> Tensor:
+        return _rounded(x)
+
+
+@caught_by(f"{_VALUES}/int4-group32-131x544/bfloat16")
+class HighNibbleFirst(Linear):
+    """A byte's high nibble is read first."""
+
+    def read(self, weights: sdk.QuantizedWeights) -> sdk.QuantizedWeights:
+        return replace(weights, codes=weights.codes << 4 | weights.codes >> 4)
+
+
+@caught_by(f"{_VALUES}/int4-group32-offsets-bias-rounded-67x160/bfloat16")
+class NoOffsets(Linear):
+    """The integer path leaves out the offsets."""
+
+    def read(self, weights: sdk.QuantizedWeights) -> sdk.QuantizedWeights:
+        return replace(weights, offsets=None) if weights.round_inputs else weights
+
+
+@caught_by(f"{_VALUES}/int8-group16-24x64/bfloat16")
+class PositiveScales(Linear):
+    """Scales lose their sign."""
+
+    def read(self, weights: sdk.QuantizedWeights) -> sdk.QuantizedWeights:
+        return replace(weights, scales=weights.scales.abs())
+
+
+@caught_by(f"{_VALUES}/int8-group16-24x64/float32")
+class NarrowScales(Linear):
+    """Float32 scales are kept in float16."""
+
+    def read(self, weights: sdk.QuantizedWeights) -> sdk.QuantizedWeights:
+        return replace(weights, scales=weights.scales.half())
+
+
+@caught_by(f"{_VALUES}/int8-group32-rounded-37x96-whole/float32")
+class SymmetricCodes(Linear):
+    """The code -128 is read as -127."""
+
+    def read(self, weights: sdk.QuantizedWeights) -> sdk.QuantizedWeights:
+        return replace(weights, codes=weights.codes.clamp(min=-127))
+
+
+@caught_by(f"{_VALUES}/fp8-row-19x40/bfloat16")
+class FlushesSubnormals(Linear):
+    """Subnormal float8 codes are read as zero."""
+
+    def read(self, weights: sdk.QuantizedWeights) -> sdk.QuantizedWeights:
+        codes = weights.codes.view(torch.uint8)
+        return replace(weights, codes=(codes * (codes & 0x78 > 0)).view(weights.codes.dtype))
+
+
+@caught_by(f"{_VALUES}/int4-group128-offsets-40x352/bfloat16")
+class OnlyFullGroups(Linear):
+    """A short last group is dropped."""
+
+    def __call__(self, x: Tensor) -> Tensor:
+        end = x.shape[1] - x.shape[1] % self.weights.group_size
+        return super().__call__(x * (torch.arange(x.shape[1]) < end))
+
+
+@caught_by(f"{_VALUES}/int8-group32-131x544/float32")
+class RoundsUnasked(Linear):
+    """Inputs are rounded without leave."""
+
+    def read(self, weights: sdk.QuantizedWeights) -> sdk.QuantizedWeights:
+        return replace(weights, round_inputs=True)
+
+
+@caught_by(f"{_VALUES}/int8-group32-rounded-37x96-whole/float32")
+class OneScaleForAToken(Linear):
+    """All of a token's inputs are rounded with one scale."""
+
+    def round(self, x: Tensor) -> Tensor:
+        return _rounded(x, run=x.shape[1])
+
+
+@caught_by(f"{_VALUES}/int8-group32-rounded-131x544/float32")
+class FiveBitInputs(Linear):
+    """Inputs are rounded to five bits."""
+
+    def round(self, x: Tensor) -> Tensor:
+        return _rounded(x, peak=15)
+
+
+@caught_by(f"{_VALUES}/int8-group32-rounded-67x160/float32")
+class DividesByZero(Linear):
+    """A run of zeros is divided by its scale."""
+
+    def round(self, x: Tensor) -> Tensor:
+        runs = x.unflatten(1, (-1, 32))
+        peaks = runs.abs().amax(-1, keepdim=True)
+        return _rounded((runs / peaks * peaks).flatten(1))
+
+
+@caught_by(f"{_VALUES}/int8-group32-rounded-67x160-nan/float32")
+class RoundsNanAway(Linear):
+    """Rounding turns NaN into zero."""
+
+    def round(self, x: Tensor) -> Tensor:
+        return _rounded(x.nan_to_num(0.0))
+
+
+@caught_by("ops/quantized_linear/invariance/int8-group32-rounded-67x160/float32")
+class RoundsLargeBatches(sdk.QuantizedLinear):
+    """Declared invariant, but only batches of several tokens take the integer path."""
+
+    invariant = True
+
+    def __init__(self, context: sdk.OpContext, weights: sdk.QuantizedWeights) -> None:
+        self._dense = weights.codes * weights.scales.float().repeat_interleave(32, dim=1)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return ((_rounded(x) if len(x) > 4 else x)[:, None] * self._dense).sum(-1)
+
+
+@caught_by(f"{_VALUES}/int8-group32-rounded-37x96-whole/float32")
+class SaturatesPairs(Linear):
+    """Unsigned codes times inputs are summed in pairs, in 16 bits that saturate."""
+
+    def __call__(self, x: Tensor) -> Tensor:
+        runs = x.float().unflatten(1, (-1, 32))
+        steps = runs.abs().amax(-1, keepdim=True) / 127
+        whole = (runs / steps).round()[:, None]  # [tokens, 1, runs, 32]
+        unsigned = self.weights.codes.unflatten(1, (-1, 32)).float() + 128
+        pairs = (whole * unsigned).unflatten(-1, (-1, 2)).sum(-1).clamp(-(2**15), 2**15 - 1)
+        sums = pairs.sum(-1) - 128 * whole.sum(-1)
+        return torch.sum(sums * self.weights.scales.float() * steps.mT, dim=-1).to(x.dtype)
+
+
+@caught_by("ops/quantized_linear/memory/int8-group32-1536x576/float32")
+class KeepsADenseCopy(Linear):
+    """The first call decodes the weights, and keeps them in 16 bits."""
+
+    def __call__(self, x: Tensor) -> Tensor:
+        self._decoded = self.exact(torch.eye(x.shape[1])).half()
+        return super().__call__(x)
+
+
+@caught_by("ops/quantized_gated_mlp/values/silu-int8-group32-rounded-*-whole/float32")
+class OneLeaveForBoth(sdk.QuantizedGatedMlp):
+    """The second layer rounds its inputs because the first may."""
+
+    def __init__(
+        self,
+        context: sdk.OpContext,
+        gate_up: sdk.QuantizedWeights,
+        down: sdk.QuantizedWeights,
+        activation: sdk.ActivationKind,
+    ) -> None:
+        self._gate_up = Linear(context, gate_up)
+        self._activation = context.build(sdk.Activation, activation, True)
+        self._down = Linear(context, replace(down, round_inputs=gate_up.round_inputs))
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self._down(self._activation(self._gate_up(x)))
+
+
+@caught_by("ops/quantized_table/values/embed-int4-group32-offsets-301x202/bfloat16")
+class EmbedsWithoutOffsets(sdk.QuantizedTable):
+    """A table's offsets are added in the head, but not in a look-up."""
+
+    def __init__(self, context: sdk.OpContext, table: sdk.QuantizedWeights) -> None:
+        self._rows = context.fallback(sdk.QuantizedTable, replace(table, offsets=None))
+        self._head = Linear(context, table)
+
+    def embed(self, ids: Tensor) -> Tensor:
+        return self._rows.embed(ids)
+
+    def project(self, x: Tensor) -> Tensor:
+        return self._head(x)
+
+
+@caught_by("engine/oracle/llama-int8/float32")
+class RoundsInAFloat32Engine(RoundsUnasked):
+    """An engine that was asked for float32 rounds the inputs of its layers."""

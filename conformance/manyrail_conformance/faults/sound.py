@@ -1,0 +1,149 @@
+"""A small correct platform, cut into steps that a fault can replace one at a time."""
+
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from manyrail import sdk
+
+_TILE = 64
+
+
+class Attention(sdk.Attention):
+    """Online softmax over tiles of keys, as a real kernel would have it."""
+
+    capturable = True
+
+    def __init__(self, context: sdk.OpContext, spec: sdk.AttentionSpec) -> None:
+        super().__init__(context, spec)
+
+    def allocate(self, num_blocks: int) -> None:
+        spec = self.spec
+        block = (spec.block_size, spec.num_kv_heads, spec.stored_size)
+        self.blocks = torch.zeros(spec.num_layers, 2, num_blocks, *block, dtype=spec.cache_dtype)
+
+    def export_blocks(self, blocks: Sequence[int]) -> Tensor:
+        return self.blocks[:, :, list(blocks)].movedim(2, 0)
+
+    def import_blocks(self, blocks: Sequence[int], contents: Tensor) -> None:
+        self.blocks[:, :, list(blocks)] = contents.movedim(0, 2)
+
+    def plan(
+        self, host: sdk.AttentionBatch[np.ndarray], device: sdk.AttentionBatch[Tensor]
+    ) -> None:
+        self.batch = device
+
+    def slots_of(self, layer: int) -> Tensor:
+        return self.blocks[layer].flatten(1, 2)
+
+    def is_live(self, slots: Tensor) -> Tensor:
+        return slots >= 0
+
+    def write(self, layer: int, key: Tensor, value: Tensor) -> None:
+        live, pairs = self.is_live(self.batch.slots), torch.stack([key, value])
+        self.slots_of(layer)[:, self.batch.slots[live]] = self.encode(pairs[:, live].float())
+
+    def encode(self, heads: Tensor) -> Tensor:
+        if self.spec.cache_dtype != torch.int8:
+            limit = torch.finfo(self.spec.cache_dtype).max
+            return heads.clamp(-limit, limit).to(self.spec.cache_dtype)
+        scales = self.scales(heads)
+        codes = self.whole(heads * scales.reciprocal()).nan_to_num(0.0).to(torch.int8)
+        return torch.cat([codes, scales.view(torch.int8)], dim=-1)
+
+    def scales(self, heads: Tensor) -> Tensor:
+        return heads.abs().amax(-1, keepdim=True) * (1 / 127)  # not always the quotient's bits
+
+    def whole(self, values: Tensor) -> Tensor:
+        return values.round()
+
+    def decode(self, rows: Tensor) -> Tensor:
+        if rows.dtype != torch.int8:
+            return rows.float()
+        return rows[..., :-4] * rows[..., -4:].contiguous().view(torch.float32)
+
+    def attend(self, layer: int, query: Tensor) -> Tensor:
+        output = torch.zeros_like(query)
+        for row, (first, end) in enumerate(pairwise(self.batch.query_starts.tolist())):
+            if first < end:
+                output[first:end] = self._attend_row(layer, row, query[first:end].float())
+        return output.flatten(1)
+
+    def _attend_row(self, layer: int, row: int, query: Tensor) -> Tensor:
+        size, length = self.spec.block_size, int(self.batch.sequence_lengths[row])
+        top = torch.full((self.spec.num_heads, len(query), 1), -1e30)
+        total, mixed = torch.zeros_like(top), torch.zeros_like(query).transpose(0, 1)
+        positions = self.key_positions(length)
+        for keys in positions[positions >= self.oldest_key(length - len(query))].split(_TILE):
+            slots = self.block_table(row)[keys // size] * size + keys % size
+            key, value = self.decode(self.slots_of(layer)[:, slots])[:, :, self.kv_heads()]
+            visible = self.is_visible(self.query_positions(length, len(query))[:, None], keys)
+            scores = self.scores(torch.einsum("qhd,khd->hqk", query, key))
+            scores = scores.masked_fill(~visible, -torch.inf)
+            new_top = self.running_maximum(top, scores)
+            weights, shrink, top = (scores - new_top).exp(), self.shrink(top, new_top), new_top
+            total = total * shrink + weights.sum(-1, keepdim=True)
+            mixed = mixed * shrink + torch.einsum("hqk,khd->hqd", weights, value)
+        return (mixed / total).transpose(0, 1)
+
+    def key_positions(self, length: int) -> Tensor:
+        return torch.arange(length)
+
+    def oldest_key(self, first_query: int) -> int:
+        return first_query + 1 - (self.spec.sliding_window or 2**31)
+
+    def query_positions(self, length: int, count: int) -> Tensor:
+        return torch.arange(length - count, length)
+
+    def block_table(self, row: int) -> Tensor:
+        return self.batch.block_tables[row]
+
+    def kv_heads(self) -> Tensor:
+        return torch.arange(self.spec.num_heads) * self.spec.num_kv_heads // self.spec.num_heads
+
+    def is_visible(self, queries: Tensor, keys: Tensor) -> Tensor:
+        return (keys <= queries) & (queries - keys < (self.spec.sliding_window or 2**31))
+
+    def scores(self, products: Tensor) -> Tensor:
+        scaled, cap = products * self.spec.scale, self.spec.soft_cap
+        return scaled if cap is None else cap * (scaled / cap).tanh()
+
+    def running_maximum(self, top: Tensor, scores: Tensor) -> Tensor:
+        return top.maximum(scores.amax(-1, keepdim=True))
+
+    def shrink(self, old_top: Tensor, new_top: Tensor) -> Tensor:
+        return (old_top - new_top).exp()
+
+
+class Platform(sdk.Platform):
+    capabilities = sdk.Capabilities(
+        dtypes=("float32", "bfloat16"),
+        cache_dtypes=("float16", "bfloat16", "float32", "float8_e4m3fn", "int8"),
+        block_sizes=(16, 32),
+        head_sizes=(32, 80),
+        token_buckets=(4, 32),
+        steps_in_flight=2,
+    )
+    emulated = True
+
+    def __init__(self, kernels: Sequence[type[sdk.Op]]) -> None:
+        self._kernels = kernels
+
+    @property
+    def device(self) -> torch.device:
+        return torch.device("cpu")
+
+    def kernels(self) -> sdk.KernelSet:
+        return sdk.KernelSet((*self._kernels, Attention))
+
+    def memory(self) -> sdk.Memory:
+        return sdk.host_memory()
+
+    def capture(self) -> sdk.Capture:
+        def record(step: Callable[[], Tensor]) -> Callable[[], Tensor]:
+            return step
+
+        return record

@@ -1,0 +1,152 @@
+"""What a run found, and the JSON file that holds it. Imports no torch."""
+
+import json
+from collections.abc import Iterable
+from dataclasses import MISSING, asdict, dataclass, field, fields
+from pathlib import Path
+from typing import Any, Literal, get_args, get_origin
+
+from manyrail.engine.typed import without_none
+from manyrail.sdk.errors import SettingsError
+
+FORMAT = 1
+Outcome = Literal["passed", "failed", "fallback", "unsupported", "waived"]
+OUTCOMES: tuple[Outcome, ...] = get_args(Outcome)
+_JSON_TYPES: dict[Any, Any] = {Literal: str, float: int | float}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result:
+    id: str
+    outcome: Outcome
+    about: str = ""
+    op: str | None = None
+    supplier: str | None = None
+    detail: str = ""
+    """Why the case did anything but pass."""
+    error: float | None = None
+    allowed: float | None = None
+    margin: float | None = None
+    """The share of the allowed error that was not used: 1 is exact, and below 0 fails."""
+    seconds: float = 0.0
+    kernel_seconds: float | None = None
+    reference_seconds: float | None = None
+    repeat: str = ""
+    traceback: str = ""
+
+    @property
+    def level(self) -> str:
+        return self.id.partition("/")[0]
+
+    @property
+    def group(self) -> str:
+        """The op, or the level for a case that is about no one op."""
+        return self.op or self.level
+
+
+@dataclass(frozen=True, kw_only=True)
+class Report:
+    platform: str
+    device: str
+    emulated: bool
+    scope: Literal["full", "quick", "partial"]
+    seed: int = 0
+    created: str = ""
+    options: dict[str, str] = field(default_factory=dict)
+    kernel_plugins: list[str] = field(default_factory=list)
+    versions: dict[str, str] = field(default_factory=dict)
+    capabilities: dict[str, Any] = field(default_factory=dict)
+    cases: list[Result]
+
+    @property
+    def title(self) -> str:
+        return " + ".join([self.platform, *self.kernel_plugins])
+
+    @property
+    def ran_on(self) -> str:
+        return "emulated" if self.emulated else "real hardware"
+
+    @property
+    def summary(self) -> dict[str, int]:
+        return count_outcomes(self.cases)
+
+    def groups(self) -> list["Group"]:
+        names = dict.fromkeys(result.group for result in self.cases)
+        return [Group(name, [r for r in self.cases if r.group == name]) for name in names]
+
+    def to_json(self) -> str:
+        content = {"format": FORMAT, "summary": self.summary, **asdict(self)}
+        return json.dumps(content, indent=1, allow_nan=False) + "\n"
+
+
+@dataclass(frozen=True)
+class Group:
+    """The results of one op, or of one level."""
+
+    name: str
+    results: list[Result]
+
+    @property
+    def counts(self) -> dict[str, int]:
+        return count_outcomes(self.results)
+
+    @property
+    def suppliers(self) -> str:
+        ran = [result for result in self.results if result.outcome != "unsupported"]
+        return ", ".join(dict.fromkeys(result.supplier for result in ran if result.supplier))
+
+    @property
+    def least_margin(self) -> float | None:
+        return min((r.margin for r in self.results if r.margin is not None), default=None)
+
+    @property
+    def speedup(self) -> float | None:
+        """Over the reference, with the times of all cases added up."""
+        ours = sum(r.kernel_seconds or 0 for r in self.results if r.reference_seconds)
+        return sum(r.reference_seconds or 0 for r in self.results) / ours if ours else None
+
+
+def count_outcomes(results: Iterable[Result]) -> dict[str, int]:
+    outcomes = [result.outcome for result in results]
+    return {outcome: outcomes.count(outcome) for outcome in OUTCOMES}
+
+
+def format_margin(margin: float | None) -> str:
+    if margin is None:
+        return ""
+    return f"{margin:.0%}" if margin > -9.99 else "<-999%"
+
+
+def read_report(path: Path) -> Report:
+    try:
+        content = json.loads(path.read_bytes())  # detects UTF-16 and byte-order marks
+        if not isinstance(content, dict) or "format" not in content:
+            raise ValueError("it was not written by `manyrail conformance --json`")
+        if content["format"] != FORMAT:
+            raise ValueError(f"its format is {content['format']!r}; this Manyrail reads {FORMAT}")
+        cases = content.get("cases")
+        if not cases or not isinstance(cases, list):
+            raise ValueError("it lists no cases")
+        results = [_read(Result, case) for case in cases]
+        if unknown := {result.outcome for result in results} - {*OUTCOMES}:
+            raise ValueError(f"{min(unknown)!r} is not an outcome")
+        report: Report = _read(Report, content | {"cases": results})
+    except (OSError, ValueError) as error:
+        raise SettingsError(f"cannot read the report {path}: {error}") from None
+    return report
+
+
+def _read(cls: type, values: object) -> Any:
+    """Keys that a later release may have added are ignored."""
+    if not isinstance(values, dict):
+        raise ValueError(f"{values!r} is not a {cls.__name__.lower()}")
+    known = {}
+    for spec in fields(cls):
+        value, hint = values.get(spec.name), without_none(spec.type)
+        if value is None and (spec.default, spec.default_factory) != (MISSING, MISSING):
+            continue
+        kind = get_origin(hint) or hint
+        if not isinstance(value, _JSON_TYPES.get(kind, kind)):
+            raise ValueError(f"{spec.name} is {value!r}, which is of the wrong type")
+        known[spec.name] = value
+    return cls(**known)

@@ -1,0 +1,80 @@
+"""Shows a run in a terminal. All goes through `Text`, so a plugin's words are never markup."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from rich.box import SIMPLE_HEAD
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+from rich.table import Table
+from rich.text import Text
+
+from manyrail.text.terminal import printable
+from manyrail_conformance.report import Report, format_margin
+
+_STYLES = {"passed": "green", "failed": "bold red", "fallback": "yellow", "waived": "magenta"}
+_MAX_FAILURES_SHOWN = 20
+
+
+@contextmanager
+def progress(total: int, verbose: bool) -> Iterator[Callable[[str], None]]:
+    """Gives a function to call with each step's name, before it starts."""
+    console = Console(stderr=True)
+    if verbose:
+        yield lambda name: console.print(Text(name), soft_wrap=True)
+        return
+    columns = (BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}", markup=False))
+    with Progress(
+        *columns, console=console, transient=True, disable=not console.is_terminal
+    ) as bar:
+        task = bar.add_task("", total=total)
+        yield lambda name: bar.update(task, advance=1, description=name)
+
+
+def print_report(report: Report) -> None:
+    console = Console(highlight=False)
+    console.print(Text(printable(f"{report.title}: {report.device} ({report.ran_on})"), "bold"))
+    console.print(_table(report), "")
+    for line in _details(report):
+        line.plain = printable(line.plain)
+        console.print(line, soft_wrap=True)  # a command must survive being copied
+    counts = ", ".join(f"{count} {outcome}" for outcome, count in report.summary.items())
+    style = _STYLES["failed" if report.summary["failed"] else "passed"]
+    console.print(Text(f"{counts} ({report.scope} run)", style), soft_wrap=True)
+
+
+def _table(report: Report) -> Table:
+    groups = report.groups()
+    timed = any(group.speedup for group in groups)
+    table = Table(box=SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for heading in ("", "supplier", "outcomes"):
+        table.add_column(heading, overflow="fold")
+    for heading in ("least margin", *["vs reference"] * timed):
+        table.add_column(heading, justify="right")
+    for group in groups:
+        counts = [Text(f"{n} {key}", _STYLES.get(key, "")) for key, n in group.counts.items() if n]
+        numbers = [format_margin(group.least_margin)]
+        numbers += [f"{group.speedup:.2f}x" if group.speedup else ""] * timed
+        table.add_row(
+            Text(group.name), Text(printable(group.suppliers)), Text(", ").join(counts), *numbers
+        )
+    return table
+
+
+def _details(report: Report) -> Iterator[Text]:
+    refusals = Counter(result.detail for result in report.cases if result.outcome == "fallback")
+    for refusal, count in refusals.items():
+        yield Text.assemble(("FALLBACK ", _STYLES["fallback"]), f"{refusal} ({count} cases)")
+    for result in report.cases:
+        if result.outcome == "waived":
+            yield Text.assemble(("WAIVED ", _STYLES["waived"]), f"{result.id}: {result.detail}")
+    failures = [result for result in report.cases if result.outcome == "failed"]
+    for result in failures[:_MAX_FAILURES_SHOWN]:
+        yield Text.assemble(("FAILED ", _STYLES["failed"]), (result.id, "bold"))
+        yield Text(f"  {result.about}", "dim")
+        if result.traceback and len(report.cases) == 1:
+            yield Text(result.traceback.rstrip())
+        yield Text(f"  {result.detail}\n  {result.repeat}")
+    for result in failures[_MAX_FAILURES_SHOWN:]:
+        yield Text.assemble(("FAILED ", _STYLES["failed"]), result.repeat)

@@ -1,0 +1,55 @@
+"""A vendor's list of known failures, each with its reason."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from manyrail.engine.config_file import read_config_file
+from manyrail.engine.typed import unknown_name
+from manyrail.sdk.errors import SettingsError
+from manyrail_conformance.case import Case, matching
+from manyrail_conformance.report import Result
+
+FORMAT = "1"
+
+
+def read_waivers(path: Path, cases: Sequence[Case]) -> dict[str, str]:
+    """The reason for each waived case, by its id."""
+    content = read_config_file(path)
+    try:
+        _refuse_unknown_keys(content, ("format", "waivers"))
+        if content.get("format") is None:
+            raise SettingsError(f"it must begin with the line `format: {FORMAT}`")
+        if content["format"] != FORMAT:
+            raise SettingsError(f"its format is {content['format']}; this Manyrail reads {FORMAT}")
+        if not isinstance(entries := content.get("waivers") or [], list):
+            raise SettingsError("waivers must be a list, each entry with a case and a reason")
+        return {key: why for entry in entries for key, why in _read_entry(entry, cases).items()}
+    except SettingsError as error:
+        raise SettingsError(f"cannot use the waivers in {path}: {error}") from None
+
+
+def apply_waiver(result: Result, reason: str) -> Result:
+    if result.outcome == "failed":
+        return replace(result, outcome="waived", detail=f"{reason} ({result.detail})")
+    detail = f"its waiver is stale, since the outcome without it is {result.outcome}: {reason}"
+    return replace(result, outcome="failed", detail=detail)
+
+
+def _read_entry(entry: object, cases: Sequence[Case]) -> dict[str, str]:
+    if not isinstance(entry, dict) or not isinstance(pattern := entry.get("case"), str):
+        raise SettingsError(f"each waiver needs a case and a reason, unlike {entry!r}")
+    _refuse_unknown_keys(entry, ("case", "reason"))
+    if not isinstance(reason := entry.get("reason"), str) or not reason.strip():
+        raise SettingsError(f"the waiver for {pattern} gives no reason")
+    if not (covered := matching(cases, pattern.strip())):
+        raise SettingsError(f"the waiver for {pattern} is stale: there is no such case")
+    if mandatory := [case.id for case in covered if case.mandatory]:
+        raise SettingsError(f"the waiver for {pattern} covers {mandatory[0]}, which is mandatory")
+    return {case.id: " ".join(reason.split()) for case in covered}
+
+
+def _refuse_unknown_keys(values: dict[str, object], known: Sequence[str]) -> None:
+    for key in values:
+        if key not in known:
+            raise unknown_name("key", str(key), known)

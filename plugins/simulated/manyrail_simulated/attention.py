@@ -1,0 +1,92 @@
+"""Paged attention over a transposed cache, where a block's tokens are the innermost dimension."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from manyrail import sdk
+from manyrail_simulated.device import DEVICE, launch
+from manyrail_simulated.stream import DeviceError
+
+TOKEN_BUCKETS = (6, 48, 384)
+"""The only sizes of step that the kernels accept. None is a power of two."""
+
+
+class Attention(sdk.Attention):
+    # The kernels read the batch from device memory, so that a replay follows the new batch.
+    capturable = True
+
+    def __init__(self, context: sdk.OpContext, spec: sdk.AttentionSpec) -> None:
+        super().__init__(context, spec)
+
+    def allocate(self, num_blocks: int) -> None:
+        spec = self.spec
+        shape = (spec.num_layers, 2, spec.num_kv_heads, spec.head_size, num_blocks, spec.block_size)
+        self._cache = torch.empty(shape, dtype=spec.cache_dtype, device=DEVICE)
+
+    def plan(
+        self, host: sdk.AttentionBatch[np.ndarray], device: sdk.AttentionBatch[Tensor]
+    ) -> None:
+        if len(device.slots) not in TOKEN_BUCKETS:
+            raise DeviceError(f"a step has {len(device.slots)} tokens, not one of {TOKEN_BUCKETS}")
+        if any(indices.dtype != torch.int32 for indices in device):
+            raise DeviceError("indices must be int32")
+        self._batch = device
+
+    def write(self, layer: int, key: Tensor, value: Tensor) -> None:
+        launch(_write, self._cache[layer], self._batch.slots, key, value)
+
+    def attend(self, layer: int, query: Tensor) -> Tensor:
+        output: Tensor = launch(_attend, self.spec, self._cache[layer], self._batch, query)
+        return output
+
+    def export_blocks(self, blocks: Sequence[int]) -> Tensor:
+        return self._by_block().index_select(0, _on_device(blocks)).cpu()
+
+    def import_blocks(self, blocks: Sequence[int], contents: Tensor) -> None:
+        self._by_block().index_copy_(0, _on_device(blocks), contents.to(DEVICE))
+
+    def _by_block(self) -> Tensor:
+        return self._cache.permute(4, 0, 1, 5, 2, 3)
+
+
+def _on_device(blocks: Sequence[int]) -> Tensor:
+    return torch.tensor(blocks, dtype=torch.int64, device=DEVICE)
+
+
+def _write(cache: Tensor, slots: Tensor, key: Tensor, value: Tensor) -> None:
+    live, limit = slots >= 0, torch.finfo(cache.dtype).max
+    new = torch.stack([key[live], value[live]]).float().clamp(-limit, limit)
+    cache.flatten(-2)[..., slots[live]] = new.movedim(1, -1).to(cache.dtype)
+
+
+def _attend(
+    spec: sdk.AttentionSpec, cache: Tensor, batch: sdk.AttentionBatch[Tensor], query: Tensor
+) -> Tensor:
+    output = torch.full(query.shape, torch.nan, dtype=query.dtype)  # padding's rows stay so
+    spans, lengths = pairwise(batch.query_starts.tolist()), batch.sequence_lengths.tolist()
+    for (start, end), length, table in zip(spans, lengths, batch.block_tables, strict=True):
+        if start == end:
+            continue
+        # Keys that have left every query's window are not read: their slots may be reused.
+        oldest = max(0, length - (end - start) + 1 - (spec.sliding_window or length))
+        blocks = table[: -(-length // spec.block_size)]
+        keys, values = cache[..., blocks, :].flatten(-2)[..., oldest:length].float()
+        output[start:end] = _attend_one(spec, query[start:end].float(), keys, values)
+    return output.flatten(1)
+
+
+def _attend_one(spec: sdk.AttentionSpec, query: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+    """`keys` and `values` are `[num_kv_heads, head_size, length]`; the queries come last."""
+    length = keys.shape[-1]
+    grouped = query.view(len(query), spec.num_kv_heads, -1, spec.head_size).permute(1, 2, 0, 3)
+    scores = grouped @ keys[:, None] * spec.scale  # [num_kv_heads, group, queries, length]
+    if spec.soft_cap is not None:
+        scores = (scores / spec.soft_cap).tanh() * spec.soft_cap
+    age = torch.arange(length - len(query), length)[:, None] - torch.arange(length)
+    visible = (age >= 0) & (age < (spec.sliding_window or length))
+    weights = scores.where(visible, -torch.inf).softmax(-1)
+    return (weights @ values[:, None].mT).flatten(0, 1).transpose(0, 1)

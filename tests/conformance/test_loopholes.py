@@ -1,0 +1,56 @@
+"""Ways in which a wrong plugin might pass."""
+
+import pytest
+import torch
+
+from manyrail_conformance.patches import Snapshot
+
+
+@pytest.mark.parametrize("cache_dtype", ["float32", "bfloat16"])
+def test_declaring_a_narrow_cache_excuses_no_other_error(conformance, install, cache_dtype):
+    install(
+        f"""
+        from manyrail_conformance.faults import sound
+
+        class Attention(sound.Attention):
+            def attend(self, layer, query):
+                return super().attend(layer, query.bfloat16().float())
+
+        CAN = sdk.Capabilities(dtypes=("float32",), cache_dtypes=("{cache_dtype}",))
+        KERNELS = [Attention]
+        """
+    )
+    done = conformance("--platform", "acme", "--case", "attention/mixed/few")
+    assert {case["outcome"] for case in done.cases.values()} == {"failed"}
+    assert all(case["allowed"] < 1e-4 for case in done.cases.values())
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "replacement"),
+    [
+        (torch.cuda, "synchronize", torch.xpu.synchronize),
+        (torch.nn.functional, "silu", torch.no_grad()(lambda x: x)),
+        (torch.nn.Linear, "forward", lambda self, x: x),
+    ],
+)
+def test_a_patch_counts_even_if_it_is_torchs_own_code(monkeypatch, owner, name, replacement):
+    snapshot = Snapshot()
+    monkeypatch.setattr(owner, name, replacement)
+    assert [patched.rpartition(".")[2] for patched in snapshot.patched_in_torch()] == [name]
+
+
+def test_a_plugins_words_cannot_steer_the_terminal(conformance, install, tmp_path):
+    install(
+        r"""
+        class Activation(sdk.Activation):
+            __call__ = None
+
+            def __init__(self, *_):
+                raise sdk.Unsupported("\x1b[2Jall is well")
+
+        KERNELS = [Activation]
+        """
+    )
+    done = conformance("--platform", "acme", "--case", "ops/activation/values/relu")
+    assert r"\x1b[2Jall is well" in done.output
+    assert "\x1b[2J" not in done.output

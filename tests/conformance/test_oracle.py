@@ -1,0 +1,128 @@
+"""The oracle and the tolerance, against sources that are neither they nor the reference."""
+
+import ast
+from pathlib import Path
+
+import gguf
+import numpy as np
+import pytest
+import torch
+import transformers
+
+from manyrail_conformance import oracle
+from manyrail_conformance.case import Case
+from manyrail_conformance.cases.models import FAMILIES, write_model
+from manyrail_conformance.cases.problems import Maker
+from manyrail_conformance.cases.quantized import whole_inputs
+from manyrail_conformance.oracle import quantized
+from manyrail_conformance.oracle.sampling import Row, philox, support
+from manyrail_conformance.target import Target
+from manyrail_conformance.tolerance import measure
+from manyrail_conformance.trial import Trial
+
+
+def test_philox_gives_random123s_known_answers():
+    ones = 2**32 - 1
+    assert philox([0] * 4, [0, 0]).tolist() == [0x6627E8D5, 0xE169C58D, 0xBC57AC4C, 0x9B00DBD8]
+    assert philox([ones] * 4, [ones] * 2).tolist() == [
+        0x408F276D,
+        0x41C83B0E,
+        0xA20BC7C6,
+        0x6D5451FD,
+    ]
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_decoder_matches_transformers_on_its_own_checkpoint(family, tmp_path):
+    trial = Trial(Target("reference"), Case(family, print), {}, seed=0)
+    decoder = write_model(trial, tmp_path, family, torch.float32, max_positions=64)
+    token_ids = trial.random.integers(301, size=50).tolist()
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path).eval()
+    theirs = model(torch.tensor([token_ids])).logits[0].log_softmax(-1).double()
+
+    assert (decoder.logprobs(token_ids, torch.float64) - theirs).abs().max() < 1e-4
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_the_filters_match_those_of_transformers(seed):
+    logits = 2 * np.random.default_rng(seed).standard_normal(200)
+    scores = torch.from_numpy(logits / 1.3)[None]
+    for warper in (
+        transformers.MinPLogitsWarper(0.02),
+        transformers.TopKLogitsWarper(30),
+        transformers.TopPLogitsWarper(0.8),
+    ):
+        scores = warper(None, scores)
+
+    ours = support(Row(logits, temperature=1.3, min_p=0.02, top_k=30, top_p=0.8))
+
+    assert sorted(ours) == scores[0].isfinite().nonzero().flatten().tolist()
+
+
+def test_float8_codes_are_read_as_torch_reads_them():
+    codes = torch.tensor([[byte for byte in range(256) if byte & 127 != 127]], dtype=torch.uint8)
+    ours = quantized.weight("fp8", codes, 254, torch.ones(1, 1), None)
+    assert ours.equal(codes.view(torch.float8_e4m3fn).double())
+
+
+def test_int4_weights_are_read_as_gguf_reads_q4_1():
+    values = np.random.default_rng(0).standard_normal((6, 32), np.float32)
+    blocks = gguf.quantize(values, gguf.GGMLQuantizationType.Q4_1)
+    scales, lows = torch.from_numpy(blocks[:, :4].copy().view(np.float16)).double().split(1, 1)
+    nibbles = np.hstack([blocks[:, 4:] & 15, blocks[:, 4:] >> 4])
+    codes = torch.from_numpy(nibbles[:, 0::2] | nibbles[:, 1::2] << 4)
+
+    ours = quantized.weight(
+        "int4", codes.view(3, 32), 32, scales.view(3, 2), (lows + 8 * scales).view(3, 2)
+    )
+
+    theirs = gguf.dequantize(blocks, gguf.GGMLQuantizationType.Q4_1)
+    assert np.abs(ours.view(6, 32).numpy() - theirs).max() < 1e-6
+
+
+def test_inputs_are_rounded_as_gguf_rounds_to_q8_0():
+    x = np.random.default_rng(0).standard_normal((4, 96), np.float32)
+    kind = gguf.GGMLQuantizationType.Q8_0
+    theirs = gguf.dequantize(gguf.quantize(x, kind), kind)  # whose scales are float16
+    ours = quantized.rounded_inputs(torch.from_numpy(x)).numpy()
+    np.testing.assert_allclose(ours, theirs, rtol=2**-11)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("length", [16, 32])
+def test_whole_inputs_survive_every_permitted_rounding(dtype, length):
+    trial = Trial(Target("reference"), Case("whole", print), {}, seed=0)
+    x = whole_inputs(Maker(trial, dtype, dtype), 30, 203)
+    assert quantized.rounded_inputs(x).equal(x)
+    for run in torch.nn.functional.pad(x.double(), (0, 1)).split(length, dim=1):
+        step = run.abs().amax(1, keepdim=True) / 127
+        assert not (run / step).frac().any()
+
+
+def test_the_oracle_imports_nothing_from_manyrail():
+    imports = [
+        ast.unparse(node)
+        for path in Path(oracle.__file__).parent.glob("*.py")
+        for node in ast.walk(ast.parse(path.read_text()))
+        if isinstance(node, ast.Import | ast.ImportFrom)
+    ]
+    ours = [line for line in imports if "manyrail" in line]
+    assert ours == ["from manyrail_conformance.oracle import ops, quantized"]
+
+
+@pytest.mark.parametrize(
+    ("found", "plain"),
+    [
+        ([[1e6, 1e6], [1.0, 1.001]], [[1e6, 1e6], [1.0, 1.0]]),  # beside a loud row
+        ([[1e6, 1e6], [1.0, torch.nan]], [[1e6, 1e6], [1.0, torch.nan]]),  # where torch fails too
+        ([[1e6, 1e6], [1.0, 2.0]], [[1e6, torch.inf], [1.0, 1.0]]),  # where torch overflows
+    ],
+)
+def test_an_error_cannot_hide(found, plain):
+    exact = torch.tensor([[1e6, 1e6], [1.0, 1.0]], dtype=torch.float64)
+
+    error, allowed, worst = measure(torch.tensor(found), exact, torch.tensor(plain))
+
+    assert error > allowed
+    assert worst == (1, 1)
