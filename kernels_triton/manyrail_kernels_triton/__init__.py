@@ -1,0 +1,1 @@
+"""Triton code that is the same on every GPU. Each vendor's package adds what is not."""

@@ -1,0 +1,42 @@
+"""Device functions between float32 and 8-bit codes.
+
+float8_e4m3fn is held as uint8 and converted through its bits, since many GPUs lack the type.
+"""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def decode_fp8(codes: tl.tensor) -> tl.tensor:
+    """NaN's code comes out as 480, which no other does."""
+    # Widening copies the sign into float16's extra bit of exponent, which is then cleared.
+    bits = (codes.to(tl.int8, bitcast=True).to(tl.int16) << 7) & ~0x4000
+    return bits.to(tl.float16, bitcast=True).to(tl.float32) * 256  # the biases are 15 and 7
+
+
+@triton.jit
+def encode_fp8(x: tl.tensor) -> tl.tensor:
+    """Rounds to nearest even, and saturates."""
+    bits = x.to(tl.int32, bitcast=True)
+    size = tl.minimum(bits & 0x7FFFFFFF, 0x43E00000)  # 448
+    normal = ((size + 0x7FFFF + (size >> 20 & 1)) >> 20) - (120 << 3)  # the biases are 127 and 7
+    subnormal = _nearest_integer(size.to(tl.float32, bitcast=True) * 512)
+    code = tl.where(x != x, 0x7F, tl.where(normal < 8, subnormal, normal))
+    return (code | bits >> 24 & 0x80).to(tl.uint8)
+
+
+@triton.jit
+def encode_int8(x: tl.tensor) -> tuple[tl.tensor, ...]:
+    """The codes, and each row's scale. That is NaN if the row has one."""
+    nan = tl.sum(tl.where(x != x, x, 0.0), 1, keep_dims=True)  # a maximum would pass over it
+    scale = tl.div_rn(tl.max(tl.abs(x), 1, keep_dims=True) + nan, 127.0)
+    steps = tl.div_rn(x, scale)
+    steps = tl.where(steps != steps, 0.0, tl.minimum(tl.maximum(steps, -127.0), 127.0))
+    return _nearest_integer(steps).to(tl.int8), scale
+
+
+@triton.jit
+def _nearest_integer(x: tl.tensor) -> tl.tensor:
+    """Ties go to even. Floats near 1.5 * 2 ** 23 are whole numbers, and their bits count them."""
+    return (x + 12582912.0).to(tl.int32, bitcast=True) - 0x4B400000

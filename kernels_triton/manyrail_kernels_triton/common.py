@@ -1,0 +1,25 @@
+"""The kernels that every GPU platform takes from this package."""
+
+from manyrail.sdk import Op
+from manyrail_kernels_triton import edits, experts, filters, logprobs, matmul, rowwise
+
+
+def common_kernels(invariant_matmul: bool) -> list[type[Op]]:
+    """Without the invariant matmul, dense layers fall to torch, and so to the vendor's library."""
+    linear: list[type[Op]] = [matmul.Linear, matmul.TiedEmbedding] if invariant_matmul else []
+    return [
+        *linear,
+        matmul.QuantizedLinear,
+        matmul.QuantizedTable,
+        experts.Route,
+        experts.Experts,
+        experts.QuantizedExperts,
+        rowwise.Norm,
+        rowwise.AddNorm,
+        rowwise.Activation,
+        rowwise.Rope,
+        rowwise.QkNormRope,
+        edits.EditLogits,
+        filters.FilterLogits,
+        logprobs.Logprobs,
+    ]

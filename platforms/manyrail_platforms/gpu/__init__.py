@@ -1,0 +1,1 @@
+"""What the `cuda`, `rocm` and `xpu` platforms have in common."""

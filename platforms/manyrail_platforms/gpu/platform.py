@@ -1,0 +1,113 @@
+"""A GPU behind `torch.cuda` or `torch.xpu`, and the same kernels in Triton's interpreter."""
+
+from collections.abc import Callable, Sequence
+from importlib import import_module
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from manyrail import sdk
+from manyrail_kernels_triton.launch import Launcher
+from manyrail_platforms.gpu.entry import GpuOptions, Vendor
+from manyrail_platforms.gpu.graphs import graph_capture
+from manyrail_platforms.gpu.transfers import host_buffer, upload_packed
+
+
+class _TritonPlatform(sdk.Platform):
+    def __init__(self, vendor: Vendor, options: GpuOptions, nearest_table: str) -> None:
+        self.table = options.table or nearest_table
+        if self.table not in vendor.tables:
+            known = ", ".join(vendor.tables)
+            raise sdk.PlatformError(f"{vendor.name}.table is {self.table!r}, not one of {known}")
+        package = import_module(vendor.kernels)
+        self._kernels: sdk.KernelSet = package.kernel_set(
+            Launcher(package.TABLES[self.table]), options.matmul == "invariant"
+        )
+        self.capabilities = sdk.Capabilities(
+            dtypes=("bfloat16", "float16", "float32"),
+            cache_dtypes=("float16", "bfloat16", "float32", "float8_e4m3fn", "int8"),
+            block_sizes=vendor.block_sizes,
+            index_dtype="int32",
+            token_buckets=(1, 2, 4, 8, 16, 32, 64, 128, 256),
+            steps_in_flight=2,
+            max_num_batched_tokens=8192,
+            collectives=vendor.collectives,
+        )
+
+    def kernels(self) -> sdk.KernelSet:
+        return self._kernels
+
+
+class EmulatedGpu(_TritonPlatform):
+    emulated = True
+
+    def __init__(self, vendor: Vendor, options: GpuOptions) -> None:
+        super().__init__(vendor, options, vendor.tables[0])
+
+    @property
+    def device(self) -> torch.device:
+        return torch.device("cpu")
+
+    def describe(self) -> str:
+        return f"Triton's interpreter, with the launch table for {self.table}"
+
+    def upload(self, arrays: Sequence[np.ndarray]) -> list[Tensor]:
+        return upload_packed(arrays, self.device, pinned=False)
+
+
+class Gpu(_TritonPlatform):
+    """The current device, and its current stream: Triton launches on those."""
+
+    def __init__(self, vendor: Vendor, options: GpuOptions) -> None:
+        self._runtime = runtime = getattr(torch, vendor.torch_module)
+        self._device = torch.device(vendor.torch_module, runtime.current_device())
+        self._properties = runtime.get_device_properties(self._device)
+        super().__init__(vendor, options, vendor.table_for(self._properties))
+
+    @property
+    def device(self) -> torch.device:
+        return self._device
+
+    def describe(self) -> str:
+        return f"{self._properties.name}, with the launch table for {self.table}"
+
+    def memory(self) -> sdk.Memory | None:
+        self._runtime.empty_cache()  # or what torch holds in reserve would count as used
+        try:
+            return sdk.Memory(*self._runtime.mem_get_info(self._device))
+        except RuntimeError:
+            if self._device.type == "xpu":  # on some of Intel's GPUs, the driver cannot tell
+                return None
+            raise
+
+    def peak_bytes(self, work: Callable[[], None]) -> int:
+        self._runtime.empty_cache()  # or what `work` takes from the reserve would not be counted
+        before = self._runtime.memory_reserved(self._device)
+        self._runtime.reset_peak_memory_stats(self._device)
+        work()
+        return int(self._runtime.max_memory_reserved(self._device) - before)
+
+    def upload(self, arrays: Sequence[np.ndarray]) -> list[Tensor]:
+        # Each thread has its own current device, and every step begins here.
+        self._runtime.set_device(self._device)
+        return upload_packed(arrays, self._device, pinned=True)
+
+    def download(self, tensors: Sequence[Tensor]) -> Callable[[], list[np.ndarray]]:
+        copies = [host_buffer(tensor.shape, tensor.dtype, pinned=True) for tensor in tensors]
+        for copy, tensor in zip(copies, tensors, strict=True):
+            copy.copy_(tensor, non_blocking=True)
+        copied = self._runtime.Event()
+        copied.record()
+
+        def wait() -> list[np.ndarray]:
+            copied.synchronize()  # for this step alone: the next is already queued behind it
+            return [copy.numpy() for copy in copies]
+
+        return wait
+
+    def capture(self) -> sdk.Capture | None:
+        return graph_capture(self._runtime, self._device.type)
+
+    def close(self) -> None:
+        self._runtime.empty_cache()

@@ -1,0 +1,38 @@
+"""The entry point of the `xpu` platform: Intel's GPUs."""
+
+from typing import Any
+
+from manyrail.sdk import PlatformEntry, hookimpl
+from manyrail_platforms.gpu.entry import Vendor, any_path, entry_for
+
+MANYRAIL_CONTRACT = 1
+
+
+def _has_driver() -> bool:
+    """Every laptop has the kernel's driver, and a build machine may have the runtime alone."""
+    has_device = any_path("sys/bus/pci/drivers/i915/0*", "sys/bus/pci/drivers/xe/0*", "dev/dxg")
+    return has_device and any_path("usr/lib*/libze_intel_gpu.so*", "usr/lib/*/libze_intel_gpu.so*")
+
+
+def _table_for(device: Any) -> str:
+    return "dg2" if 8 in device.sub_group_sizes else "pvc"  # later designs dropped the width of 8
+
+
+VENDOR = Vendor(
+    name="xpu",
+    brand="Intel",
+    has_driver=_has_driver,
+    torch_module="xpu",
+    torch_index="https://download.pytorch.org/whl/xpu",
+    triton_backend="intel",
+    kernels="manyrail_kernels_xpu",
+    tables=("pvc", "dg2"),
+    table_for=_table_for,
+    block_sizes=(64, 128),
+    collectives="xccl",
+)
+
+
+@hookimpl
+def manyrail_platforms() -> list[PlatformEntry]:
+    return [entry_for(VENDOR)]

@@ -1,0 +1,103 @@
+"""What the conformance suite cannot reach. Run by test_interpreter.py, in a process of its own."""
+
+import json
+from dataclasses import replace
+
+import torch
+
+from manyrail import sdk
+from manyrail_kernels_triton.interpreter import start_interpreter
+
+start_interpreter()
+
+import triton  # noqa: E402
+import triton.language as tl  # noqa: E402
+
+from manyrail_kernels_cuda import TABLES, Attention  # noqa: E402
+from manyrail_kernels_triton import codes, matmul  # noqa: E402
+from manyrail_kernels_triton.launch import Launcher  # noqa: E402
+
+FP8 = torch.float8_e4m3fn
+EVERY_CODE = torch.arange(256).to(torch.uint8)
+
+
+@triton.jit
+def convert(source, target, function: tl.constexpr, size: tl.constexpr):
+    tl.store(target + tl.arange(0, size), function(tl.load(source + tl.arange(0, size))))
+
+
+@triton.jit
+def at_least_one(x):
+    return tl.maximum(x, 1.0)
+
+
+def converted(function, source, dtype):
+    target = torch.empty(len(source), dtype=dtype)
+    convert[(1,)](source, target, function, len(source))
+    return target
+
+
+def context(compute_units=1):
+    launcher = Launcher(replace(TABLES["sm_90"], compute_units=compute_units))
+    return sdk.OpContext(torch.device("cpu"), torch.float32, torch.int32, launcher, None, None)
+
+
+def every_fp8_code_decodes_as_torch_does():
+    found, wanted = converted(codes.decode_fp8, EVERY_CODE, torch.float32), EVERY_CODE.view(FP8)
+    numbers = ~wanted.float().isnan()
+    return torch.equal(found[numbers], wanted.float()[numbers])
+
+
+def fp8_rounds_as_torch_does_at_and_beside_every_tie():
+    every_bfloat16 = torch.arange(-(2**15), 2**15, dtype=torch.int32) << 16
+    x = torch.cat([every_bfloat16 + step for step in (0, 1, 0x8000, 0xFFFF)]).view(torch.float32)
+    wanted = x.clamp(-448, 448).to(FP8).float()
+    found = converted(codes.encode_fp8, x, torch.uint8).view(FP8).float()
+    return bool(((found == wanted) | (found.isnan() & x.isnan())).all())
+
+
+def a_maximum_passes_over_nan_as_on_a_device():
+    return converted(at_least_one, torch.tensor([torch.nan, 2]), torch.float32).tolist() == [1, 2]
+
+
+def a_decode_has_the_same_bits_however_many_programs_share_it():
+    length = 4 * 512 + 9
+    key, value = torch.randn(2, length, 1, 64)
+    query, table = torch.randn(1, 1, 64), torch.randperm(129, dtype=torch.int32)[None]
+    slots = (table[0, :, None] * 16 + torch.arange(16, dtype=torch.int32)).flatten()
+    starts, lengths = torch.tensor([0, 1]).int(), torch.tensor([length]).int()
+    results = []
+    for compute_units in (0, 1, 100):  # one program, four, and one for each of the five segments
+        spec = sdk.AttentionSpec(1, 1, 1, 64, 0.125, 16, torch.float32)
+        attention = Attention(context(compute_units), spec)
+        attention.allocate(129)
+        attention.plan(None, sdk.AttentionBatch(starts, lengths, table, slots))
+        blocks = torch.zeros(129 * 16, 2, 64)
+        blocks[slots[:length]] = torch.cat([key, value], dim=1)
+        attention.import_blocks(range(129), blocks.view(129, 1, 16, 2, 1, 64).transpose(2, 3))
+        results.append(attention.attend(0, query))
+    wanted = (query[0] @ key[:, 0].T * 0.125).softmax(-1) @ value[:, 0]
+    return all(torch.equal(x, results[0]) and torch.allclose(x, wanted, atol=1e-6) for x in results)
+
+
+def a_group_must_be_a_whole_row_or_a_multiple_of_16():
+    def product(group_size):
+        scales = torch.arange(1.0, 1 - (-100 // group_size))[None]
+        weights = sdk.QuantizedWeights("int8", torch.ones(1, 100).char(), group_size, scales)
+        try:
+            return matmul.QuantizedLinear(context(), weights)(torch.ones(1, 100)).item()
+        except sdk.Unsupported:
+            return None
+
+    return [*map(product, (8, 24, 48, 100, 101))] == [None, None, 48 + 2 * 48 + 3 * 4, 100, 100]
+
+
+torch.manual_seed(0)
+CHECKS = (
+    every_fp8_code_decodes_as_torch_does,
+    fp8_rounds_as_torch_does_at_and_beside_every_tie,
+    a_maximum_passes_over_nan_as_on_a_device,
+    a_decode_has_the_same_bits_however_many_programs_share_it,
+    a_group_must_be_a_whole_row_or_a_multiple_of_16,
+)
+print(json.dumps({check.__name__: check() for check in CHECKS}))

@@ -1,0 +1,25 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+SCRIPT = Path(__file__).with_name("interpreted_bfloat16.py")
+
+
+@pytest.mark.parametrize(("mode", "right"), [("mended", True), ("stock", False)])
+def test_bfloat16_casts_sums_and_products_equal_torchs_only_when_mended(mode, right):
+    done = subprocess.run(
+        [sys.executable, SCRIPT, mode], capture_output=True, text=True, check=True
+    )
+    assert done.stdout.split() == [str(right)] * 3
+
+
+def test_kernels_where_the_conformance_suite_cannot_reach():
+    script = SCRIPT.with_name("interpreted_kernels.py")
+    done = subprocess.run([sys.executable, script], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    held = json.loads(done.stdout)
+    assert held
+    assert [check for check, result in held.items() if not result] == []

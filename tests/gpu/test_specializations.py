@@ -1,0 +1,99 @@
+"""No kernel is compiled again as lengths change. Nothing here compiles, either."""
+
+import json
+import os
+import subprocess
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+
+from lanes.compiling.checks import Build, faults
+
+# Triton settles at import whether it interprets, so it gets a process of its own.
+SURVEY = """
+import json
+from lanes.compiling.cases import CASES, STEPS, Step
+from lanes.compiling.launches import entry_kernels, record, specializations
+from lanes.compiling.targets import TARGETS
+
+# The JIT sets apart a 1, a multiple of 16, and any other integer.
+SIZES = [(1, 1), (3, 1), (16, 16), (17, 3), (250, 250), (2048, 1), (8191, 33)]
+WIDTHS = [(1, 0), (33, 1), (48, 16), (8192, 7)]
+VARIED = [Step(*size, *width) for size in SIZES for width in WIDTHS]
+
+def keys(target, steps):
+    # Intel's backend is not in this Triton. It has the rules of NVIDIA's.
+    rules = TARGETS["sm_90"] if target.backend == "xpu" else target
+    return specializations([x for case in CASES for x in record(target, case, steps)], rules)
+
+found = {}
+for name in ("sm_90", "gfx942", "pvc"):
+    target = TARGETS[name]
+    compiled = keys(target, STEPS)
+    found[name] = {
+        "compiled": sorted(compiled),
+        "varied": sorted(keys(target, VARIED)),
+        "launched": sorted({launch.kernel.__name__ for launch in compiled.values()}),
+        "entries": sorted(entry_kernels(target)),
+    }
+print(json.dumps(found))
+"""
+each_vendor = pytest.mark.parametrize("target", ["sm_90", "gfx942", "pvc"])
+
+
+@pytest.fixture(scope="module")
+def survey():
+    if find_spec("triton") is None:
+        pytest.skip("Triton is not installed")
+    done = subprocess.run(
+        [sys.executable, "-c", SURVEY],
+        cwd=Path(__file__).parents[2],
+        env=os.environ | {"TRITON_INTERPRET": "0"},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout)
+
+
+@each_vendor
+def test_lengths_batches_and_table_widths_need_no_new_specialization(survey, target):
+    assert survey[target]["varied"] == survey[target]["compiled"]
+
+
+@each_vendor
+def test_the_compile_lane_reaches_every_kernel(survey, target):
+    assert "write_cache" in survey[target]["entries"]
+    assert survey[target]["launched"] == survey[target]["entries"]
+
+
+@pytest.mark.parametrize(
+    ("change", "expected"),
+    [
+        ({}, []),
+        ({"matrix_instruction": None}, ["has no matrix instruction"]),
+        ({"matrix_instruction": None, "dtype": "float32"}, []),
+        ({"matrix_instruction": "mma.tf32", "dtype": "float32"}, ["rounds float32, in mma.tf32"]),
+        ({"shared_bytes": 101}, ["takes 101 bytes of shared memory, of 100"]),
+        ({"spill_bytes": 4}, ["spills 4 bytes"]),
+        ({"spill_bytes": 4, "head_size": 256}, []),
+    ],
+)
+def test_the_compile_lane_refuses_what_would_not_suit_a_device(change, expected):
+    sound = {
+        "target": "sm_80",
+        "kernel": "attend",
+        "dtype": "bfloat16",
+        "case": "",
+        "head_size": 128,
+        "grid_axes": 2,
+        "tile": "",
+        "registers": 128,
+        "shared_bytes": 100,
+        "shared_limit": 100,
+        "spill_bytes": 0,
+        "matrix_instruction": "mma.bf16",
+    }
+    assert list(faults(Build(**sound | change), allow_spills=False)) == expected
