@@ -1,0 +1,1 @@
+"""Measurements beside a peer. `make bench` and the `make bench-*` targets run them."""

@@ -1,0 +1,1 @@
+"""The parts of the hardware lane. `lanes/hardware.py` runs them."""

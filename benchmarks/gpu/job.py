@@ -1,0 +1,34 @@
+"""What the lane tells a part, and how the part answers. Imports only the standard library."""
+
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Job:
+    platform: str
+    emulated: bool
+    cases: list[str]
+    report_stem: str
+    findings_file: str
+    deadline: float
+    """By `time.time()`. The part is killed then."""
+
+    def to_json(self) -> str:
+        return json.dumps(asdict(self))
+
+    @staticmethod
+    def from_json(text: str) -> "Job":
+        return Job(**json.loads(text))
+
+    def record(self, **findings: object) -> None:
+        """At once, so that they outlast a crash."""
+        with Path(self.findings_file).open("a") as file:
+            file.write(json.dumps(findings) + "\n")
+
+    def read_findings(self) -> dict[str, Any]:
+        path = Path(self.findings_file)
+        *whole_lines, _ = (path.read_text() if path.exists() else "").split("\n")
+        return {key: value for line in whole_lines for key, value in json.loads(line).items()}

@@ -1,0 +1,97 @@
+"""What Manyrail spends beside its matrix products: on Python, on sampling, and in memory."""
+
+import contextlib
+import inspect
+import sys
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor, wait
+from functools import partial, wraps
+from importlib.machinery import ExtensionFileLoader
+from types import ModuleType
+from unittest import mock
+
+import manyrail
+from benchmarks.processes import serving
+from benchmarks.versus.turns import take_turns
+from benchmarks.workloads import WARM_UP, Workload, speed_over_http
+
+GREEDY, TOP_P = "greedy", "top-p"
+_TOP_P_FIELDS = {"temperature": 1.0, "top_p": 0.9, "top_k": 0}
+_KERNELS = "manyrail_kernels_cpu"
+
+
+class Stopwatch:
+    """Adds up the time spent in the functions that it has wrapped."""
+
+    def __init__(self) -> None:
+        self.seconds = 0.0
+
+    def wrap(self, function: Callable[..., object]) -> Callable[..., object]:
+        @wraps(function)
+        def timed(*args: object) -> object:
+            start = time.perf_counter()
+            result = function(*args)
+            self.seconds += time.perf_counter() - start
+            return result
+
+        return timed
+
+
+def python_shares(model: str, workload: Workload, turns: int) -> list[float]:
+    """The share of each offline run that is not spent in the native extension."""
+    native = Stopwatch()
+    params = manyrail.SamplingParams(
+        temperature=0, max_tokens=workload.output_tokens, ignore_eos=True
+    )
+
+    def share() -> float:
+        prompts = workload.prompts()
+        native.seconds, start = 0.0, time.perf_counter()
+        llm.generate([{"prompt_token_ids": ids} for ids in prompts], params, use_tqdm=False)
+        if not native.seconds:
+            raise RuntimeError(f"the engine called no native function of {_KERNELS}")
+        return 1 - native.seconds / (time.perf_counter() - start)
+
+    with _timing_extensions(native), manyrail.LLM(model) as llm:
+        share()  # the first run records its steps
+        return [share() for _ in range(turns)]
+
+
+@contextlib.contextmanager
+def _timing_extensions(stopwatch: Stopwatch) -> Iterator[None]:
+    """Wraps each extension as it is imported: one for another processor must not be."""
+
+    def load_and_wrap(loader: ExtensionFileLoader, module: ModuleType) -> None:
+        load(loader, module)
+        if module.__name__.startswith(_KERNELS):
+            wrap(module)
+
+    def wrap(module: ModuleType) -> None:
+        for name, function in inspect.getmembers(module, inspect.isbuiltin):
+            stack.enter_context(mock.patch.object(module, name, stopwatch.wrap(function)))
+
+    load = ExtensionFileLoader.exec_module
+    with contextlib.ExitStack() as stack:
+        for name, module in list(sys.modules.items()):
+            if name.startswith(_KERNELS) and isinstance(module.__loader__, ExtensionFileLoader):
+                wrap(module)
+        stack.enter_context(mock.patch.object(ExtensionFileLoader, "exec_module", load_and_wrap))
+        yield
+
+
+def sampling_speeds(command: list[str], workload: Workload, turns: int) -> dict[str, list[float]]:
+    with serving(command) as server:
+        speed_over_http(server.url, WARM_UP)
+        greedy = partial(speed_over_http, server.url, workload)
+        return take_turns({GREEDY: greedy, TOP_P: partial(greedy, **_TOP_P_FIELDS)}, turns)
+
+
+def most_resident_bytes(command: list[str], workload: Workload) -> int:
+    """Of all a fresh server's processes together, while it runs the workload once."""
+    with serving(command) as server, ThreadPoolExecutor() as pool:
+        run, readings = pool.submit(speed_over_http, server.url, workload), []
+        while wait([run], timeout=0.05).not_done:
+            readings.append(server.resident_bytes())
+        run.result()
+        return max([*readings, server.resident_bytes()])

@@ -1,0 +1,7 @@
+#!/usr/bin/env bash
+# Compiles every kernel for NVIDIA's and AMD's GPUs, or for the targets given. Needs no GPU.
+# shellcheck source=lanes/common.sh
+source "$(dirname "$0")/common.sh"
+
+(($#)) || set -- sm_80 sm_90 sm_100 gfx942 gfx950 gfx1100
+"$python" -m lanes.compiling --json "$REPORTS/compile.json" "$@"

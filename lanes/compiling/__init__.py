@@ -1,0 +1,1 @@
+"""Builds the GPU kernels without a GPU, and checks what the compilers made of them."""

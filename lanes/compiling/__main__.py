@@ -1,0 +1,116 @@
+"""Compiles every kernel for the given targets, and fails if one would not suit its device."""
+
+import argparse
+import json
+import multiprocessing
+import os
+import re
+import sys
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import asdict
+from pathlib import Path
+
+import triton
+
+from lanes.compiling.binaries import measure
+from lanes.compiling.cases import CASES, Case
+from lanes.compiling.checks import Build, faults
+from lanes.compiling.launches import Launch, entry_kernels, record, specializations
+from lanes.compiling.targets import TARGETS, Target
+
+_ROW = "{:8} {:15} {:9} {:42} {:16} {:>9} {:>7} {:>6}  {}"
+_HEADINGS = ("target", "kernel", "dtype", "case", "tile", "registers", "shared", "spills", "matrix")
+
+
+def build_launch(target: Target, case: Case, launch: Launch) -> Build:
+    compiled = launch.compile()
+    return Build(
+        target=target.name,
+        kernel=launch.kernel.__name__,
+        dtype=str(case.dtype).removeprefix("torch."),
+        case=case.name,
+        head_size=case.head_size,
+        grid_axes=len(launch.grid),
+        tile="{ROWS}x{COLUMNS}, {num_warps} warps".format_map(launch.keywords),
+        shared_bytes=compiled.metadata.shared,
+        shared_limit=target.shared_limit,
+        **measure(compiled, target)._asdict(),
+    )
+
+
+def build_case(target: Target, case: Case, allow_spills: bool) -> tuple[list[Build], list[str]]:
+    """The builds, and what is wrong with them."""
+    target.activate()
+    builds, failures = [], []
+    for launch in specializations(record(target, case), target).values():
+        subject = f"{target.name}: {launch.kernel.__name__} ({case.dtype}, {case.name})"
+        try:
+            build = build_launch(target, case, launch)
+        except (triton.TritonError, RuntimeError) as error:
+            failures.append(f"{subject} does not compile: {error}\n{error.__cause__ or ''}")
+        else:
+            builds.append(build)
+            found = faults(build, allow_spills=allow_spills, emits_matrix=target.emits_matrix)
+            failures += [f"{subject} {fault}" for fault in found]
+    return builds, failures
+
+
+def show(build: Build) -> None:
+    subject = (build.target, build.label, build.dtype, build.case, build.tile)
+    usage = (build.registers, build.shared_bytes, build.spill_bytes)
+    family = (build.matrix_instruction or "").split(".")[0]
+    print(_ROW.format(*subject, *usage, family).rstrip(), flush=True)
+
+
+def build_all(
+    targets: list[Target], cases: list[Case], allow_spills: bool
+) -> tuple[list[Build], list[str]]:
+    builds, failures = [], []
+    print(_ROW.format(*_HEADINGS), flush=True)
+    with ProcessPoolExecutor(
+        len(os.sched_getaffinity(0)), multiprocessing.get_context("fork")
+    ) as pool:
+        jobs = [pool.submit(build_case, t, case, allow_spills) for t in targets for case in cases]
+        for job in jobs:
+            built, failed = job.result()
+            builds += built
+            failures += failed
+            for build in built:
+                show(build)
+    for target in targets if len(cases) == len(CASES) else ():
+        missed = entry_kernels(target) - {b.kernel for b in builds if b.target == target.name}
+        failures += [f"{target.name}: {kernel} was never built" for kernel in sorted(missed)]
+    return builds, failures
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m lanes.compiling", description=__doc__)
+    parser.add_argument("targets", nargs="+", choices=TARGETS)
+    parser.add_argument("--json", type=Path, required=True, help="where to write the report")
+    parser.add_argument("--allow-spills", action="store_true", help="only report them")
+    parser.add_argument("--case", type=re.compile, default="", help="only those that match this")
+    asked = parser.parse_args()
+    if not (cases := [case for case in CASES if asked.case.search(case.name)]):
+        parser.error(f"no case's name matches {asked.case.pattern!r}")
+    if not entry_kernels(TARGETS[asked.targets[0]]):
+        parser.error("the interpreter compiles nothing: unset TRITON_INTERPRET")
+    asked.json.parent.mkdir(parents=True, exist_ok=True)
+    asked.json.unlink(missing_ok=True)
+
+    targets = [TARGETS[name] for name in asked.targets]
+    builds, failures = build_all(targets, cases, asked.allow_spills)
+    report = {
+        "format": 1,
+        "level": "compiled",
+        "triton": triton.__version__,
+        "failures": failures,
+        "builds": [asdict(build) for build in builds],
+    }
+    asked.json.write_text(json.dumps(report, indent=1) + "\n")
+    print(f"{len(builds)} kernels compiled, and none run; {len(failures)} failures", flush=True)
+    if failures:
+        sys.exit("\n".join(failures))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,236 @@
+"""Drives each op as a model would, on tensors that have shapes and no memory.
+
+The cases are a covering set, not a product: each entry of a launch table, and each branch that a
+kernel takes at compile time, is in at least one.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from manyrail import sdk
+from manyrail.sdk.quantized import Layout
+
+_KV_HEADS, _HIDDEN, _EXPERT_WIDTH = 8, 4096, 768
+_NUM_BLOCKS = 1 << 16  # over 2 GiB, where AMD's backend gives up 32-bit addressing
+
+
+class Step(NamedTuple):
+    """Everything that varies while one model is served."""
+
+    tokens: int
+    sequences: int
+    table_width: int
+    num_top: int = 5
+
+
+# A lone long decode is split by segment, and a full batch is not.
+STEPS = (Step(tokens=1, sequences=1, table_width=512), Step(2048, 64, 512))
+
+
+@dataclass(frozen=True)
+class Bench:
+    """Builds one package's ops."""
+
+    kernels: sdk.KernelSet
+    dtype: torch.dtype
+    block_size: int
+
+    def build(self, contract: type[Any], *args: object) -> Any:
+        kernel: Any = next(k for k in self.kernels.kernels if issubclass(k, contract))
+        nothing: Any = None  # the lane is about these kernels, so none may lean on another
+        context = sdk.OpContext(
+            torch.device("meta"), self.dtype, torch.int32, self.kernels.shared, nothing, nothing
+        )
+        return kernel(context, *args)
+
+    def values(self, *shape: int) -> Tensor:
+        return torch.empty(shape, dtype=self.dtype, device="meta")
+
+    def heads(self, tokens: int, head_size: int, group: int = 4) -> tuple[Tensor, ...]:
+        """Queries, keys and values, as views into one projection."""
+        fused = self.values(tokens, (group + 2) * _KV_HEADS, head_size)
+        return tuple(fused.split([group * _KV_HEADS, _KV_HEADS, _KV_HEADS], 1))
+
+
+class Scheme(NamedTuple):
+    """One way of quantizing."""
+
+    layout: Layout
+    group_size: int
+    scales: torch.dtype = torch.float16
+    has_offsets: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.layout}/{self.group_size}" + "+" * self.has_offsets
+
+    def weights(self, outputs: int, inputs: int) -> sdk.QuantizedWeights:
+        dtype = {"int4": torch.uint8, "int8": torch.int8, "fp8": torch.float8_e4m3fn}[self.layout]
+        width = inputs // 2 if self.layout == "int4" else inputs
+        codes = torch.empty(outputs, width, dtype=dtype, device="meta")
+        scales = torch.empty(
+            outputs, -(-inputs // self.group_size), dtype=self.scales, device="meta"
+        )
+        offsets = scales if self.has_offsets else None
+        return sdk.QuantizedWeights(self.layout, codes, self.group_size, scales, offsets)
+
+
+class Case(NamedTuple):
+    name: str
+    dtype: torch.dtype
+    drive: Callable[[Bench, Step], None]
+    head_size: int | None = None
+
+
+def _ints(*shape: int) -> Tensor:
+    return torch.empty(shape, dtype=torch.int32, device="meta")
+
+
+def _floats(*shape: int) -> Tensor:
+    return torch.empty(shape, dtype=torch.float32, device="meta")
+
+
+def _attention(
+    bench: Bench, step: Step, head_size: int, group: int, local: bool, cache: torch.dtype
+) -> None:
+    spec = sdk.AttentionSpec(
+        2, group * _KV_HEADS, _KV_HEADS, head_size, head_size**-0.5, bench.block_size, cache
+    )
+    if local:
+        spec = replace(spec, sliding_window=4096, soft_cap=50.0)
+    attention, count = bench.build(sdk.Attention, spec), step.sequences
+    attention.allocate(_NUM_BLOCKS)
+    tables = _ints(count, step.table_width)
+    attention.plan(
+        None, sdk.AttentionBatch(_ints(count + 1), _ints(count), tables, _ints(step.tokens))
+    )
+    query, key, value = bench.heads(step.tokens, head_size, group)
+    attention.write(1, key, value)
+    attention.attend(1, query)
+
+
+def _layer(
+    bench: Bench, step: Step, activations: tuple[sdk.ActivationKind, ...], classic: bool
+) -> None:
+    """A classic layer has biases, a layer norm and no gate. The others normalize each head."""
+    x, bias = bench.values(step.tokens, _HIDDEN), bench.values(_HIDDEN) if classic else None
+    bench.build(sdk.Linear, sdk.LinearWeights(bench.values(_HIDDEN, _HIDDEN), bias))(x)
+    norm = sdk.NormWeights("layer" if classic else "rms", 1e-5, bench.values(_HIDDEN), bias)
+    bench.build(sdk.Norm, norm)(x)
+    bench.build(sdk.AddNorm, norm)(x, x)
+    for kind in activations:
+        bench.build(sdk.Activation, kind, not classic)(bench.values(step.tokens, 2 * 14336))
+    head_norms = [] if classic else [sdk.NormWeights("rms", 1e-6, bench.values(128))] * 2
+    rope = bench.build(sdk.Rope if classic else sdk.QkNormRope, *head_norms, _floats(8192, 128))
+    rope(*bench.heads(step.tokens, 128)[:2], _ints(step.tokens))
+
+
+def _head(bench: Bench, step: Step, vocab_size: int) -> None:
+    head = bench.build(sdk.TiedEmbedding, bench.values(vocab_size, _HIDDEN))
+    head.embed(_ints(step.tokens))
+    head.project(bench.values(step.sequences, _HIDDEN))
+
+
+def _quantized_linear(bench: Bench, step: Step, scheme: Scheme) -> None:
+    bench.build(sdk.QuantizedLinear, scheme.weights(_HIDDEN, _HIDDEN))(
+        bench.values(step.tokens, _HIDDEN)
+    )
+
+
+def _quantized_table(bench: Bench, step: Step, scheme: Scheme) -> None:
+    table = bench.build(sdk.QuantizedTable, scheme.weights(50257, _HIDDEN))
+    table.project(table.embed(_ints(step.tokens)))
+
+
+def _route(bench: Bench, step: Step, experts: int, top_k: int, renormalize: bool) -> None:
+    bench.build(sdk.Route, top_k, renormalize)(bench.values(step.tokens, experts))
+
+
+def _experts(bench: Bench, step: Step, schemes: tuple[Scheme, ...] = ()) -> None:
+    shapes = (2 * _EXPERT_WIDTH, _HIDDEN), (_HIDDEN, _EXPERT_WIDTH)
+    layers: list[object] = [sdk.LinearWeights(bench.values(*shape)) for shape in shapes]
+    if schemes:
+        layers = [scheme.weights(*shape) for scheme, shape in zip(schemes, shapes, strict=True)]
+    contract = sdk.QuantizedExperts if schemes else sdk.Experts
+    mixture = bench.build(contract, *([layer] * 8 for layer in layers), "silu")
+    mixture(bench.values(step.tokens, _HIDDEN), _ints(step.tokens, 2), _floats(step.tokens, 2))
+
+
+def _sampler(bench: Bench, step: Step, vocab_size: int) -> None:
+    rows, edits = step.sequences, step.tokens
+    logits = _floats(rows, vocab_size)
+    batch = sdk.SamplingBatch(
+        temperature=_floats(rows),
+        min_p=_floats(rows),
+        top_k=_ints(rows),
+        top_p=_floats(rows),
+        streams=_ints(rows, 4),
+        all_greedy=False,
+        any_filter=True,
+        masks=sdk.TokenMasks(_ints(rows), _ints(rows, (vocab_size + 31) // 32)),
+        edits=sdk.LogitEdits(_ints(edits), _ints(edits), *(_floats(edits) for _ in range(3))),
+    )
+    for stage in (sdk.EditLogits, sdk.FilterLogits, sdk.DrawTokens):
+        bench.build(stage)(logits, batch)
+    bench.build(sdk.DrawTokens)(logits, replace(batch, all_greedy=True))
+    bench.build(sdk.Logprobs)(logits, _ints(rows), step.num_top)
+
+
+def _attention_case(
+    dtype: torch.dtype,
+    head_size: int,
+    group: int = 4,
+    local: bool = False,
+    cache: torch.dtype | None = None,
+) -> Case:
+    name = f"head {head_size}, group {group}" + (", window, cap" if local else "")
+    name += f", {str(cache).removeprefix('torch.')} cache" if cache else ""
+    drive = partial(_attention, head_size=head_size, group=group, local=local, cache=cache or dtype)
+    return Case(name, dtype, drive, head_size)
+
+
+def _quantized_case(dtype: torch.dtype, drive: Callable[..., None], scheme: Scheme) -> Case:
+    return Case(f"quantized {scheme}", dtype, partial(drive, scheme=scheme))
+
+
+_AWQ, _FP8_BLOCKS = Scheme("int4", 128, has_offsets=True), Scheme("fp8", 128, torch.float32)
+
+
+CASES = (
+    _attention_case(torch.bfloat16, 64),
+    _attention_case(torch.bfloat16, 128),
+    _attention_case(torch.bfloat16, 128, local=True),
+    _attention_case(torch.bfloat16, 256, local=True),
+    _attention_case(torch.float16, 64, group=1, local=True),
+    _attention_case(torch.float16, 128, group=7),
+    _attention_case(torch.float32, 64, local=True),
+    _attention_case(torch.float32, 128),
+    _attention_case(torch.float32, 256),
+    _attention_case(torch.bfloat16, 128, cache=torch.int8),
+    _attention_case(torch.bfloat16, 128, cache=torch.float8_e4m3fn),
+    _attention_case(torch.float16, 64, local=True, cache=torch.int8),
+    _attention_case(torch.float32, 64, cache=torch.float8_e4m3fn),
+    _quantized_case(torch.bfloat16, _quantized_table, Scheme("int4", 32, torch.float32, True)),
+    _quantized_case(torch.bfloat16, _quantized_linear, Scheme("int8", _HIDDEN)),
+    _quantized_case(torch.bfloat16, _quantized_linear, _FP8_BLOCKS),
+    _quantized_case(torch.float16, _quantized_table, Scheme("int8", 16)),
+    _quantized_case(torch.float32, _quantized_linear, Scheme("int4", 32)),
+    Case("8 experts", torch.bfloat16, _experts),
+    Case("8 experts", torch.float32, _experts),
+    Case("8 quantized experts", torch.float16, partial(_experts, schemes=(_AWQ, _FP8_BLOCKS))),
+    Case("2 of 8 experts", torch.float16, partial(_route, experts=8, top_k=2, renormalize=True)),
+    Case(
+        "8 of 128 experts", torch.bfloat16, partial(_route, experts=128, top_k=8, renormalize=False)
+    ),
+    Case("gated layer", torch.bfloat16, partial(_layer, activations=("silu",), classic=False)),
+    Case("gated layer", torch.float32, partial(_layer, activations=("gelu_tanh",), classic=False)),
+    Case(
+        "classic layer", torch.float16, partial(_layer, activations=("gelu", "relu"), classic=True)
+    ),
+    Case("vocabulary 50257", torch.bfloat16, partial(_head, vocab_size=50257)),
+    Case("vocabulary 128256", torch.float32, partial(_sampler, vocab_size=128256)),
+)

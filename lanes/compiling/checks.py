@@ -1,0 +1,40 @@
+"""What is recorded of each build, and what the lane demands of it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+_MULTIPLIERS = {"attend", "attend_pages", "matmul"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Build:
+    target: str
+    kernel: str
+    dtype: str
+    case: str
+    head_size: int | None
+    grid_axes: int
+    tile: str
+    registers: int
+    shared_bytes: int
+    shared_limit: int
+    spill_bytes: int
+    matrix_instruction: str | None
+
+    @property
+    def label(self) -> str:
+        """Split attention has a third axis, for the segments."""
+        return self.kernel + (" (split)" if self.grid_axes == 3 else "")
+
+
+def faults(build: Build, *, allow_spills: bool, emits_matrix: bool = True) -> Iterator[str]:
+    instruction = build.matrix_instruction or ""
+    multiplies_halves = build.kernel in _MULTIPLIERS and build.dtype != "float32"
+    if emits_matrix and multiplies_halves and not instruction:
+        yield "has no matrix instruction"
+    if "tf32" in instruction or "xf32" in instruction:
+        yield f"rounds float32, in {instruction}"
+    if build.shared_bytes > build.shared_limit:
+        yield f"takes {build.shared_bytes} bytes of shared memory, of {build.shared_limit}"
+    if build.spill_bytes and not allow_spills and build.head_size != 256:
+        yield f"spills {build.spill_bytes} bytes"

@@ -1,0 +1,73 @@
+"""The GPUs that kernels are built for, and how Triton is made to believe in them."""
+
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
+
+import triton
+from triton.backends import backends
+from triton.backends.compiler import GPUTarget
+
+_KIB = 1024
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    """Also the name of its launch table."""
+    backend: str
+    arch: Any
+    warp_size: int
+    shared_limit: int
+    """Bytes for one program, on the smallest device that gets this table."""
+    emits_matrix: bool = True
+
+    @property
+    def package(self) -> str:
+        return "manyrail_kernels_xpu" if self.backend == "xpu" else "manyrail_kernels_cuda"
+
+    @property
+    def gpu(self) -> Any:
+        return GPUTarget(self.backend, self.arch, self.warp_size)
+
+    def activate(self) -> None:
+        """From here on, a kernel's `warmup` compiles for this target."""
+        if self.backend == "xpu":
+            _skip_intel_device_query()
+        driver = SimpleNamespace(
+            get_current_target=lambda: self.gpu,
+            get_current_device=lambda: self.name,  # the JIT keeps a cache for each device
+            get_current_stream=lambda device: None,
+        )
+        triton.runtime.driver.set_active(driver)
+
+
+def _skip_intel_device_query() -> None:
+    """Intel's backend builds a helper against the SYCL runtime, only to name the architecture."""
+    module = backends["intel"].compiler.__init__.__globals__  # loaded by path, so not importable
+    module["compile_module_from_src"] = lambda *_: SimpleNamespace(parse_device_arch=lambda _: "")
+
+
+def _intel(sub_group_sizes: list[int], is_pvc: bool) -> dict[str, Any]:
+    return {
+        "sub_group_sizes": sub_group_sizes,
+        "has_subgroup_matrix_multiply_accumulate": True,
+        "has_subgroup_2d_block_io": is_pvc,
+        "has_bfloat16_conversions": is_pvc,
+    }
+
+
+TARGETS = {
+    target.name: target
+    for target in (
+        Target("sm_80", "cuda", 80, 32, 99 * _KIB),  # consumer cards; an A100 has 163
+        Target("sm_90", "cuda", 90, 32, 227 * _KIB),
+        Target("sm_100", "cuda", 100, 32, 227 * _KIB),
+        Target("gfx942", "hip", "gfx942", 64, 64 * _KIB),
+        Target("gfx950", "hip", "gfx950", 64, 160 * _KIB),
+        Target("gfx1100", "hip", "gfx1100", 32, 64 * _KIB),
+        Target("pvc", "xpu", _intel([16, 32], is_pvc=True), 32, 128 * _KIB),
+        # DG2's DPAS needs sub-groups of 8. This Triton keeps to 32, and aborts if asked for 8.
+        Target("dg2", "xpu", _intel([8, 16, 32], is_pvc=False), 32, 64 * _KIB, emits_matrix=False),
+    )
+}

@@ -1,0 +1,11 @@
+#!/usr/bin/env bash
+# The cpu platform, once for each instruction set that this machine runs.
+# shellcheck source=lanes/common.sh
+source "$(dirname "$0")/common.sh"
+
+isas=$("$python" -c "import manyrail_kernels_cpu as kernels; print(*kernels.usable_isas())")
+for isa in $isas; do
+    conform "cpu-$isa" --platform cpu --platform-option "cpu.isa=$isa" \
+        --platform-option cpu.threads=2 "$@"
+    require "cpu-$isa" --no-fallback
+done

@@ -1,0 +1,14 @@
+"""`manyrail`, for kernels that the processor does not run itself: its reports say "emulated"."""
+
+import os
+
+from manyrail.cli.main import main
+from manyrail_platforms.cpu.platform import CpuPlatform
+
+if __name__ == "__main__":
+    CpuPlatform.emulated = True
+    if isa := os.environ.get("TRANSLATED_ISA", ""):  # it was compiled to other instructions
+        import manyrail_kernels_cpu
+
+        manyrail_kernels_cpu.usable_isas = lambda: [isa]
+    main()

@@ -1,0 +1,8 @@
+#!/usr/bin/env bash
+# The simulated accelerator: the guard for what would otherwise break only on a GPU.
+# shellcheck source=lanes/common.sh
+source "$(dirname "$0")/common.sh"
+
+install_plugin simulated
+conform simulated --platform simulated "$@"
+require simulated --supplies attention sampler

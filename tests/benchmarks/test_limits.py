@@ -1,0 +1,67 @@
+"""Workloads, and their limits, against arithmetic done by hand."""
+
+from dataclasses import replace
+
+import pytest
+from safetensors import safe_open
+
+from benchmarks.versus.limits import Shape, speed_limit
+from benchmarks.versus.peaks import Peaks
+from benchmarks.workloads import LONG, PREFILL, SHARED, Workload
+from manyrail.checkpoints.families import describe_model
+from manyrail.checkpoints.source import ModelSource
+
+SHAPE = Shape(1000, 100, tied_head=True, query_width=10, key_width=5, windows=(None, None))
+INSTANT = 1e30
+
+
+def test_shape_counts_the_matrices_in_the_checkpoint(tiny):
+    stored = 0
+    for file in tiny.glob("*.safetensors"):
+        with safe_open(file, "pt") as tensors:
+            matrices = map(tensors.get_tensor, tensors.keys())
+            stored += sum(matrix.numel() for matrix in matrices if matrix.ndim == 2)
+    assert Shape.of(describe_model(ModelSource.open(str(tiny)))).weight_bytes(8) == stored
+
+
+@pytest.mark.parametrize(("bits", "product_peak"), [(16, 10), (8, 40)])
+def test_prefill_is_bound_by_arithmetic(bits, product_peak):
+    products, attention = 2 * (3 * 1000 + 100), 4 * 10 * 2 * (1 + 2 + 3)
+    limit = speed_limit(Workload("", 1, 3, 1), SHAPE, bits, Peaks(INSTANT, 10, 40))
+    assert limit == pytest.approx(3 / (products / product_peak + attention / 10))
+
+
+@pytest.mark.parametrize(("bits", "weight_bytes"), [(16, 2200), (4, 550)])
+def test_decode_is_bound_by_reads(bits, weight_bytes):
+    read = 3 * weight_bytes + SHAPE.cache_bytes(2 + 3)
+    limit = speed_limit(Workload("", 1, 1, 3), SHAPE, bits, Peaks(7, INSTANT, INSTANT))
+    assert SHAPE.cache_bytes(1) == 2 * 2 * 5 * 2
+    assert limit == pytest.approx(3 / (read / 7))
+
+
+def test_a_shared_prefix_is_computed_once_and_read_once():
+    workload = Workload("", 4, 1, 2, shared_tokens=3)
+    products = 2 * ((3 + 4 + 4) * 1000 + 8 * 100)
+    attention = 4 * 10 * 2 * (1 + 2 + 3 + 4 * 4 + 4 * 5)
+    read = 2 * 2200 + SHAPE.cache_bytes(3 + 4 * 2)
+    by_arithmetic = speed_limit(workload, SHAPE, 16, Peaks(INSTANT, 1, 1))
+    assert by_arithmetic == pytest.approx(8 / (products + attention))
+    assert speed_limit(workload, SHAPE, 16, Peaks(1, INSTANT, INSTANT)) == pytest.approx(8 / read)
+
+
+def test_a_window_bounds_the_keys_seen():
+    assert replace(SHAPE, windows=(None, 4)).keys_seen(10) == 14
+
+
+def test_a_prefix_is_shared_within_a_turn_and_not_between_turns():
+    first, second = SHARED.prompts(), SHARED.prompts()
+    assert {len(prompt) for prompt in first} == {1056}
+    assert len({tuple(prompt[:1024]) for prompt in first}) == 1
+    assert len({tuple(prompt[1024:]) for prompt in first}) == 32
+    assert first[0][:1024] != second[0][:1024]
+
+
+def test_shrinking_keeps_the_kind_of_a_workload():
+    assert PREFILL.shrunk(4) == Workload("prefill", 1, 128, 1)
+    assert LONG.shrunk(128) == Workload("long", 2, 16, 2)
+    assert SHARED.shrunk(1) == SHARED

@@ -1,0 +1,125 @@
+"""Taking turns, keeping results and rendering them. The speeds here are made up."""
+
+import itertools
+from dataclasses import replace
+from pathlib import Path
+from types import SimpleNamespace
+from xml.etree import ElementTree
+
+import pytest
+
+from benchmarks.versus import overheads, run, tables, turns
+from benchmarks.versus.__main__ import publish
+from benchmarks.versus.entrants import Entrant
+from benchmarks.versus.limits import Shape
+from benchmarks.versus.peaks import Peaks
+from benchmarks.versus.plan import LLAMA_CPP, MANYRAIL, OPENVINO, PEERS
+from benchmarks.versus.results import Conditions, Memory, Results, Row, open_results
+from benchmarks.workloads import DECODE, LONG, SINGLE, Workload
+
+MIB = 2**20
+SHAPE = Shape(400, 100, tied_head=True, query_width=0, key_width=0, windows=(None,))
+CONDITIONS = Conditions("a/model", SHAPE, "a processor", threads=2, shrink=1)
+PEAKS = Peaks(100_000, 1e30, 1e30)  # a hundred steps a second
+
+
+@pytest.fixture
+def results():
+    results = Results(CONDITIONS)
+    speeds = {MANYRAIL: [60, 90, 75], LLAMA_CPP: [50, 45, 60], OPENVINO: [55, 60, 50]}
+    results.add(Row("16-bit", SINGLE, speeds, {LLAMA_CPP: "F16", OPENVINO: "u8"}, PEAKS))
+    results.add(Row("16-bit", DECODE, {MANYRAIL: [84]}, {}, replace(PEAKS, read_bytes=50_000)))
+    results.python_shares = [0.3, 0.05, 0.08]
+    results.sampling = {"greedy": [100], "top-p": [94]}
+    results.memory["int8"] = Memory(701 * MIB, 150 * MIB, 50 * MIB)
+    return results
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "| 16-bit | `single` | 75.0 | 50.0 | 55.0 | 100 | 75% |",
+        "| 16-bit | `decode` | 84.0 |  |  | 100 | 84% |",  # of the better peak, not its own
+        "| 16-bit | `single` | llama.cpp, F16 | **1.50x** | 1.20 to 2.00 | 1.4x | yes |",
+        "| 16-bit | `single` | OpenVINO, u8 | **1.36x** | 1.09 to 1.50 | 1.5x | **no** |",
+        "| 16-bit `decode`, as a share of the read bandwidth | 84.0% | at least 85% | **no** |",
+        "| Python's share of a `decode` step | 8.0% | under 10% | yes |",
+        "| `decode` with top-p, beside greedy | 0.94x | at least 0.95x | **no** |",
+        "| int8 `crowd`, resident memory | 701 MiB "
+        "| at most 700: 150 of weights + 50 of cache + 500 | **no** |",
+    ],
+)
+def test_the_tables_have(results, line):
+    assert line in tables.render(results).splitlines()
+
+
+def test_a_rehearsal_says_so(results):
+    assert "rehearsal" not in tables.render(results)
+    assert "rehearsal" in tables.render(Results(replace(CONDITIONS, shrink=8)))
+
+
+def test_publishing_replaces_only_what_lies_between_the_markers(results, tmp_path):
+    page = tmp_path / "page.md"
+    page.write_text(f"above\n{tables.START}\nstale\n{tables.END}\nbelow\n")
+    publish(results, page)
+    text = page.read_text()
+    assert text.startswith("above\n") and text.endswith("\nbelow\n") and "stale" not in text
+    assert "(page.svg)" in text and tables.render(results) in text
+    labels = set(ElementTree.parse(tmp_path / "page.svg").getroot().itertext())
+    assert {"75", "50", "55", "84", OPENVINO} <= labels
+    with pytest.raises(SystemExit, match="needs a line"):
+        tables.splice(f"{tables.END}\n{tables.START}", "")
+
+
+def test_the_manual_has_its_markers():
+    page = Path(__file__).parents[2] / "docs/performance.md"
+    assert "fresh figures" in tables.splice(page.read_text(), "fresh figures")
+
+
+def test_results_reopen_only_under_the_same_conditions(results, tmp_path):
+    path = tmp_path / "results.json"
+    results.save(path)
+    assert open_results(path, CONDITIONS) == results
+    with pytest.raises(SystemExit, match="another threads"):
+        open_results(path, replace(CONDITIONS, threads=4))
+    path.write_text("[]")
+    with pytest.raises(SystemExit, match="does not hold results"):
+        open_results(path, CONDITIONS)
+
+
+@pytest.mark.parametrize(
+    ("resume", "expected"), [(False, ["decode", "single", "long"]), (True, ["decode", "long"])]
+)
+def test_resuming_skips_the_rows_that_have_every_peer(results, monkeypatch, resume, expected):
+    events = []
+    monkeypatch.setattr(run.Run, "_row", lambda _s, _p, workload, _: events.append(workload.name))
+    lineup = SimpleNamespace(ensure_fair_llama_cpp=lambda: None)
+    chosen = run.Run(lineup, results, ["decode", "single", "long"], ["16-bit"], PEERS, 3, resume)
+    chosen.measure(save=lambda: events.append("saved"))
+    assert events == [event for name in expected for event in (name, "saved")]
+
+
+def test_who_goes_first_rotates():
+    clock = itertools.count().__next__
+    assert turns.take_turns({"a": clock, "b": clock, "c": clock}, 3) == {
+        "a": [0, 5, 7],
+        "b": [1, 3, 8],
+        "c": [2, 4, 6],
+    }
+
+
+def test_a_peer_gets_its_fastest_settings(monkeypatch):
+    monkeypatch.setattr(turns, "race", lambda *_: {"a": [5, 6], "b": [2, 7], "c": [1, 1]})
+    assert turns.fastest([Entrant(name, []) for name in "abc"], LONG).settings == "b"
+
+
+def test_a_server_that_works_out_of_turn_stops_the_run():
+    busy = SimpleNamespace(cpu_seconds=itertools.count(step=100).__next__)
+    with pytest.raises(RuntimeError, match="busy used 100"), turns._idle({"busy": busy}):
+        pass
+
+
+def test_pythons_share_finds_the_native_calls(tiny, monkeypatch):
+    monkeypatch.setattr(Workload, "prompts", lambda _: [[5]])  # its vocabulary is tiny too
+    (share,) = overheads.python_shares(str(tiny), Workload("", 1, 1, 4), 1)
+    assert 0 < share < 1
