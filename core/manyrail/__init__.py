@@ -7,7 +7,7 @@ if TYPE_CHECKING:
     from manyrail.engine.async_llm import AsyncLLM
     from manyrail.engine.llm import LLM
     from manyrail.engine.outputs import CompletionOutput, Logprob, RequestOutput
-    from manyrail.engine.params import SamplingParams
+    from manyrail.engine.params import LoRARequest, SamplingParams, StructuredOutputsParams
     from manyrail.sdk.errors import (
         CheckpointError,
         EngineError,
@@ -24,6 +24,7 @@ __all__ = [
     "CheckpointError",
     "CompletionOutput",
     "EngineError",
+    "LoRARequest",
     "Logprob",
     "ManyrailError",
     "PlatformError",
@@ -31,12 +32,13 @@ __all__ = [
     "RequestOutput",
     "SamplingParams",
     "SettingsError",
+    "StructuredOutputsParams",
 ]
 
 _HOMES = {
     "LLM": "engine.llm",
     "AsyncLLM": "engine.async_llm",
-    "SamplingParams": "engine.params",
+    **dict.fromkeys(["LoRARequest", "SamplingParams", "StructuredOutputsParams"], "engine.params"),
     **dict.fromkeys(["CompletionOutput", "Logprob", "RequestOutput"], "engine.outputs"),
     **{name: "sdk.errors" for name in __all__ if name.endswith("Error")},
 }

@@ -122,7 +122,7 @@ class Harness:
                 self._slots[self._slot(row, group, position)] = self._content(row, position)
         row.sampled = next_token(row.token_ids[: chunk.end])
         if POISON in row.token_ids[: chunk.end]:
-            return ChunkResult(failed=True)
+            return ChunkResult(error="NaN")
         scores = [TokenScore(token, 0.0, 1, [], []) for token in chunk.scored_token_ids]
         return ChunkResult([row.sampled] * chunk.samples, prompt_scores=scores)
 

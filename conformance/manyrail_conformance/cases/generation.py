@@ -173,8 +173,8 @@ def small_model(trial: Trial, variant: Variant) -> Iterator[SmallModel]:
 def generate(core: EngineCore, requests: Sequence[Request]) -> list[Completion]:
     completions = {request.request_id: Completion(request) for request in requests}
     for request in requests:
-        core.scheduler.add(request)
-    while core.scheduler.has_work():
+        core.add(request)
+    while core.has_work():
         for update in core.step():
             expect(update.finish_reason != "error", f"a request failed: {update.stop_reason}")
             done = completions[update.request_id]

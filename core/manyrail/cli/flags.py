@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from manyrail.engine.settings import UNSUPPORTED, EngineSettings
+from manyrail.engine.settings import EngineSettings
 from manyrail.engine.typed import without_none
 from manyrail.sdk.errors import SettingsError
 
@@ -22,6 +22,7 @@ _SHORT_FORMS = {
 }
 _TAKE_SEVERAL = (
     "--served-model-name",
+    "--lora-modules",
     "--api-key",
     "--allowed-origins",
     "--goodput",
@@ -33,7 +34,6 @@ _METAVARS = {int: "N", float: "X", str: "TEXT"}
 def with_flags(
     settings: type,
     panel: str,
-    unsupported: Iterable[str] = (),
     also: Iterable[inspect.Parameter] = (),
 ) -> Callable[[Command], Command]:
     """Gives a command that takes `**flags` one flag for each setting; None where not given.
@@ -44,7 +44,7 @@ def with_flags(
     def decorate(command: Command) -> Command:
         signature = inspect.signature(command)
         own = [p for p in signature.parameters.values() if p.kind is not p.VAR_KEYWORD]
-        flags = [*also, *_setting_flags(settings, panel), *map(_refused_flag, unsupported)]
+        flags = [*also, *_setting_flags(settings, panel)]
         command.__signature__ = signature.replace(parameters=own + flags)  # type: ignore[attr-defined]
         command.__annotations__ |= {flag.name: flag.annotation for flag in flags}
         return command
@@ -55,7 +55,7 @@ def with_flags(
 def with_engine_flags(command: Command) -> Command:
     option = typer.Option(metavar="FILE", help="A YAML file of settings; flags win over it.")
     config = _parameter("config", str, option)
-    return with_flags(EngineSettings, "Engine", UNSUPPORTED, also=[config])(command)
+    return with_flags(EngineSettings, "Engine", also=[config])(command)
 
 
 def given_flags(flags: dict[str, Any]) -> dict[str, Any]:
@@ -112,12 +112,6 @@ def _setting_flags(settings: type, panel: str) -> Iterator[inspect.Parameter]:
             rich_help_panel=panel,
         )
         yield _parameter(field.name, kind, option)
-
-
-def _refused_flag(name: str) -> inspect.Parameter:
-    names = _spellings(name, f"--{name.replace('_', '-')}")
-    kind = bool if name.startswith("enable_") else str
-    return _parameter(name, kind, typer.Option(*names, hidden=True))
 
 
 def _spellings(name: str, long_form: str) -> list[str]:

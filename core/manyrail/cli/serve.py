@@ -8,7 +8,7 @@ from typer import Argument, Exit, Option
 
 from manyrail.cli.flags import given_flags, with_engine_flags, with_flags
 from manyrail.sdk.errors import SettingsError
-from manyrail.server.settings import UNSUPPORTED, ServerSettings, read_settings
+from manyrail.server.settings import ServerSettings, read_settings
 
 logger = logging.getLogger(__name__)
 
@@ -17,7 +17,7 @@ ModelFlag = Annotated[str | None, Option("--model", hidden=True)]
 
 
 @with_engine_flags
-@with_flags(ServerSettings, "Server", UNSUPPORTED)
+@with_flags(ServerSettings, "Server")
 def serve(model: Model = None, model_flag: ModelFlag = None, **flags: Any) -> None:
     """Serve a model through the OpenAI API."""
     from manyrail.server import launch

@@ -11,9 +11,9 @@ from manyrail.engine import wire
 from manyrail.engine.client import EngineClient, Stream
 from manyrail.engine.logs import ensure_logging
 from manyrail.engine.outputs import RequestOutput
-from manyrail.engine.params import Prompt, SamplingParams
+from manyrail.engine.params import LoRARequest, Prompt, SamplingParams
 from manyrail.engine.settings import EngineSettings
-from manyrail.sdk.errors import EngineError, RequestError
+from manyrail.sdk.errors import EngineError
 
 
 class AsyncLLM:
@@ -33,16 +33,15 @@ class AsyncLLM:
         sampling_params: SamplingParams | None = None,
         request_id: str | None = None,
         *,
-        lora_request: None = None,
+        lora_request: LoRARequest | None = None,
         priority: int = 0,
     ) -> AsyncGenerator[RequestOutput, None]:
         """Yields the whole output so far, each time that it has grown. Leaving early aborts it.
 
         `request_id` is only a label, for the outputs and for `abort`: equal ones never mix.
         """
-        if lora_request is not None:
-            raise RequestError("lora_request is not supported", "lora_request")
-        generation = await to_thread(self._client.intake.accept, prompt, sampling_params, priority)
+        accept = self._client.intake.accept
+        generation = await to_thread(accept, prompt, sampling_params, priority, lora_request)
         output = generation.output
         output.request_id = output.request_id if request_id is None else request_id
         with self._client.running([generation], streamed=True) as stream:

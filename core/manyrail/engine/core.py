@@ -1,29 +1,32 @@
 """The step loop: token ids in, token ids out."""
 
-import gc
+import logging
 from collections import deque
 from collections.abc import Callable
+from contextlib import ExitStack, closing
+from dataclasses import replace
 
 from manyrail.checkpoints.description import ModelDescription
 from manyrail.checkpoints.source import ModelSource
+from manyrail.engine.caching import empty_cache
+from manyrail.engine.drafting import make_proposer
+from manyrail.engine.executors.choice import start_executor
+from manyrail.engine.guides import Guides
 from manyrail.engine.negotiation import check_length
-from manyrail.engine.platforms import open_platform
 from manyrail.engine.settings import EngineSettings
-from manyrail.engine.startup import start_runner
 from manyrail.engine.typed import unknown_name
-from manyrail.execution.loading import return_freed_memory
-from manyrail.scheduling.block_pool import LruBlockPool
-from manyrail.scheduling.cache import CacheManager
-from manyrail.scheduling.groups import CacheGroup
 from manyrail.scheduling.policies import POLICIES
 from manyrail.scheduling.scheduler import TokenBudgetScheduler
+from manyrail.scheduling.speculation import Speculator
 from manyrail.sdk.discovery import Plugins, discover
-from manyrail.sdk.scheduling import RequestUpdate, Scheduler
+from manyrail.sdk.scheduling import Request, RequestUpdate, Scheduler, SchedulerStats
 from manyrail.sdk.step import StepResult
+
+logger = logging.getLogger(__name__)
 
 
 class EngineCore:
-    """A scheduler and a runner. Requests are added to and aborted on `scheduler` directly."""
+    """A scheduler and an executor. `replica` is its index among data-parallel engines."""
 
     scheduler: Scheduler
 
@@ -33,43 +36,109 @@ class EngineCore:
         source: ModelSource,
         model: ModelDescription,
         plugins: Plugins | None = None,
+        replica: int = 0,
     ) -> None:
         check_length(settings, model)
         plugins = plugins or discover()
         policies = plugins.policies | POLICIES
         if settings.scheduling_policy not in policies:
             raise unknown_name("scheduling_policy", settings.scheduling_policy, policies)
-        self._policy = policies[settings.scheduling_policy]
-        entry = plugins.choose_platform(settings.platform)
-        self.platform, suppliers = open_platform(plugins, entry, settings.platform_options)
-        self._runner, self.info = start_runner(
-            settings, source, model, entry.name, self.platform, suppliers
-        )
-        self.reset()
+        self._settings, self._policy = settings, policies[settings.scheduling_policy]
+        with ExitStack() as parts:
+            self._guides = parts.enter_context(closing(Guides(settings, source, model)))
+            # A draft model loads first, since the target's cache takes all the memory that is left.
+            self._proposer = make_proposer(settings, model, plugins, replica)
+            if self._proposer is not None:
+                parts.callback(self._proposer.close)
+            self.executor = start_executor(settings, source, model, plugins, replica)
+            parts.callback(self.executor.close)
+            self.info = self.executor.info
+            self.reset()
+            self._parts = parts.pop_all()
+
+    def add(self, request: Request) -> None:
+        if request.sampling.grammar is None:
+            self._schedule(request)
+        else:
+            self._guides.compile(request)
+
+    def abort(self, request_id: int) -> None:
+        """Ends a request, which gets no further update. Unknown ids are ignored."""
+        self.scheduler.abort(request_id)
+        self._guides.forget(request_id)
+        self._refused.pop(request_id, None)
+
+    def has_work(self) -> bool:
+        return self.scheduler.has_work() or bool(self._guides.num_compiling or self._refused)
 
     def step(self) -> list[RequestUpdate]:
         """Starts a step if it can, and waits for the oldest only when it must."""
-        if plan := self.scheduler.schedule():
-            self._in_flight.append(self._runner.start(plan))
-            if len(self._in_flight) < self.platform.capabilities.steps_in_flight:
-                return []
-        return self.scheduler.update(self._in_flight.popleft()()) if self._in_flight else []
+        if self._guides.num_compiling:
+            self._schedule_compiled()
+        updates = self._run()
+        while self._refused:
+            request_id, reason = self._refused.popitem()
+            updates.append(RequestUpdate(request_id, finish_reason="error", stop_reason=reason))
+        self._guides.advance(updates)
+        return updates
+
+    def stats(self) -> SchedulerStats:
+        stats, compiling = self.scheduler.stats(), self._guides.num_compiling
+        return replace(stats, num_waiting=stats.num_waiting + compiling) if compiling else stats
 
     def reset(self) -> None:
         """Forgets every request and cached block: the way on from a step that was cut short."""
-        info = self.info
-        groups = [
-            CacheGroup(LruBlockPool(pool.num_blocks), info.block_size, pool.window)
-            for pool in info.pools
-        ]
+        info, settings = self.info, self._settings
+        self.executor.reset()
+        self._guides.reset()
         self.scheduler = TokenBudgetScheduler(
-            CacheManager(groups), self._policy, info.max_num_seqs, info.max_num_batched_tokens
+            empty_cache(info),
+            self._policy,
+            info.max_num_seqs,
+            info.max_num_batched_tokens,
+            max_adapters=settings.max_loras,
+            num_batches=settings.pipeline_parallel_size,
+            speculator=self._new_speculator(),
         )
         self._in_flight: deque[Callable[[], StepResult]] = deque()
+        self._refused: dict[int, str] = {}
 
     def close(self) -> None:
         self._in_flight.clear()
-        del self._runner
-        gc.collect()  # kernels may hold one another in cycles
-        self.platform.close()
-        return_freed_memory()
+        self._parts.close()
+
+    def _run(self) -> list[RequestUpdate]:
+        if plan := self.scheduler.schedule():
+            self.executor.forward(plan)
+            self._in_flight.append(self.executor.sample(self._guides.masks(plan)))
+            if len(self._in_flight) < self.info.steps_in_flight:
+                return []
+        if not self._in_flight:
+            self.executor.check_health()
+            return []
+        return self.scheduler.update(self._in_flight.popleft()())
+
+    def _schedule(self, request: Request) -> None:
+        try:
+            self.scheduler.add(request)
+        except Exception as error:  # a plugin's policy must not take other requests down
+            logger.exception("Request %d could not be scheduled", request.request_id)
+            self._refused[request.request_id] = f"it could not be scheduled: {error!r}"
+
+    def _schedule_compiled(self) -> None:
+        for request, error in self._guides.take_compiled(wait=not self.scheduler.has_work()):
+            if error is None:
+                self._schedule(request)
+            else:
+                self._refused[request.request_id] = error
+
+    def _new_speculator(self) -> Speculator | None:
+        if self._proposer is None or (config := self._settings.speculative_config) is None:
+            return None
+        self._proposer.reset()
+        return Speculator(
+            self._proposer,
+            config.num_speculative_tokens,
+            config.max_step_tokens or self.info.memory_bound_tokens,
+            self._guides.count_allowed,
+        )

@@ -8,11 +8,14 @@ from dataclasses import replace
 from typing import Any
 
 from manyrail.engine import validation
+from manyrail.engine.adapters import AdapterCheck
 from manyrail.engine.assets import ModelAssets
 from manyrail.engine.generation import Generation
 from manyrail.engine.params import PromptDict, SamplingParams
+from manyrail.engine.processors import ProcessorCheck
 from manyrail.engine.samples import expand_samples
 from manyrail.engine.settings import EngineSettings
+from manyrail.engine.structured import GrammarCheck
 from manyrail.sdk.errors import CheckpointError, RequestError
 from manyrail.sdk.scheduling import Request
 from manyrail.sdk.step import SamplingSpec
@@ -32,6 +35,9 @@ class Intake:
             settings.max_stop_length,
             settings.max_token_rules,
         )
+        self.check_adapter = AdapterCheck(settings, assets.description)
+        self._check_grammar = GrammarCheck(settings, assets)
+        self._check_processors = ProcessorCheck()
         self._ids = itertools.count()
         self._seeds = (
             random.SystemRandom() if settings.seed is None else random.Random(settings.seed)
@@ -57,19 +63,27 @@ class Intake:
         return {"prompt": text, "prompt_token_ids": self.encode(text, add_special_tokens, name)}
 
     def accept(
-        self, prompt: object, params: SamplingParams | None, priority: object = 0
+        self,
+        prompt: object,
+        params: SamplingParams | None,
+        priority: object = 0,
+        lora_request: object = None,
     ) -> Generation:
-        return self.accept_all([prompt], params, priority)[0]
+        return self.accept_all([prompt], params, priority, lora_request)[0]
 
     def accept_all(
-        self, prompts: Iterable[object], params: SamplingParams | None, priority: object = 0
+        self,
+        prompts: Iterable[object],
+        params: SamplingParams | None,
+        priority: object = 0,
+        lora_request: object = None,
     ) -> list[Generation]:
         """The generations share one copy of the parameters, and differ in their seeds at most."""
         params = self.default_params() if params is None else params
         params = validation.check_params(params, self._limits)
         sampling, checked_priority = self._sampling_spec(params), self._check_priority(priority)
         _check_a_token_is_left(sampling)
-        generations = []
+        adapter, generations = self.check_adapter(lora_request), []
         for text, token_ids, salt in map(self._read_prompt, prompts):
             seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
             first = Request(
@@ -79,6 +93,7 @@ class Intake:
                 sampling=replace(sampling, seed=seed),
                 priority=checked_priority,
                 cache_salt=self._cache_scope(salt, params.n),
+                adapter=adapter,
             )
             requests = expand_samples(first, [next(self._ids) for _ in range(params.n)])
             generations.append(Generation(text, params, requests, self._assets.tokenizer))
@@ -162,6 +177,8 @@ class Intake:
             min_tokens=params.min_tokens,
             num_logprobs=params.logprobs,
             num_prompt_logprobs=params.prompt_logprobs,
+            grammar=self._check_grammar(params),
+            processors=self._check_processors(params.logits_processors),
         )
 
     def _bad_token_sequences(self, words: list[str]) -> list[list[int]]:

@@ -16,9 +16,9 @@ from manyrail.engine.generation import Generation
 from manyrail.engine.intake import Intake
 from manyrail.engine.logs import ensure_logging
 from manyrail.engine.outputs import RequestOutput
-from manyrail.engine.params import Prompt, SamplingParams
+from manyrail.engine.params import LoRARequest, Prompt, SamplingParams
 from manyrail.engine.settings import EngineSettings
-from manyrail.sdk.errors import EngineError, RequestError
+from manyrail.sdk.errors import EngineError, RequestError, SettingsError
 from manyrail.text.messages import Message
 
 if TYPE_CHECKING:
@@ -39,6 +39,8 @@ class LLM:
     def __init__(self, model: str | os.PathLike[str] | None = None, **settings: Any) -> None:
         ensure_logging()
         checked = EngineSettings.from_values({"model": model, **settings})
+        if checked.data_parallel_size > 1:
+            raise SettingsError("data_parallel_size is for AsyncLLM and the server, not for LLM")
         source = open_model(checked)
         self._assets = load_assets(checked, source)
         self._core: EngineCore | None = EngineCore(checked, source, self._assets.description)
@@ -51,22 +53,21 @@ class LLM:
         sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
         *,
         use_tqdm: bool = True,
-        lora_request: None = None,
+        lora_request: LoRARequest | Sequence[LoRARequest | None] | None = None,
         priority: int | Sequence[int] | None = None,
     ) -> list[RequestOutput]:
         """Completes the prompts together, and returns the results in their order.
 
-        `sampling_params` and `priority` are one for all, or one for each. Without
+        `sampling_params`, `lora_request` and `priority` are one for all, or one for each. Without
         `sampling_params`, the model's generation config applies. If any prompt is refused, none
         runs.
         """
-        if lora_request is not None:
-            raise RequestError("lora_request is not supported", "lora_request")
         is_one = isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable)
         batch: list[Any] = [prompts] if is_one else list(prompts)
         params = _one_for_each("sampling_params", sampling_params, len(batch))
         priorities = _one_for_each("priority", 0 if priority is None else priority, len(batch))
-        requests = list(zip(batch, params, priorities, strict=True))
+        adapters = _one_for_each("lora_request", lora_request, len(batch))
+        requests = list(zip(batch, params, priorities, adapters, strict=True))
         generations = _each("prompt", requests, lambda request: self._intake.accept(*request))
         with self._turn:
             self._run(generations, use_tqdm)
@@ -78,7 +79,7 @@ class LLM:
         sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
         *,
         use_tqdm: bool = True,
-        lora_request: None = None,
+        lora_request: LoRARequest | Sequence[LoRARequest | None] | None = None,
         priority: int | Sequence[int] | None = None,
         chat_template: str | None = None,
         add_generation_prompt: bool = True,
@@ -154,11 +155,11 @@ class LLM:
         try:
             for generation in generations:
                 for request in generation.requests:
-                    core.scheduler.add(request)
+                    core.add(request)
             with tqdm(
                 total=len(owners), desc="Generating", unit="seq", disable=not use_tqdm
             ) as bar:
-                while core.scheduler.has_work():
+                while core.has_work():
                     bar.update(_step(core, owners))
         except BaseException:  # Ctrl-C too: the next call must not inherit half a step
             core.reset()
@@ -174,7 +175,7 @@ def _step(core: EngineCore, owners: dict[int, Generation]) -> int:
         if update.finish_reason == "error":
             logger.warning("Request %s failed: %s", owner.output.request_id, update.stop_reason)
         if sample.finished():
-            core.scheduler.abort(update.request_id)  # it knows nothing of stop strings
+            core.abort(update.request_id)  # it knows nothing of stop strings
             num_finished += 1
     return num_finished
 

@@ -20,6 +20,7 @@ class Pool:
 
     window: int | None
     num_blocks: int
+    num_host_blocks: int = 0
 
 
 @dataclass(frozen=True)

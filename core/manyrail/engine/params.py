@@ -1,7 +1,29 @@
 """What a user asks for."""
 
 from dataclasses import dataclass
-from typing import TypedDict
+from typing import Any, TypedDict
+
+
+@dataclass(kw_only=True)
+class StructuredOutputsParams:
+    """What the output must look like. Give exactly one."""
+
+    json: str | dict[str, Any] | None = None
+    """A JSON schema."""
+    regex: str | None = None
+    choice: list[str] | None = None
+    grammar: str | None = None
+    """In Lark's syntax, or GBNF."""
+    json_object: bool | None = None
+
+
+@dataclass(frozen=True)
+class LoRARequest:
+    """Names a PEFT adapter, in a folder or on the hub."""
+
+    lora_name: str
+    lora_int_id: int
+    lora_path: str
 
 
 @dataclass(kw_only=True)
@@ -39,8 +61,9 @@ class SamplingParams:
     logit_bias: dict[int, float] | None = None
     allowed_token_ids: list[int] | None = None
     bad_words: list[str] | None = None
-    structured_outputs: None = None
-    """Not supported; anything but None is refused."""
+    structured_outputs: StructuredOutputsParams | None = None
+    logits_processors: list[str | dict[str, Any]] | None = None
+    """Those of plugins, each as its name or as `{"name": ..., "kwargs": {...}}`."""
 
 
 class PromptDict(TypedDict, total=False):

@@ -1,6 +1,5 @@
 """Starts, watches and stops the engine's process."""
 
-import dataclasses
 import os
 import shutil
 import subprocess
@@ -34,7 +33,7 @@ class EngineProcess:
 
     def load(self, settings: EngineSettings, source: ModelSource) -> None:
         where = str(source.folder), source.repo_id, str(source.gguf) if source.gguf else None
-        self.send(wire.Start(dataclasses.asdict(settings), *where))
+        self.send(wire.Start(settings, *where))
 
     def send(self, command: wire.Command) -> None:
         self._channel.send(command)

@@ -6,19 +6,9 @@ from typing import Any, Literal
 
 from manyrail.checkpoints.quantization_config import FORMAT_NAMES, ON_LOAD
 from manyrail.engine.config_file import merge_config_file
+from manyrail.engine.speculative_config import SpeculativeConfig
 from manyrail.engine.typed import from_values, normalize_keys, setting
 from manyrail.sdk.errors import SettingsError
-
-UNSUPPORTED: dict[str, tuple[str, ...]] = {
-    "speculative_config": (),
-    "enable_lora": ("false",),
-    "lora_modules": (),
-    "tensor_parallel_size": ("1",),
-    "pipeline_parallel_size": ("1",),
-    "data_parallel_size": ("1",),
-    "distributed_executor_backend": ("uni",),
-}
-"""Settings that vLLM has and we refuse, with the values that ask for nothing and so may pass."""
 
 _DTYPE_ALIASES = {
     "half": "float16",
@@ -37,6 +27,11 @@ class EngineSettings:
     trust_remote_code: bool = setting(False, "Let a tokenizer run the code that comes with it.")
     skip_tokenizer_init: bool = setting(False, "Load no tokenizer, and work in token ids.")
     chat_template: str | None = setting(None, "A Jinja template, or its file.")
+    enable_auto_tool_choice: bool = setting(False, "Let the model choose whether to call a tool.")
+    tool_call_parser: str | None = setting(
+        None, "`hermes`, `llama3_json`, `mistral` or a plugin's."
+    )
+    reasoning_parser: str | None = setting(None, "`deepseek_r1` or `qwen3`: sets <think> apart.")
     generation_config: str = setting(
         "auto", "Sampling defaults: `auto` (the model's), `vllm` (none), or a folder."
     )
@@ -74,6 +69,8 @@ class EngineSettings:
     )
     max_stop_length: int = setting(1024, "The most characters in each of those.", low=1)
     max_token_rules: int = setting(4096, "The most logit_bias entries, or stop tokens.", low=0)
+    max_grammar_length: int = setting(1 << 18, "The most characters in a schema or grammar.", low=1)
+    grammar_timeout: float = setting(10.0, "Seconds that a grammar may take to compile.", low=0.001)
 
     enable_prefix_caching: bool = setting(True, "Reuse the cache between requests.")
     block_size: int | None = setting(None, "Tokens in a cache block.", low=1)
@@ -82,12 +79,40 @@ class EngineSettings:
     )
     kv_cache_memory_bytes: int | None = setting(None, "The cache's size, such as 4G.", low=1)
     num_kv_blocks: int | None = setting(None, "The cache's size in blocks.", low=1)
+    host_cache_bytes: int | None = setting(
+        None,
+        "Host memory for evicted blocks, such as 16G; by default the platform's.",
+        low=0,
+    )
+
+    speculative_config: SpeculativeConfig | None = setting(
+        None, 'Guess tokens ahead, as in {"method": "ngram", "num_speculative_tokens": 8}.'
+    )
+    enable_lora: bool = setting(False, "Let requests choose a LoRA adapter.")
+    max_loras: int = setting(4, "Adapters that run at once.", low=1, high=1024)
+    max_lora_rank: int = setting(16, "The highest rank of an adapter.", low=1, high=1024)
+
+    tensor_parallel_size: int = setting(1, "Devices that share each layer.", low=1, high=1024)
+    pipeline_parallel_size: int = setting(1, "Stages that share the layers out.", low=1, high=1024)
+    data_parallel_size: int = setting(1, "Replicas of the whole engine.", low=1, high=1024)
+    data_parallel_routing: Literal["prefix", "round_robin"] = setting(
+        "prefix", "How requests are spread over replicas."
+    )
+    distributed_executor_backend: Literal["uni", "mp", "ray"] | None = setting(
+        None, "Where ranks run; by default in this process if there is one, else `mp`."
+    )
+    ray_address: str | None = setting(None, "The Ray cluster to join, as HOST:PORT.")
+    rank_timeout: float = setting(10.0, "Seconds until a silent rank counts as dead.", low=0.5)
+
+    @property
+    def num_ranks(self) -> int:
+        """In one replica."""
+        return self.tensor_parallel_size * self.pipeline_parallel_size
 
     @staticmethod
     def from_values(given: Mapping[str, Any]) -> "EngineSettings":
         """From keywords or flags, laid over the YAML file that `config` may name."""
         values = merge_config_file(normalize_keys(given))
-        refuse_unsupported(values, UNSUPPORTED)
         if not values.get("model"):
             raise SettingsError("a model is needed: a name on the Hugging Face hub, or a folder")
         for name in ("dtype", "kv_cache_dtype"):
@@ -100,6 +125,10 @@ class EngineSettings:
         settings = from_values(EngineSettings, values)
         if settings.kv_cache_memory_bytes and settings.num_kv_blocks:
             raise SettingsError("give kv_cache_memory_bytes or num_kv_blocks, not both")
+        if settings.distributed_executor_backend == "uni" and settings.num_ranks > 1:
+            raise SettingsError(
+                f"the uni executor has one rank, but {settings.num_ranks} are needed"
+            )
         return settings
 
 
@@ -112,11 +141,3 @@ def _quantization(value: object) -> str | None:
             f"or the checkpoint's own format ({', '.join(dict.fromkeys(FORMAT_NAMES.values()))})"
         )
     return name
-
-
-def refuse_unsupported(values: dict[str, Any], unsupported: Mapping[str, tuple[str, ...]]) -> None:
-    """Takes those settings out of `values`, and raises if one of them asks for anything."""
-    for name, harmless in unsupported.items():
-        value = values.pop(name, None)
-        if value is not None and str(value).lower() not in harmless:
-            raise SettingsError(f"{name}={value!r} is not supported")

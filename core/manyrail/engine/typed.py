@@ -2,6 +2,7 @@
 
 import dataclasses
 import difflib
+import json
 import math
 import os
 import types
@@ -75,6 +76,12 @@ def _convert(value: Any, hint: Any, name: str) -> Any:
     if origin in (tuple, list):
         items = value if isinstance(value, list | tuple) else [value]
         return origin(_convert(item, arguments[0], name) for item in items)
+    if isinstance(hint, type) and dataclasses.is_dataclass(hint):
+        return (
+            value
+            if isinstance(value, hint)
+            else from_values(hint, _object(value, name), f"{name}.")
+        )
     if origin is dict:
         if not isinstance(value, Mapping):
             raise SettingsError(f"{name} must be a mapping, not {value!r}")
@@ -83,6 +90,17 @@ def _convert(value: Any, hint: Any, name: str) -> Any:
         return _scalar(value, hint) if hint in _KINDS else value
     except (ValueError, OverflowError):
         raise SettingsError(f"{name} must be {_KINDS[hint]}, not {value!r}") from None
+
+
+def _object(value: Any, name: str) -> Mapping[str, Any]:
+    """A flag gives it as JSON."""
+    try:
+        fields = json.loads(value) if isinstance(value, str) else value
+    except (ValueError, RecursionError) as error:
+        raise SettingsError(f"{name} is not valid JSON: {error}") from None
+    if not isinstance(fields, Mapping):
+        raise SettingsError(f"{name} must be a mapping, not {value!r}")
+    return fields
 
 
 def _scalar(value: Any, kind: type) -> Any:

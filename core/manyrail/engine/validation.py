@@ -78,12 +78,13 @@ def check_params(params: Any, limits: RequestLimits) -> SamplingParams:
     """Returns a copy in which each value has its plain type and its one spelling."""
     if not isinstance(params, SamplingParams):
         refuse("sampling_params", "a SamplingParams", params)
-    if params.structured_outputs is not None:
-        raise RequestError("structured_outputs is not supported", "structured_outputs")
     checked = SamplingParams(
         n=check_integer("n", params.n, 1, limits.max_n),
         ignore_eos=_flag("ignore_eos", params.ignore_eos),
         skip_special_tokens=_flag("skip_special_tokens", params.skip_special_tokens),
+        # These two need the tokenizer and the plugins, so they have checks of their own.
+        structured_outputs=params.structured_outputs,
+        logits_processors=params.logits_processors,
         **_distribution(params, limits.vocab_size),
         **_restrictions(params, limits),
         **_ending(params, limits),

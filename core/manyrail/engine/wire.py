@@ -10,6 +10,7 @@ import zmq
 
 from manyrail.engine.info import EngineInfo
 from manyrail.engine.samples import expand_samples
+from manyrail.engine.settings import EngineSettings
 from manyrail.sdk.scheduling import Request, RequestUpdate, SchedulerStats
 from manyrail.sdk.step import SamplingSpec
 
@@ -24,7 +25,7 @@ class Message(msgspec.Struct, tag=True):
 
 
 class Start(Message):
-    settings: dict[str, Any]
+    settings: EngineSettings
     folder: str
     repo_id: str | None
     gguf: str | None

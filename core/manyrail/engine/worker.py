@@ -15,7 +15,6 @@ from manyrail.checkpoints.source import ModelSource
 from manyrail.engine import wire
 from manyrail.engine.logs import ensure_logging
 from manyrail.engine.outbox import Outbox
-from manyrail.engine.settings import EngineSettings
 from manyrail.sdk.errors import ManyrailError
 
 if TYPE_CHECKING:
@@ -57,7 +56,7 @@ def _start(channel: wire.Channel) -> "EngineCore":
     source = ModelSource(
         Path(start.folder), start.repo_id, Path(start.gguf) if start.gguf else None
     )
-    core = EngineCore(EngineSettings(**start.settings), source, describe_model(source))
+    core = EngineCore(start.settings, source, describe_model(source))
     gc.freeze()  # or each full collection would walk all of torch in mid-step
     channel.send(wire.Ready(core.info))
     return core
@@ -66,11 +65,11 @@ def _start(channel: wire.Channel) -> "EngineCore":
 def _serve(core: "EngineCore", channel: wire.Channel) -> NoReturn:
     outbox = Outbox()
     while True:
-        timeout = 0 if core.scheduler.has_work() else wire.HEARTBEAT_SECONDS
+        timeout = 0 if core.has_work() else wire.HEARTBEAT_SECONDS
         while (command := channel.receive(timeout)) is not None:
             _obey(core, outbox, command)
             timeout = 0
-        if report := outbox.report(core.step(), core.scheduler.stats()):
+        if report := outbox.report(core.step(), core.stats()):
             channel.send(report)
 
 
@@ -78,13 +77,13 @@ def _obey(core: "EngineCore", outbox: Outbox, command: wire.Command) -> None:
     match command:
         case wire.Submit():
             for request in command.requests():
-                core.scheduler.add(request)
+                core.add(request)
                 if not command.followed:
                     outbox.hold([request.request_id])
         case wire.Abort(request_ids):
             outbox.forget(request_ids)
             for request_id in request_ids:
-                core.scheduler.abort(request_id)
+                core.abort(request_id)
         case wire.ResetPrefixCache():
             core.scheduler.reset_prefix_cache()
 

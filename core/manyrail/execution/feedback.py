@@ -6,7 +6,6 @@ from torch import Tensor
 
 from manyrail import sdk
 from manyrail.execution.shapes import StepShapes
-from manyrail.sdk.step import Chunk
 
 
 class TokenFeedback:
@@ -16,9 +15,8 @@ class TokenFeedback:
         self._shapes = shapes
         (self._last_sampled,) = platform.upload([shapes.indices([], shapes.max_num_seqs + 1)])
 
-    def row_ids(self, chunks: list[Chunk], size: int) -> np.ndarray:
+    def row_ids(self, rows: list[int], size: int) -> np.ndarray:
         """What `keep` needs uploaded."""
-        rows = [chunk.row for chunk in chunks]
         return self._shapes.indices(rows, size, fill=self._shapes.max_num_seqs)
 
     def keep(self, row_ids: Tensor, sampled: Tensor) -> None:

@@ -4,30 +4,19 @@ import logging
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from manyrail import sdk
 from manyrail.reference.kernels import REFERENCE_KERNELS
 from manyrail.sdk.errors import PlatformError, SettingsError
+from manyrail.sdk.op import BuiltKernel
 from manyrail.sdk.sampler import SamplerStage
 
 logger = logging.getLogger(__name__)
 
 REFERENCE = "reference"
-
-
-class BuiltKernel(NamedTuple):
-    """What one supplier's kernel for one contract said of itself."""
-
-    op: str
-    supplier: str
-    invariant: bool
-    capturable: bool
-
-    def __str__(self) -> str:
-        return f"{self.op} ({self.supplier})"
 
 
 @dataclass(frozen=True)

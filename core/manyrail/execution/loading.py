@@ -9,9 +9,10 @@ import torch
 from tqdm import tqdm
 
 from manyrail import sdk
-from manyrail.execution.kernels import BuiltKernel, KernelBuilder
+from manyrail.execution.kernels import KernelBuilder
 from manyrail.models.decoder import Decoder
 from manyrail.models.parts import Parts
+from manyrail.sdk.op import BuiltKernel
 
 logger = logging.getLogger(__name__)
 

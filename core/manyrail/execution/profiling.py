@@ -29,4 +29,4 @@ def run_largest_step(
         admissions.append(Admission(row, own, len(own), _COSTLIEST))
         chunks.append(Chunk(row, 0, own, tables, samples=True, scored_token_ids=own[1:]))
     runner = ModelRunner(platform, replace(model, capture=None), shapes)
-    runner.start(StepPlan(admissions, chunks))()
+    runner.sample(runner.forward(StepPlan(admissions, chunks)))()

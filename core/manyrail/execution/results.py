@@ -8,35 +8,55 @@ import numpy as np
 
 from manyrail.execution.sampling import Lineup
 from manyrail.sdk import NO_TOKEN, LogprobRows
-from manyrail.sdk.step import Chunk, ChunkResult, StepResult, TokenScore
+from manyrail.sdk.step import NO_TOKEN_LEFT, Chunk, ChunkResult, StepResult, TokenScore
 
 _Row = tuple[float, int, list[int], list[float]]
 
 
-def read_result(chunks: list[Chunk], lineup: Lineup, arrays: list[np.ndarray]) -> StepResult:
-    """`arrays` holds the sampled tokens, and then any `LogprobRows`.
+def read_result(
+    chunks: list[Chunk], lineup: Lineup, arrays: list[np.ndarray], errors: dict[int, str]
+) -> StepResult:
+    """`arrays` holds the token of each draw, and then any `LogprobRows`.
 
-    The first of those is for the sampled tokens, if any chunk wants that. The others are for the
-    scored prompt tokens, in order, with padding only after the last.
+    The first of those is for the draws, if any chunk wants that. The others are for the scored
+    prompt tokens, in order, with padding only after the last. `errors` is by draw.
     """
     sampled, scores = arrays[0].tolist(), _rows(arrays[1:])
     # There is one for each sampled token, those of padding included.
     sampled_rows = list(islice(scores, len(sampled))) if lineup.num_logprobs is not None else []
 
-    results = []
-    for index, (chunk, spec) in enumerate(zip(chunks, lineup.specs, strict=True)):
-        token_id = sampled[index]
-        result = ChunkResult(failed=token_id == NO_TOKEN)
+    results, first = [], 0
+    for chunk in chunks:
+        spec, result = lineup.specs[first], ChunkResult()
         if scored := chunk.scored_token_ids:
             rows = zip(scored, islice(scores, len(scored)), strict=True)
             result.prompt_scores = [_score(*pair, spec.num_prompt_logprobs) for pair in rows]
-            result.failed |= any(math.isnan(score.logprob) for score in result.prompt_scores)
-        if chunk.samples and not result.failed:
-            result.token_ids = [token_id]
+        if sampled[first] == NO_TOKEN or any(math.isnan(s.logprob) for s in result.prompt_scores):
+            result.error = errors.get(first, NO_TOKEN_LEFT)
+        elif chunk.samples:
+            drawn = sampled[first : first + chunk.num_drafts + 1]
+            result.token_ids = _accept(chunk.draft_token_ids, drawn)
             if spec.num_logprobs is not None:
-                result.scores = [_score(token_id, sampled_rows[index], spec.num_logprobs)]
+                result.scores = [
+                    _score(token_id, sampled_rows[index], spec.num_logprobs)
+                    for index, token_id in enumerate(result.token_ids, first)
+                ]
         results.append(result)
+        first += chunk.num_drafts + 1
     return StepResult(results)
+
+
+def _accept(drafts: list[int], drawn: list[int]) -> list[int]:
+    """A draw counts if every draft before it is the token that was drawn in its place.
+
+    One that failed is left for the next step to repeat, which then ends the request.
+    """
+    count = 1
+    while (
+        count <= len(drafts) and drawn[count - 1] == drafts[count - 1] and drawn[count] != NO_TOKEN
+    ):
+        count += 1
+    return drawn[:count]
 
 
 def _rows(arrays: list[np.ndarray]) -> Iterator[_Row]:

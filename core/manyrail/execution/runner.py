@@ -1,6 +1,7 @@
 """The one model runner, for every platform."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from itertools import islice
 from typing import NamedTuple
 
@@ -12,11 +13,12 @@ from manyrail import sdk
 from manyrail.execution.feedback import TokenFeedback
 from manyrail.execution.inputs import InputBuilder
 from manyrail.execution.loading import LoadedModel
+from manyrail.execution.processors import Processors
 from manyrail.execution.replay import ForwardPass
 from manyrail.execution.results import read_result
-from manyrail.execution.sampling import Lineup, SamplingRow
+from manyrail.execution.sampling import Draw, Lineup, SamplingRow, list_draws
 from manyrail.execution.shapes import StepShapes
-from manyrail.sdk.step import Chunk, StepPlan, StepResult
+from manyrail.sdk.step import Chunk, ChunkMasks, StepPlan, StepResult
 
 PROMPT_LOGIT_ROWS = 128
 """Prompt logits are computed this many positions at a time, to bound their memory."""
@@ -26,6 +28,7 @@ class Forwarded(NamedTuple):
     """A step between its forward pass and its sampling."""
 
     chunks: list[Chunk]
+    draws: list[Draw]
     lineup: Lineup
     logits: Tensor
     batch: sdk.SamplingBatch
@@ -41,63 +44,82 @@ class ModelRunner:
     costs one row, and finds a NaN before the chunk's blocks can be shared.
     """
 
-    def __init__(self, platform: sdk.Platform, model: LoadedModel, shapes: StepShapes) -> None:
+    def __init__(
+        self,
+        platform: sdk.Platform,
+        model: LoadedModel,
+        shapes: StepShapes,
+        processors: Mapping[str, Callable[..., sdk.LogitsProcessor]] | None = None,
+    ) -> None:
         self._platform, self._model, self._shapes = platform, model, shapes
         self._inputs = InputBuilder(shapes, len(model.caches))
         self._forward = ForwardPass(model.decoder, model.caches, shapes.buckets, model.capture)
+        self._processors = Processors(processors or {})
         self._rows: dict[int, SamplingRow] = {}
         self._lineup = Lineup([], 0)
         overlaps = platform.capabilities.steps_in_flight > 1
         self._feedback = TokenFeedback(platform, shapes) if overlaps else None
 
-    def start(self, plan: StepPlan) -> Callable[[], StepResult]:
-        """Returns at once. Calling the result waits for the step."""
-        with torch.inference_mode():
-            return self.sample(self.forward(plan))
-
+    @torch.inference_mode()
     def forward(self, plan: StepPlan) -> Forwarded:
-        chunks, lineup, inputs = plan.chunks, self._line_up(plan), self._inputs.build(plan)
+        chunks, draws = plan.chunks, list_draws(plan.chunks)
+        lineup, inputs = self._line_up(plan, draws), self._inputs.build(plan)
         starts = inputs.batches[0].query_starts
-        # Where each chunk is one token and nothing is padded, there is nothing to pick out.
-        all_last = len(inputs.token_ids) == len(chunks)
-        (packed,), sampling, last_tokens, row_ids, scored = self._upload(
+        # Where every token is sampled from and nothing is padded, there is nothing to pick out.
+        all_drawn = len(inputs.token_ids) == len(draws)
+        feedback, rows = self._feedback, [chunks[draw.chunk].row for draw in draws]
+        (packed,), sampling, drawn_tokens, row_ids, scored = self._upload(
             [inputs.packed],
-            lineup.gather(chunks),
-            [] if all_last else [self._last_tokens(starts, len(chunks), lineup.size)],
-            [self._feedback.row_ids(chunks, lineup.size)] if self._feedback else [],
+            lineup.gather(chunks, draws),
+            [] if all_drawn else [self._drawn_tokens(chunks, draws, starts, lineup.size)],
+            [feedback.row_ids(rows, lineup.size)] if feedback else [],
             list(self._scored_slices(chunks, starts)) if lineup.scores_prompts else [],
         )
-        if self._feedback and not all(chunk.token_ids for chunk in chunks):
-            self._feedback.fill_in(packed[: len(inputs.token_ids)])  # they come first
+        if feedback and not all(chunk.token_ids for chunk in chunks):
+            feedback.fill_in(packed[: len(inputs.token_ids)])  # they come first
         hidden = self._forward(inputs, packed)
         prompt_logprobs = self._score_prompts(hidden, scored, lineup) if scored else []
-        last = hidden if all_last else self._model.decoder.last_of_chunks(hidden, last_tokens[0])
-        logits, batch = self._project(last), lineup.assemble(sampling)
-        return Forwarded(chunks, lineup, logits, batch, row_ids, prompt_logprobs)
+        if not all_drawn:
+            hidden = self._model.decoder.last_of_chunks(hidden, drawn_tokens[0])
+        logits, batch = self._project(hidden), lineup.assemble(sampling)
+        return Forwarded(chunks, draws, lineup, logits, batch, row_ids, prompt_logprobs)
 
-    def sample(self, step: Forwarded) -> Callable[[], StepResult]:
-        chunks, lineup = step.chunks, step.lineup
-        sampled = self._model.sampler(step.logits, step.batch)
+    @torch.inference_mode()
+    def sample(self, step: Forwarded, masks: ChunkMasks | None = None) -> Callable[[], StepResult]:
+        """Returns at once. Calling the result waits for the step."""
+        chunks, lineup, logits, batch = step.chunks, step.lineup, step.logits, step.batch
+        errors: dict[int, str] = {}
+        if masks:
+            narrowed = self._platform.upload(lineup.narrowed_masks(step.draws, masks))
+            batch = replace(batch, masks=sdk.TokenMasks(*narrowed))
+        if lineup.has_processors:
+            logits, errors = self._processors.apply(logits, chunks, step.draws, lineup.rows)
+        sampled = self._model.sampler(logits, batch)
         if self._feedback:
             self._feedback.keep(step.row_ids[0], sampled)
         outputs = [sampled]
         if (num_top := lineup.num_logprobs) is not None:
             outputs += self._model.logprobs(step.logits, sampled.clamp(min=0), num_top)
         fetch = self._platform.download(outputs + step.prompt_logprobs)
-        return lambda: read_result(chunks, lineup, fetch())
+        return lambda: read_result(chunks, lineup, fetch(), errors)
 
-    def _line_up(self, plan: StepPlan) -> Lineup:
+    def _line_up(self, plan: StepPlan, draws: list[Draw]) -> Lineup:
         for admission in plan.admissions:
             self._rows[admission.row] = SamplingRow(admission, self._model.vocab_size)
-        rows = [self._rows[chunk.row] for chunk in plan.chunks]
-        for row, chunk in zip(rows, plan.chunks, strict=True):
-            row.observe(chunk.start, chunk.token_ids)
+        for chunk in plan.chunks:
+            known = chunk.token_ids[: -chunk.num_drafts or None]
+            self._rows[chunk.row].observe(chunk.start, known)
+        rows = [self._rows[plan.chunks[draw.chunk].row] for draw in draws]
         if rows != self._lineup.rows:
             self._lineup = Lineup(rows, self._shapes.padded(len(rows)))
         return self._lineup
 
-    def _last_tokens(self, starts: np.ndarray, num_chunks: int, size: int) -> np.ndarray:
-        return self._shapes.indices([end - 1 for end in starts[1 : num_chunks + 1].tolist()], size)
+    def _drawn_tokens(
+        self, chunks: list[Chunk], draws: list[Draw], starts: np.ndarray, size: int
+    ) -> np.ndarray:
+        """For each draw, the index in the step of the token that it follows."""
+        tokens = [starts.item(i) + position - 1 - chunks[i].start for i, position, _ in draws]
+        return self._shapes.indices(tokens, size)
 
     def _scored_slices(self, chunks: list[Chunk], starts: np.ndarray) -> Iterator[np.ndarray]:
         """By turns: some of the step's token indices, and the prompt tokens that follow those."""

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from manyrail.scheduling.groups import CacheGroup
 from manyrail.scheduling.hashing import hash_block
 from manyrail.scheduling.sequence import Sequence
+from manyrail.sdk.step import BlockMove
 
 
 class CacheManager:
@@ -19,6 +20,11 @@ class CacheManager:
         self._block_size = groups[0].block_size
         self.capacity = min(group.capacity for group in groups)
         """The most tokens that one sequence could reach."""
+        self.num_restored_tokens = 0
+
+    def take_moves(self) -> list[BlockMove]:
+        """The copies to and from host memory that must come before the next step."""
+        return []
 
     @property
     def usage(self) -> float:
@@ -81,7 +87,7 @@ class CacheManager:
     def extend(self, sequence: Sequence, num_tokens: int) -> list[list[int]]:
         """Takes the blocks for tokens that there is room for, and returns them."""
         needed = self._num_blocks(sequence.num_computed_tokens + num_tokens)
-        count = needed - len(sequence.block_tables[0])
+        count = max(0, needed - len(sequence.block_tables[0]))  # wrong drafts leave some spare
         new_blocks = []
         for group, table in zip(self._groups, sequence.block_tables, strict=True):
             new_blocks.append(group.pool.allocate(count) if count else [])
@@ -143,7 +149,8 @@ class CacheManager:
         salt, hashes, size = sequence.request.cache_salt, sequence.block_hashes, self._block_size
         if salt is None:
             return []
+        adapter = sequence.request.adapter.digest if sequence.request.adapter else ""
         for index in range(len(hashes), end):
             token_ids = sequence.token_ids[index * size : (index + 1) * size]
-            hashes.append(hash_block(hashes[-1] if hashes else b"", token_ids, salt))
+            hashes.append(hash_block(hashes[-1] if hashes else b"", token_ids, salt, adapter))
         return hashes[first:end]

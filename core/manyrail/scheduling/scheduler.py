@@ -2,11 +2,14 @@
 
 import bisect
 import itertools
+import math
 import time
 from collections import deque
 
+from manyrail.scheduling.adapters import AdapterSlots
 from manyrail.scheduling.cache import CacheManager
 from manyrail.scheduling.sequence import Sequence
+from manyrail.scheduling.speculation import Speculator
 from manyrail.scheduling.waiting import WaitingRoom
 from manyrail.sdk.scheduling import (
     Request,
@@ -15,7 +18,7 @@ from manyrail.sdk.scheduling import (
     SchedulerStats,
     SchedulingPolicy,
 )
-from manyrail.sdk.step import Admission, Chunk, StepPlan, StepResult
+from manyrail.sdk.step import Admission, Chunk, ChunkResult, StepPlan, StepResult
 
 _Work = list[tuple[Sequence, Chunk]]
 
@@ -26,6 +29,9 @@ class TokenBudgetScheduler(Scheduler):
     When blocks run out, the lowest-ranked sequence gives its own up, to be recomputed later. The
     highest-ranked can therefore always advance. A sequence that stops running *drains*: it keeps
     its row and its blocks until no step in flight uses them.
+
+    With `num_batches` above 1, the sequences are spread over that many steps in flight, and each
+    waits for its own token. That keeps every stage of a pipeline busy.
     """
 
     def __init__(
@@ -34,10 +40,14 @@ class TokenBudgetScheduler(Scheduler):
         policy: SchedulingPolicy,
         max_num_seqs: int,
         max_num_batched_tokens: int,
+        *,
+        max_adapters: int = 0,
+        num_batches: int = 1,
+        speculator: Speculator | None = None,
     ) -> None:
-        self._cache = cache
-        self._policy = policy
-        self._budget = max_num_batched_tokens
+        self._cache, self._policy, self._speculator = cache, policy, speculator
+        self._budget, self._num_batches = max_num_batched_tokens, num_batches
+        self._adapters = AdapterSlots(max_adapters)
         self._free_rows = list(reversed(range(max_num_seqs)))
         self._arrivals = itertools.count()
         self._unfinished: dict[int, Sequence] = {}
@@ -46,13 +56,16 @@ class TokenBudgetScheduler(Scheduler):
         self._draining: set[Sequence] = set()
         self._in_flight: deque[_Work] = deque()
         self._num_queried_tokens = self._num_cached_tokens = self._num_preemptions = 0
+        self._num_drafts = self._num_draft_tokens = self._num_accepted_tokens = 0
 
     def add(self, request: Request) -> None:
         # The last sampled token is never computed, so it needs no slot.
         if len(request.prompt_token_ids) + max(request.max_tokens - 1, 0) > self._cache.capacity:
             raise ValueError(f"request {request.request_id} could never fit the cache")
-        rank = (self._policy(request), next(self._arrivals))
-        sequence = Sequence(request, rank, list(request.prompt_token_ids))
+        if math.isnan(rank := float(self._policy(request))):
+            raise ValueError("the scheduling policy ranked the request as NaN")
+        sequence = Sequence(request, (rank, next(self._arrivals)), list(request.prompt_token_ids))
+        sequence.waits_for_token = request.sampling.needs_history
         self._unfinished[request.request_id] = sequence
         self._waiting.push(sequence)
 
@@ -66,24 +79,32 @@ class TokenBudgetScheduler(Scheduler):
 
     def schedule(self) -> StepPlan | None:
         work: _Work = []
-        budget = self._continue_running(work)
-        admissions = self._admit_waiting(work, budget)
+        if self._speculator:
+            self._speculator.draft(self._running, self._budget)
+        most = min(len(self._unfinished), len(self._running) + len(self._free_rows))
+        seats = -(-most // self._num_batches)
+        budget = self._continue_running(work, seats)
+        admissions = self._admit_waiting(work, budget, seats)
         if not work:
             return None
         self._in_flight.append(work)
-        return StepPlan(admissions, [chunk for _, chunk in work])
+        return StepPlan(admissions, [chunk for _, chunk in work], self._cache.take_moves())
 
     def update(self, result: StepResult) -> list[RequestUpdate]:
         updates = []
         for (sequence, chunk), outcome in zip(
             self._in_flight.popleft(), result.chunks, strict=True
         ):
-            if outcome.failed:
-                self._cache.forget(sequence)
-            elif not sequence.finished:
-                self._waiting.unclaim(sequence, self._cache.settle(sequence, chunk.end))
+            was_running = not sequence.finished
             if update := sequence.settle(chunk, outcome):
                 updates.append(update)
+            if outcome.error:
+                self._cache.forget(sequence)
+            elif was_running:
+                end = (
+                    self._judge_drafts(sequence, chunk, outcome) if chunk.num_drafts else chunk.end
+                )
+                self._waiting.unclaim(sequence, self._cache.settle(sequence, end))
             if sequence.finished or sequence in self._draining:
                 self._stop_running(sequence)
             if sequence.finished:
@@ -104,12 +125,29 @@ class TokenBudgetScheduler(Scheduler):
             num_queried_tokens=self._num_queried_tokens,
             num_cached_tokens=self._num_cached_tokens,
             num_preemptions=self._num_preemptions,
+            num_drafts=self._num_drafts,
+            num_draft_tokens=self._num_draft_tokens,
+            num_accepted_tokens=self._num_accepted_tokens,
+            num_restored_tokens=self._cache.num_restored_tokens,
         )
 
-    def _continue_running(self, work: _Work) -> int:
+    def _judge_drafts(self, sequence: Sequence, chunk: Chunk, outcome: ChunkResult) -> int:
+        """Takes the wrong drafts back, and returns how far the sequence has got."""
+        num_accepted = len(outcome.token_ids) - 1
+        self._num_drafts += 1
+        self._num_draft_tokens += chunk.num_drafts
+        self._num_accepted_tokens += num_accepted
+        if self._speculator:
+            self._speculator.judge(sequence, chunk.num_drafts, num_accepted)
+        sequence.num_computed_tokens = len(sequence.token_ids) - 1
+        return sequence.num_computed_tokens
+
+    def _continue_running(self, work: _Work, seats: int) -> int:
         """Returns the budget that is left for newcomers: none, if blocks ran short."""
         budget, preemptions_before = self._budget, self._num_preemptions
         for sequence in self._running:  # preemption only ever shortens the part yet to be visited
+            if self._num_batches > 1 and (sequence.num_pending_tokens or len(work) >= seats):
+                continue
             if wanted := min(sequence.num_ready_tokens, budget):
                 if not (num_tokens := self._make_room(sequence, wanted)):
                     return 0
@@ -130,11 +168,12 @@ class TokenBudgetScheduler(Scheduler):
                 return 0
         return num_tokens
 
-    def _admit_waiting(self, work: _Work, budget: int) -> list[Admission]:
+    def _admit_waiting(self, work: _Work, budget: int, seats: int) -> list[Admission]:
         admissions = []
         # Each parked sequence has a row kept for it, so that later arrivals cannot crowd it out.
-        while budget and len(self._free_rows) > self._waiting.num_parked:
-            if (sequence := self._waiting.first()) is None:
+        while budget and len(work) < seats and len(self._free_rows) > self._waiting.num_parked:
+            sequence = self._waiting.first()
+            if sequence is None or not self._adapters.has_room_for(sequence.request.adapter):
                 break
             hashes = self._cache.reusable_hashes(sequence)
             num_cached = self._cache.count_cached(hashes)
@@ -163,9 +202,14 @@ class TokenBudgetScheduler(Scheduler):
             if request.cache_salt is not None:
                 self._num_queried_tokens += len(sequence.token_ids)
                 self._num_cached_tokens += sequence.num_cached_tokens
-        num_prompt_tokens = len(request.prompt_token_ids)
         return Admission(
-            sequence.row, list(sequence.token_ids), num_prompt_tokens, request.sampling
+            sequence.row,
+            list(sequence.token_ids),
+            len(request.prompt_token_ids),
+            request.sampling,
+            request.request_id,
+            request.adapter,
+            self._adapters.acquire(request.adapter),
         )
 
     def _stop_running(self, sequence: Sequence) -> None:
@@ -178,6 +222,9 @@ class TokenBudgetScheduler(Scheduler):
         self._draining.remove(sequence)
         self._waiting.unclaim(sequence, sequence.block_hashes[sequence.num_published_blocks :])
         self._cache.release(sequence)
+        self._adapters.release(sequence.request.adapter)
+        if self._speculator:
+            self._speculator.forget(sequence)
         self._free_rows.append(sequence.row)
         sequence.row = -1
         if not sequence.finished:

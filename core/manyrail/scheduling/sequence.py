@@ -7,8 +7,6 @@ from dataclasses import dataclass, field
 from manyrail.sdk.scheduling import Request, RequestUpdate
 from manyrail.sdk.step import Chunk, ChunkResult, TokenScore
 
-_FAILURE = "no token could be sampled: the logits are not finite, or every token is ruled out"
-
 
 @dataclass(eq=False, slots=True)
 class Sequence:
@@ -33,6 +31,10 @@ class Sequence:
     num_cached_tokens: int = 0
     scheduled_time: float | None = None
     prompt_scores: list[TokenScore] = field(default_factory=list)
+    draft_token_ids: list[int] = field(default_factory=list)
+    """Guesses at the next tokens, for the next chunk to check."""
+    waits_for_token: bool = False
+    """Its next chunk is not planned until the last sampled token has reached the host."""
 
     def __lt__(self, other: Sequence) -> bool:
         return self.rank < other.rank
@@ -51,18 +53,21 @@ class Sequence:
         """How many tokens the next step could compute."""
         if pending := self.num_pending_tokens:
             may_end = self.num_output_tokens + pending >= self.request.max_tokens
-            return 0 if may_end or self.request.sampling.needs_history else 1
-        return len(self.token_ids) - self.num_computed_tokens
+            return 0 if may_end or self.waits_for_token else 1
+        return len(self.token_ids) + len(self.draft_token_ids) - self.num_computed_tokens
 
     def advance(self, num_tokens: int, new_blocks: list[list[int]]) -> Chunk:
         """Puts the next tokens in flight."""
         start, end = self.num_computed_tokens, self.num_computed_tokens + num_tokens
         samples = end >= len(self.token_ids)
         scored = self.token_ids[start + 1 : end + 1] if self.is_scoring_prompt else []
+        drafts = self.draft_token_ids[: max(0, end - len(self.token_ids))]
+        self.draft_token_ids = []
         self.num_computed_tokens = end
         self.num_pending_tokens += samples
         self.num_steps_in_flight += 1
-        return Chunk(self.row, start, self.token_ids[start:end], new_blocks, samples, scored)
+        token_ids = self.token_ids[start:end] + drafts
+        return Chunk(self.row, start, token_ids, new_blocks, samples, scored, len(drafts))
 
     def settle(self, chunk: Chunk, result: ChunkResult) -> RequestUpdate | None:
         """Takes a chunk's result, and returns what the user should hear of it."""
@@ -71,15 +76,15 @@ class Sequence:
         if self.finished:  # the step ran past a stop or an abort
             return None
         self.prompt_scores += result.prompt_scores
-        if not (chunk.samples or result.failed):
+        if not (chunk.samples or result.error):
             return None
         update = RequestUpdate(
             self.request.request_id,
             num_cached_tokens=self.num_cached_tokens,
             scheduled_time=self.scheduled_time or 0.0,
         )
-        if result.failed:
-            update.finish_reason, update.stop_reason = "error", _FAILURE
+        if result.error:
+            update.finish_reason, update.stop_reason = "error", result.error
         else:
             update.prompt_scores, self.prompt_scores = self.prompt_scores, []
             self._append(result, update)

@@ -2,10 +2,12 @@
 
 from manyrail.sdk.architecture import Translation
 from manyrail.sdk.attention import Attention, AttentionBatch, AttentionSpec
+from manyrail.sdk.collectives import Collectives
 from manyrail.sdk.errors import PlatformError
 from manyrail.sdk.experts import Experts, QuantizedExperts, Route
 from manyrail.sdk.hooks import CONTRACT_VERSION, KernelEntry, PlatformEntry, Probe, hookimpl
 from manyrail.sdk.host import host_memory, host_threads
+from manyrail.sdk.lora import Lora
 from manyrail.sdk.op import CacheDType, DType, KernelSet, Op, OpBuilder, OpContext, Unsupported
 from manyrail.sdk.ops import (
     Activation,
@@ -22,6 +24,7 @@ from manyrail.sdk.ops import (
     TiedEmbedding,
 )
 from manyrail.sdk.platform import Capabilities, Capture, Memory, Platform
+from manyrail.sdk.processors import LogitsProcessor
 from manyrail.sdk.quantized import (
     QuantizedGatedMlp,
     QuantizedLinear,
@@ -41,6 +44,7 @@ from manyrail.sdk.sampler import (
     TokenMasks,
 )
 from manyrail.sdk.scheduling import Request, SchedulingPolicy
+from manyrail.sdk.tools import ToolParser
 
 __all__ = [
     "CONTRACT_VERSION",
@@ -54,6 +58,7 @@ __all__ = [
     "CacheDType",
     "Capabilities",
     "Capture",
+    "Collectives",
     "DType",
     "DrawTokens",
     "EditLogits",
@@ -66,8 +71,10 @@ __all__ = [
     "Linear",
     "LinearWeights",
     "LogitEdits",
+    "LogitsProcessor",
     "LogprobRows",
     "Logprobs",
+    "Lora",
     "Memory",
     "Norm",
     "NormWeights",
@@ -92,6 +99,7 @@ __all__ = [
     "SchedulingPolicy",
     "TiedEmbedding",
     "TokenMasks",
+    "ToolParser",
     "Translation",
     "Unsupported",
     "hookimpl",

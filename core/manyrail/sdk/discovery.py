@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from importlib.metadata import EntryPoint, entry_points
+from typing import Any
 
 import pluggy
 
@@ -13,7 +14,9 @@ from manyrail.sdk import hooks
 from manyrail.sdk.architecture import Translator
 from manyrail.sdk.errors import PlatformError
 from manyrail.sdk.hooks import KernelEntry, PlatformEntry, Probe
+from manyrail.sdk.processors import LogitsProcessor
 from manyrail.sdk.scheduling import SchedulingPolicy
+from manyrail.sdk.tools import ToolParser
 
 logger = logging.getLogger(__name__)
 
@@ -28,6 +31,8 @@ class Plugins:
     kernels: dict[str, KernelEntry] = field(default_factory=dict)
     policies: dict[str, SchedulingPolicy] = field(default_factory=dict)
     architectures: dict[str, Translator] = field(default_factory=dict)
+    processors: dict[str, Callable[..., LogitsProcessor]] = field(default_factory=dict)
+    tool_parsers: dict[str, type[ToolParser]] = field(default_factory=dict)
     failures: dict[str, str] = field(default_factory=dict)
 
     def register(self, plugin: object) -> None:
@@ -44,18 +49,21 @@ class Plugins:
         manager.check_pending()
         platforms = {e.name: e for found in manager.hook.manyrail_platforms() for e in found}
         kernels = {e.name: e for found in manager.hook.manyrail_kernels() for e in found}
-        policies = dict(*manager.hook.manyrail_scheduling_policies())
-        architectures = dict(*manager.hook.manyrail_architectures())
+        named: list[tuple[dict[str, Any], dict[str, Any]]] = [
+            (self.policies, dict(*manager.hook.manyrail_scheduling_policies())),
+            (self.architectures, dict(*manager.hook.manyrail_architectures())),
+            (self.processors, dict(*manager.hook.manyrail_logits_processors())),
+            (self.tool_parsers, dict(*manager.hook.manyrail_tool_parsers())),
+        ]
         # Platforms and kernels share one namespace: that of their options.
         taken = {*platforms, *kernels} & {*self.platforms, *self.kernels}
-        taken |= policies.keys() & self.policies.keys()
-        taken |= architectures.keys() & self.architectures.keys()
+        taken |= {name for known, offered in named for name in offered if name in known}
         if taken:
             raise PlatformError(f"another plugin already provides {', '.join(sorted(taken))}")
         self.platforms |= platforms
         self.kernels |= kernels
-        self.policies |= policies
-        self.architectures |= architectures
+        for known, offered in named:
+            known.update(offered)
 
     def choose_platform(self, name: str | None) -> PlatformEntry:
         """The platform of that name, or else the usable one of highest priority."""

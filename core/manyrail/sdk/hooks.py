@@ -16,7 +16,9 @@ import pluggy
 from manyrail.sdk.architecture import Translator
 from manyrail.sdk.op import KernelSet
 from manyrail.sdk.platform import Platform
+from manyrail.sdk.processors import LogitsProcessor
 from manyrail.sdk.scheduling import SchedulingPolicy
+from manyrail.sdk.tools import ToolParser
 
 CONTRACT_VERSION = 1
 ENTRY_POINT_GROUP = "manyrail"
@@ -57,6 +59,10 @@ class PlatformEntry:
     """Like `create`, but needs no hardware. It serves `manyrail conformance --emulate`."""
     options: type = NoOptions
     """A dataclass with defaults, which users fill in as `--platform-option NAME.FIELD=VALUE`."""
+    place: Callable[[Any, int, int], Any] | None = None
+    """From the user's options, an index and a count to the options of one of that many processes
+    on a machine: its own device, or its share of the cores. Without it they all get the same.
+    """
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -85,6 +91,18 @@ def manyrail_kernels() -> Iterable[KernelEntry]:
 @hookspec
 def manyrail_scheduling_policies() -> Mapping[str, SchedulingPolicy]:
     """Further choices for `--scheduling-policy`."""
+    raise NotImplementedError
+
+
+@hookspec
+def manyrail_logits_processors() -> Mapping[str, Callable[..., LogitsProcessor]]:
+    """By name, what makes a processor from a request's keyword arguments, or raises ValueError."""
+    raise NotImplementedError
+
+
+@hookspec
+def manyrail_tool_parsers() -> Mapping[str, type[ToolParser]]:
+    """Further choices for `--tool-call-parser`."""
     raise NotImplementedError
 
 

@@ -5,7 +5,17 @@ from __future__ import annotations
 from abc import ABC
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, Concatenate, Literal, ParamSpec, Protocol, TypeVar
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    ClassVar,
+    Concatenate,
+    Literal,
+    NamedTuple,
+    ParamSpec,
+    Protocol,
+    TypeVar,
+)
 
 if TYPE_CHECKING:
     import torch
@@ -30,6 +40,18 @@ class Op(ABC):
 
     capturable: bool = False
     """The platform's `Capture` can record and replay this kernel."""
+
+
+class BuiltKernel(NamedTuple):
+    """What one supplier's kernel for one contract said of itself."""
+
+    op: str
+    supplier: str
+    invariant: bool
+    capturable: bool
+
+    def __str__(self) -> str:
+        return f"{self.op} ({self.supplier})"
 
 
 class Unsupported(Exception):  # noqa: N818 - a verdict, not a failure

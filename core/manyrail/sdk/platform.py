@@ -39,6 +39,8 @@ class Capabilities:
     """Above 1, the host plans a step while the device runs the one before."""
     max_num_batched_tokens: int = 2048
     """The default token budget of a step."""
+    memory_bound_tokens: int = 128
+    """Up to this many tokens, a step takes little longer than one. Speculation stays within it."""
     cache_memory_share: float = 0.9
     """The cache's default share of the memory that is free once the model is loaded."""
     collectives: str = "gloo"

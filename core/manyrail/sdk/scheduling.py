@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from time import monotonic
 from typing import Literal
 
-from manyrail.sdk.step import SamplingSpec, StepPlan, StepResult, TokenScore
+from manyrail.sdk.step import Adapter, SamplingSpec, StepPlan, StepResult, TokenScore
 
 FinishReason = Literal["stop", "length", "abort", "error"]
 
@@ -24,6 +24,7 @@ class Request:
     priority: int = 0
     cache_salt: str | None = ""
     """Blocks are shared only among requests with the same salt. None shares nothing."""
+    adapter: Adapter | None = None
 
 
 @dataclass(slots=True)
@@ -55,6 +56,12 @@ class SchedulerStats:
     num_queried_tokens: int = 0
     num_cached_tokens: int = 0
     num_preemptions: int = 0
+    num_drafts: int = 0
+    """Runs of guessed tokens that were checked."""
+    num_draft_tokens: int = 0
+    num_accepted_tokens: int = 0
+    num_restored_tokens: int = 0
+    """Tokens that came back from the cache's tier in host memory."""
 
 
 SchedulingPolicy = Callable[[Request], float]

@@ -3,6 +3,15 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    import numpy as np
+
+ChunkMasks = dict[int, "np.ndarray"]
+"""By a chunk's index, one row of `TokenMasks.bits` for each token that is sampled from it."""
+
+NO_TOKEN_LEFT = "no token could be sampled: the logits are not finite, or every token is ruled out"
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -26,6 +35,10 @@ class SamplingSpec:
     min_tokens: int = 0
     num_logprobs: int | None = None
     num_prompt_logprobs: int | None = None
+    grammar: str | None = None
+    """In llguidance's own format."""
+    processors: list[tuple[str, str]] = field(default_factory=list)
+    """Each logits processor's name, and its keyword arguments as JSON."""
 
     @property
     def has_penalties(self) -> bool:
@@ -34,7 +47,18 @@ class SamplingSpec:
     @property
     def needs_history(self) -> bool:
         """Whether each sampled token must reach the host before the next can be sampled."""
-        return self.has_penalties or bool(self.bad_token_sequences)
+        follows_output = self.bad_token_sequences or self.grammar or self.processors
+        return self.has_penalties or bool(follows_output)
+
+
+@dataclass(frozen=True, slots=True)
+class Adapter:
+    """A LoRA adapter that has been found to fit the model."""
+
+    name: str
+    folder: str
+    digest: str
+    """Of its content, which tells adapters apart. Their names do not."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,6 +69,10 @@ class Admission:
     token_ids: list[int]
     num_prompt_tokens: int
     sampling: SamplingSpec
+    request_id: int = -1
+    adapter: Adapter | None = None
+    adapter_slot: int = -1
+    """Where the adapter is, or is to be loaded. No step in flight uses another one there."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,6 +92,12 @@ class Chunk:
     """Whether the chunk reaches the sequence's end, so that the next token follows from it."""
     scored_token_ids: list[int]
     """The prompt tokens that follow the chunk's tokens, when their logprobs are wanted."""
+    num_drafts: int = 0
+    """So many of the last tokens are guesses. A token is drawn in place of each, and one more."""
+
+    @property
+    def draft_token_ids(self) -> list[int]:
+        return self.token_ids[len(self.token_ids) - self.num_drafts :]
 
     @property
     def num_tokens(self) -> int:
@@ -75,11 +109,23 @@ class Chunk:
 
 
 @dataclass(frozen=True, slots=True)
+class BlockMove:
+    """Copies one block of a cache group to a slot in host memory, or back."""
+
+    group: int
+    block: int
+    slot: int
+    to_host: bool
+
+
+@dataclass(frozen=True, slots=True)
 class StepPlan:
     """One forward pass. Plans run in the order in which they were made."""
 
     admissions: list[Admission]
     chunks: list[Chunk]
+    moves: list[BlockMove] = field(default_factory=list)
+    """To be made in this order, before the pass."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -98,10 +144,11 @@ class ChunkResult:
     """What one chunk gave."""
 
     token_ids: list[int] = field(default_factory=list)
+    """The drafts that were right, and one token more."""
     scores: list[TokenScore] = field(default_factory=list)
     prompt_scores: list[TokenScore] = field(default_factory=list)
-    failed: bool = False
-    """No token could be sampled, so what the request put in the cache cannot be trusted."""
+    error: str | None = None
+    """Why there is no token. What the request put in the cache is then not trusted."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -9,16 +9,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from manyrail.engine.config_file import merge_config_file
-from manyrail.engine.settings import UNSUPPORTED as UNSUPPORTED_BY_ENGINE
-from manyrail.engine.settings import EngineSettings, refuse_unsupported
+from manyrail.engine.settings import EngineSettings
 from manyrail.engine.typed import from_values, normalize_keys, setting, unknown_name
 from manyrail.sdk.errors import SettingsError
-
-UNSUPPORTED: dict[str, tuple[str, ...]] = {
-    "enable_auto_tool_choice": ("false",),
-    "tool_call_parser": (),
-    "reasoning_parser": (),
-}
 
 # vLLM's too: ignoring it would leave a server open that its operator believes to be locked.
 _KEY_VARIABLES = ("MANYRAIL_API_KEY", "VLLM_API_KEY")
@@ -58,9 +51,8 @@ class ServerSettings:
 def read_settings(given: Mapping[str, Any]) -> tuple[ServerSettings, EngineSettings]:
     """Sorts flags, laid over the YAML file that `config` may name, into the two kinds."""
     values = merge_config_file(normalize_keys(given))
-    refuse_unsupported(values, UNSUPPORTED)
     ours, engines = _names(ServerSettings), _names(EngineSettings)
-    for name in values.keys() - {*ours, *engines, *UNSUPPORTED_BY_ENGINE}:
+    for name in values.keys() - {*ours, *engines}:
         raise unknown_name("setting", name, ours + engines)
     own = {name: values.pop(name) for name in ours if name in values}
     own["api_key"] = _api_keys(own)

@@ -21,6 +21,7 @@ class CpuPlatform(sdk.Platform):
         token_buckets=tuple(range(1, 65)),
         # Arithmetic is the limit long before this, so a larger step would only stall decodes.
         max_num_batched_tokens=512,
+        memory_bound_tokens=12,
         # The rest of the machine lives in the same memory.
         cache_memory_share=0.5,
     )

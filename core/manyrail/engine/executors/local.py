@@ -1,0 +1,37 @@
+"""One rank, in the engine's own process."""
+
+from collections.abc import Callable
+
+from manyrail.checkpoints.description import ModelDescription
+from manyrail.checkpoints.source import ModelSource
+from manyrail.engine.executors.base import Executor
+from manyrail.engine.placement import Placement
+from manyrail.engine.planning import plan_engine
+from manyrail.engine.rank import Rank
+from manyrail.engine.settings import EngineSettings
+from manyrail.sdk.discovery import Plugins
+from manyrail.sdk.step import ChunkMasks, StepPlan, StepResult
+
+
+class LocalExecutor(Executor):
+    def __init__(
+        self,
+        settings: EngineSettings,
+        source: ModelSource,
+        model: ModelDescription,
+        plugins: Plugins,
+        replica: int,
+    ) -> None:
+        placement = Placement(seat=replica, num_seats=settings.data_parallel_size)
+        self.rank = Rank(settings, source, model, plugins, placement)
+        self.info = plan_engine(settings, model, [self.rank.report])
+        self.rank.allocate(self.info)
+
+    def forward(self, plan: StepPlan) -> None:
+        self.rank.forward(plan)
+
+    def sample(self, masks: ChunkMasks) -> Callable[[], StepResult]:
+        return self.rank.sample(masks)
+
+    def close(self) -> None:
+        self.rank.close()

@@ -1,0 +1,148 @@
+"""One device's part of an engine: its platform, its share of the model, and its cache."""
+
+import gc
+import logging
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+
+from manyrail import sdk
+from manyrail.checkpoints.description import ModelDescription
+from manyrail.checkpoints.opening import open_weights
+from manyrail.checkpoints.source import ModelSource
+from manyrail.engine.info import EngineInfo
+from manyrail.engine.memory import cache_budget, step_bytes
+from manyrail.engine.negotiation import Agreement, negotiate
+from manyrail.engine.placement import Placement
+from manyrail.engine.planning import RankReport
+from manyrail.engine.platforms import open_platform
+from manyrail.engine.settings import EngineSettings
+from manyrail.execution.host_cache import HostCache
+from manyrail.execution.kernels import REFERENCE, KernelBuilder, Suppliers
+from manyrail.execution.loading import LoadedModel, load_model, return_freed_memory
+from manyrail.execution.profiling import run_largest_step
+from manyrail.execution.runner import PROMPT_LOGIT_ROWS, ModelRunner
+from manyrail.execution.shapes import StepShapes
+from manyrail.models.parts import Parts
+from manyrail.sdk.discovery import Plugins
+from manyrail.sdk.step import ChunkMasks, StepPlan, StepResult
+
+logger = logging.getLogger(__name__)
+
+
+class Rank:
+    """Loads when it is made. It can step once every rank has reported, and `allocate` is called."""
+
+    def __init__(
+        self,
+        settings: EngineSettings,
+        source: ModelSource,
+        model: ModelDescription,
+        plugins: Plugins,
+        placement: Placement,
+    ) -> None:
+        entry = plugins.choose_platform(settings.platform)
+        platform, suppliers = open_platform(plugins, entry, settings.platform_options)
+        can, before = platform.capabilities, platform.memory()
+        agreed, loaded = _load(settings, source, model, platform, suppliers)
+
+        buckets = can.token_buckets if can.static_shapes or loaded.capture else ()
+        longest = settings.max_model_len or model.default_length
+        shapes = StepShapes(
+            agreed.max_num_seqs, longest, agreed.block_size, can.index_dtype, buckets
+        )
+        reserve = _step_reserve(platform, model, loaded, agreed, shapes)
+        memory = platform.memory()
+        model_bytes = max(0, before.free - memory.free) if before and memory else 0
+
+        self.platform, self._model, self._shapes = platform, loaded, shapes
+        self._processors = plugins.processors
+        self.report = RankReport(
+            platform=entry.name,
+            device=platform.describe(),
+            capabilities=can,
+            agreed=agreed,
+            kernels=loaded.kernels,
+            block_bytes=[(c.spec.sliding_window, c.bytes_per_block) for c in loaded.caches],
+            cache_budget=cache_budget(
+                settings, memory, can.cache_memory_share, model_bytes, reserve
+            ),
+            memory=memory,
+        )
+
+    @torch.inference_mode()
+    def allocate(self, info: EngineInfo) -> None:
+        for cache, pool in zip(self._model.caches, info.pools, strict=True):
+            cache.allocate(pool.num_blocks)
+        shapes = replace(self._shapes, max_model_len=info.max_model_len)
+        self.runner = ModelRunner(self.platform, self._model, shapes, self._processors)
+        self._host_cache = HostCache(self._model.caches, [p.num_host_blocks for p in info.pools])
+
+    def forward(self, plan: StepPlan) -> None:
+        if plan.moves:
+            self._host_cache.move(plan.moves)
+        self._step = self.runner.forward(plan)
+
+    def sample(self, masks: ChunkMasks) -> Callable[[], StepResult]:
+        """Follows each `forward`, on the ranks of the last stage. Calling the result waits."""
+        return self.runner.sample(self._step, masks)
+
+    def close(self) -> None:
+        platform = self.platform
+        vars(self).clear()
+        gc.collect()  # kernels may hold one another in cycles
+        platform.close()
+        return_freed_memory()
+
+
+def _load(
+    settings: EngineSettings,
+    source: ModelSource,
+    model: ModelDescription,
+    platform: sdk.Platform,
+    suppliers: Suppliers,
+) -> tuple[Agreement, LoadedModel]:
+    cast = None if settings.dtype == "auto" else getattr(torch, settings.dtype)
+    weights = open_weights(source, model, settings.load_format, cast, settings.quantization)
+    weight_dtype = str(weights.dtype).removeprefix("torch.")
+    agreed = negotiate(settings, model, weight_dtype, platform.capabilities)
+    agreed = replace(agreed, weight_dtype=weights.quantization or weight_dtype)
+    dtype = getattr(torch, agreed.dtype)
+    build = KernelBuilder(
+        platform, suppliers, dtype, _attention_backend(settings, agreed, platform)
+    )
+    return agreed, load_model(
+        Parts(model, weights, build, platform.device, round_inputs=settings.dtype != "float32"),
+        build,
+        agreed.block_size,
+        getattr(torch, agreed.cache_dtype),
+        settings.max_model_len or model.default_length,
+        None if settings.enforce_eager else platform.capture(),
+    )
+
+
+def _attention_backend(
+    settings: EngineSettings, agreed: Agreement, platform: sdk.Platform
+) -> str | None:
+    if agreed.cache_dtype in platform.capabilities.cache_dtypes:
+        return settings.attention_backend
+    logger.warning("The platform has no %s cache, so the reference attends", agreed.cache_dtype)
+    return REFERENCE
+
+
+def _step_reserve(
+    platform: sdk.Platform,
+    model: ModelDescription,
+    loaded: LoadedModel,
+    agreed: Agreement,
+    shapes: StepShapes,
+) -> int:
+    """The memory to keep back from the cache: measured where the platform can, else worked out."""
+    budget = agreed.max_num_batched_tokens
+    peak = platform.peak_bytes(lambda: run_largest_step(platform, loaded, shapes, budget))
+    if peak is not None:
+        return peak + peak // 4  # captured steps keep memory of their own
+    return step_bytes(
+        model, agreed, sum(map(shapes.padded, (shapes.max_num_seqs, PROMPT_LOGIT_ROWS)))
+    )

@@ -1,0 +1,5 @@
+"""How a model writes its tool calls."""
+
+
+class ToolParser:
+    pass
