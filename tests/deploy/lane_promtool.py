@@ -10,6 +10,7 @@ from tests.deploy.queries import PANELS
 from tests.support.server import running_server
 
 GRAFANA_VARIABLES = {"$model": ".*", "$instance": ".*", "$__rate_interval": "5m"}
+SPECULATION = '{"method": "ngram", "num_speculative_tokens": 2}'
 
 
 def scrape_into(series, server):
@@ -29,9 +30,9 @@ def has_numbers(query):
 
 def test_every_panel_has_numbers_to_draw(tiny, tmp_path):
     series = defaultdict(list)
-    with running_server(tiny) as server:
+    with running_server(tiny, "--speculative-config", SPECULATION) as server:
         for _ in range(3):
-            body = {"prompt": "the same words " * 5, "max_tokens": 8, "ignore_eos": True}
+            body = {"prompt": [9] * 40, "max_tokens": 8, "allowed_token_ids": [9]}
             server.post("/v1/completions", body).raise_for_status()
             scrape_into(series, server)
 

@@ -18,12 +18,12 @@ async def log_load(client: EngineClient, metrics: Metrics, interval: float) -> N
         await asyncio.sleep(interval)
         now, stats = _totals(client, metrics), client.stats
         seconds, *counts = (new - old for new, old in zip(now, before, strict=True))
-        prompt, generated, queried, hits, preemptions = counts
+        prompt, generated, queried, hits, preemptions, guessed, accepted = counts
         before = now
         if any(counts) or stats.num_running or stats.num_waiting:
             logger.info(
                 "prompt %.1f tokens/s, generation %.1f tokens/s, running %d, waiting %d, "
-                "cache use %.1f%%, prefix cache hits %.1f%%, preemptions %d",
+                "cache use %.1f%%, prefix cache hits %.1f%%, preemptions %d%s",
                 prompt / seconds,
                 generated / seconds,
                 stats.num_running,
@@ -31,6 +31,7 @@ async def log_load(client: EngineClient, metrics: Metrics, interval: float) -> N
                 100 * stats.cache_usage,
                 100 * hits / max(queried, 1),
                 preemptions,
+                f", draft tokens accepted {accepted / guessed:.1%}" if guessed else "",
             )
 
 
@@ -43,4 +44,6 @@ def _totals(client: EngineClient, metrics: Metrics) -> tuple[float, ...]:
         stats.num_queried_tokens,
         stats.num_cached_tokens,
         stats.num_preemptions,
+        stats.num_draft_tokens,
+        stats.num_accepted_tokens,
     )

@@ -67,6 +67,10 @@ class Metrics(Collector):
             ("prefix_cache_queries", "Prompt tokens looked up.", stats.num_queried_tokens),
             ("prefix_cache_hits", "Prompt tokens found in the cache.", stats.num_cached_tokens),
             ("num_preemptions", "Sequences that gave their blocks up.", stats.num_preemptions),
+            ("host_cache_restored_tokens", "Tokens back from the host.", stats.num_restored_tokens),
+            ("spec_decode_num_drafts", "Runs of guesses checked.", stats.num_drafts),
+            ("spec_decode_num_draft_tokens", "Tokens guessed.", stats.num_draft_tokens),
+            ("spec_decode_num_accepted_tokens", "Guesses kept.", stats.num_accepted_tokens),
         ):
             counter = CounterMetricFamily(self._prefix + name, text, labels=_LABELS)
             counter.add_metric(self._labels, value)
@@ -119,7 +123,8 @@ class Metrics(Collector):
         key, arrival = progress.update.request_id, progress.request.metrics.arrival_time
         if key in self._token_times:
             first, latest = self._token_times[key]
-            self._observe(inter_token_latency_seconds=now - latest)
+            for _ in range(progress.num_new_tokens):  # tokens that come together share the wait
+                self._observe(inter_token_latency_seconds=(now - latest) / progress.num_new_tokens)
         else:
             first = now
             if progress.sample.index == 0:  # as in `usage`, n samples share one prompt
