@@ -34,12 +34,16 @@ def run_batch(
     served_model_name: Annotated[
         list[str] | None, Option(help="The model's names in the requests.")
     ] = None,
+    lora_modules: Annotated[
+        list[str] | None, Option(help="Adapters that requests may name, each as NAME=PATH.")
+    ] = None,
     **flags: Any,
 ) -> None:
     """Run an OpenAI batch file. Run it again to resume."""
     from manyrail.server import batch
 
     flags |= {"model": one_model(model, model_flag), "served_model_name": served_model_name}
+    flags["lora_modules"] = lora_modules
     counts = batch.run_batch(input_file, output_file, *read_settings(given_flags(flags)))
     logger.info(
         "%d succeeded, %d failed, %d were already in %s",

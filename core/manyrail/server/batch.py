@@ -28,7 +28,7 @@ def run_batch(
         raise SettingsError(f"{source} must be a file, since it is read more than once")
     all_lines = partial(read_lines, source, settings.max_json_depth)
     num_lines = sum(1 for _ in all_lines())
-    _check_model_names(all_lines(), settings.served_model_name)
+    _check_model_names(all_lines(), settings.model_names())
     if target.exists() and (target.samefile(source) or not target.is_file()):
         raise SettingsError(f"the output {target} must be a file, and not the input")
     with closing(Results(target)) as results:

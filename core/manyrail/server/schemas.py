@@ -10,19 +10,15 @@ from manyrail.engine.params import SamplingParams
 from manyrail.sdk.errors import RequestError
 
 _UNSUPPORTED: dict[str, tuple[object, ...]] = {
-    "response_format": ({"type": "text"},),
-    "structured_outputs": (),
     "structural_tag": (),
-    "guided_json": (),
-    "guided_regex": (),
-    "guided_choice": (),
-    "guided_grammar": (),
+    "guided_whitespace_pattern": (),
     "functions": ([],),
     "function_call": ("none",),
     "suffix": ("",),
     "use_beam_search": (False,),
     "length_penalty": (1,),
-    "logits_processors": ([],),
+    "lora_request": (),
+    "lora_path": (),
     "prompt_embeds": (),
     "chat_template": (),
     "documents": ([],),
@@ -39,6 +35,7 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
 """Fields that would change the result, with the values of theirs that ask for nothing."""
 
 _SAMPLING_FIELDS = {field.name for field in dataclasses.fields(SamplingParams)}
+_SAMPLING_FIELDS.remove("structured_outputs")  # one of several spellings
 
 
 _MAX_CONTAINERS = 500_000  # the parser holds every other thread up while it builds them
@@ -116,6 +113,14 @@ class GenerationBody(Body):
     logit_bias: Any = None
     allowed_token_ids: Any = None
     bad_words: Any = None
+    logits_processors: Any = None
+
+    response_format: dict[str, Any] | None = None
+    structured_outputs: dict[str, Any] | None = None
+    guided_json: Any = None
+    guided_regex: Any = None
+    guided_choice: Any = None
+    guided_grammar: Any = None
 
     echo: bool = False
     stream: bool = False

@@ -7,20 +7,22 @@ from typing import Any
 from manyrail.engine import validation
 from manyrail.engine.client import EngineClient
 from manyrail.engine.generation import Generation
-from manyrail.engine.params import PromptDict
-from manyrail.sdk.errors import RequestError
+from manyrail.engine.params import LoRARequest, PromptDict
+from manyrail.sdk.errors import ManyrailError, RequestError, SettingsError
 from manyrail.server import schemas
 from manyrail.server.chat_reply import ChatReply
 from manyrail.server.completion_reply import CompletionReply
 from manyrail.server.errors import ApiError
 from manyrail.server.reply import Reply
 from manyrail.server.settings import ServerSettings
+from manyrail.server.structured import read_structure
 
 
 class Service:
     def __init__(self, client: EngineClient, settings: ServerSettings) -> None:
         self._client, self._intake, self._assets = client, client.intake, client.assets
-        self._settings, self._names = settings, settings.served_model_name
+        self._settings, self._names = settings, settings.model_names()
+        self._adapters = self._check_adapters()
         self._created = int(time.time())
         self.routes: dict[str, Callable[[object], Reply[Any]]] = {
             "/v1/completions": self.completion,
@@ -32,10 +34,13 @@ class Service:
             "object": "model",
             "created": self._created,
             "owned_by": "manyrail",
-            "root": self._client.settings.model,
             "max_model_len": self._client.info.max_model_len,
         }
-        return [{"id": name, **common} for name in self._names]
+        model, names = self._client.settings.model, self._settings.served_model_name
+        return [{"id": name, "root": model, "parent": None, **common} for name in names] + [
+            {"id": m.name, "root": m.path, "parent": m.base_model_name or names[0], **common}
+            for m in self._settings.lora_modules
+        ]
 
     def model_name(self, asked: str | None) -> str:
         if asked and asked not in self._names:
@@ -103,17 +108,30 @@ class Service:
             )
         }
 
+    def _check_adapters(self) -> dict[str, LoRARequest]:
+        adapters = {}
+        for number, module in enumerate(self._settings.lora_modules, 1):
+            adapters[module.name] = LoRARequest(module.name, number, module.path)
+            try:
+                self._intake.check_adapter(adapters[module.name])
+            except ManyrailError as error:
+                raise SettingsError(f"lora_modules: {error}") from None
+        return adapters
+
     def _accept(
         self, body: schemas.GenerationBody, prompts: list[PromptDict], sampling: dict[str, Any]
     ) -> list[Generation]:
-        params = self._intake.default_params(**sampling)
+        structure = read_structure(body)
+        params = self._intake.default_params(**sampling, structured_outputs=structure.params)
         for prompt in prompts:
             prompt["cache_salt"] = body.cache_salt
             kept = self._tokens_to_keep(body.truncate_prompt_tokens, params.max_tokens)
             if kept is not None and len(prompt["prompt_token_ids"]) > kept:
                 prompt["prompt_token_ids"] = prompt["prompt_token_ids"][-kept:]
                 prompt.pop("prompt", None)
-        generations = self._intake.accept_all(prompts, params, body.priority)
+        adapter = self._adapters.get(body.model or "")
+        with structure.naming_errors():
+            generations = self._intake.accept_all(prompts, params, body.priority, adapter)
         if (count := sum(map(_count_logprobs, generations))) > self._settings.max_reply_logprobs:
             raise RequestError(
                 f"the reply could hold {count} logprobs; the limit is "

@@ -12,6 +12,7 @@ from manyrail.engine.config_file import merge_config_file
 from manyrail.engine.settings import EngineSettings
 from manyrail.engine.typed import from_values, normalize_keys, setting, unknown_name
 from manyrail.sdk.errors import SettingsError
+from manyrail.server.lora_modules import LoRAModule, check_modules, spell_out
 
 # vLLM's too: ignoring it would leave a server open that its operator believes to be locked.
 _KEY_VARIABLES = ("MANYRAIL_API_KEY", "VLLM_API_KEY")
@@ -22,6 +23,7 @@ class ServerSettings:
     host: str = setting("127.0.0.1", "The address to listen on; 0.0.0.0 for every one.")
     port: int = setting(8000, "0 takes any free port.", low=0, high=65535)
     served_model_name: tuple[str, ...] = setting((), "The model's names in the API.")
+    lora_modules: tuple[LoRAModule, ...] = setting((), "Adapters to serve, each as NAME=PATH.")
     api_key: tuple[str, ...] = setting((), "Require one of these keys; or set MANYRAIL_API_KEY.")
     allowed_origins: tuple[str, ...] = setting((), "Origins that browsers may call from (CORS).")
     enable_reset_prefix_cache: bool = setting(False, "Offer POST /reset_prefix_cache.")
@@ -43,6 +45,10 @@ class ServerSettings:
     log_stats_interval: float = setting(10.0, "Seconds between load lines; 0 for none.", low=0)
     access_log: bool = setting(False, "Log every request.")
 
+    def model_names(self) -> list[str]:
+        """All that a request may ask for, the default first."""
+        return [*self.served_model_name, *(module.name for module in self.lora_modules)]
+
     def capacity(self, max_num_seqs: int) -> int:
         """The sequences that the server holds at once."""
         return max_num_seqs + self.max_queue_length
@@ -57,12 +63,15 @@ def read_settings(given: Mapping[str, Any]) -> tuple[ServerSettings, EngineSetti
     own = {name: values.pop(name) for name in ours if name in values}
     own["api_key"] = _api_keys(own)
     own["allowed_origins"] = _origins(own.get("allowed_origins"))
+    own["lora_modules"] = spell_out(own.get("lora_modules"))
     server, engine = from_values(ServerSettings, own), EngineSettings.from_values(values)
     if not re.fullmatch(r"([a-zA-Z_:][a-zA-Z0-9_:]*)?", server.metrics_prefix):
         raise SettingsError(
             f"metrics_prefix {server.metrics_prefix!r} cannot begin a metric's name"
         )
-    return replace(server, served_model_name=server.served_model_name or (engine.model,)), engine
+    server = replace(server, served_model_name=server.served_model_name or (engine.model,))
+    check_modules(server.lora_modules, server.served_model_name, engine.enable_lora)
+    return server, engine
 
 
 def _names(settings: type) -> list[str]:

@@ -1,0 +1,74 @@
+"""Brings every spelling of structured output to the engine's one."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from manyrail.engine import validation
+from manyrail.engine.params import StructuredOutputsParams
+from manyrail.sdk.errors import RequestError
+from manyrail.server.schemas import GenerationBody
+
+_OURS = "structured_outputs"
+_KINDS = ("json", "regex", "choice", "grammar", "json_object")
+_GUIDED = {f"guided_{kind}": kind for kind in _KINDS if kind != "json_object"}
+
+
+class Structure(NamedTuple):
+    """What the output must look like, and the field of the request that said so."""
+
+    field: str = _OURS
+    params: StructuredOutputsParams | None = None
+
+    @contextmanager
+    def naming_errors(self) -> Iterator[None]:
+        """The engine knows only its own spelling, which the user may never have heard of."""
+        try:
+            yield
+        except RequestError as error:
+            if self.field == _OURS or not (error.param or "").startswith(_OURS):
+                raise
+            message, count = re.subn(rf"{_OURS}(\.\w+)?", self.field, str(error), count=1)
+            message = message if count else f"{self.field}: {message}"
+            raise RequestError(message, self.field) from None
+
+
+def read_structure(body: GenerationBody) -> Structure:
+    spellings = {
+        "response_format": _from_response_format(body.response_format),
+        _OURS: _from_structured_outputs(body.structured_outputs),
+    } | {field: {kind: getattr(body, field)} for field, kind in _GUIDED.items()}
+    asked = [
+        Structure(field, StructuredOutputsParams(**kinds))
+        for field, kinds in spellings.items()
+        if any(value is not None for value in kinds.values())
+    ]
+    if len(asked) > 1:
+        first, second = asked[0].field, asked[1].field
+        raise RequestError(f"give {first} or {second}, not both", second)
+    return asked[0] if asked else Structure()
+
+
+def _from_response_format(given: dict[str, Any] | None) -> dict[str, Any]:
+    match given:
+        case None | {"type": "text"}:
+            return {}
+        case {"type": "json_object"}:
+            return {"json_object": True}
+        case {"type": "json_schema", "json_schema": {"schema": schema}} if schema is not None:
+            return {"json": schema}
+        case {"type": "json_schema"}:
+            raise RequestError("response_format needs json_schema.schema", "response_format")
+    raise RequestError(
+        "response_format must be of type text, json_object or json_schema", "response_format"
+    )
+
+
+def _from_structured_outputs(given: dict[str, Any] | None) -> dict[str, Any]:
+    """Clients that dump vLLM's own class send its other fields too, as null or false."""
+    asked = {k: v for k, v in (given or {}).items() if v is not None and v is not False}
+    for key in asked:
+        if key not in _KINDS:
+            validation.refuse(_OURS, f"one of {', '.join(_KINDS)}", key)
+    return asked
