@@ -7,6 +7,7 @@ from itertools import groupby
 import torch
 from torch import Tensor
 
+from manyrail.checkpoints.quantized import cutting
 from manyrail.sdk import LinearWeights, QuantizedWeights
 
 
@@ -14,7 +15,10 @@ from manyrail.sdk import LinearWeights, QuantizedWeights
 class Projection:
     weights: LinearWeights | QuantizedWeights
     input_order: Tensor | None = None
-    """The weights' column `i` multiplies input `input_order[i]`, as GPTQ's groups may need."""
+    """The weights' column `i` multiplies input `input_order[i]`, as GPTQ's groups may need.
+
+    Where that is -1, the column is padding, and multiplies zero.
+    """
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -37,6 +41,18 @@ class Projection:
 
     def outputs(self, chosen: slice | Tensor) -> "Projection":
         return self._with({name: tensor[chosen] for name, tensor in self._tensors().items()})
+
+    def inputs(self, chosen: slice) -> "Projection":
+        """The layer that takes only these inputs. No weight changes its value."""
+        weights, order = self.weights, self.input_order
+        if (chosen.start, chosen.stop) == (0, self.shape[1]):
+            return self
+        if isinstance(weights, LinearWeights):
+            columns = chosen if order is None else order.argsort()[chosen]
+            return Projection(replace(weights, weight=weights.weight[:, columns]))
+        if order is None:
+            return Projection(cutting.cut_run(weights, chosen))
+        return Projection(*cutting.cut_scattered(weights, order, chosen))
 
     def with_bias(self, bias: Tensor | None) -> "Projection":
         return replace(self, weights=replace(self.weights, bias=bias))

@@ -55,6 +55,13 @@ class Weights(ABC):
         """A linear layer's matrix, or an embedding table, without any bias."""
         return Projection(LinearWeights(self.take(f"{module}.weight", outputs, inputs)))
 
+    def take_rows(self, module: str, outputs: int, inputs: int, rows: slice) -> Projection:
+        """Some of a projection's outputs. Readers that can, read no others."""
+        return self.take_projection(module, outputs, inputs).outputs(rows)
+
+    def leave(self, module: str) -> None:  # noqa: B027 - as below
+        """All under this name is another stage's to take."""
+
     def check_all_taken(self) -> None:  # noqa: B027 - only a real checkpoint has leftovers
         """A parameter that nothing asked for means that the model is not the one we built."""
 
@@ -73,19 +80,21 @@ class StoredWeights(Weights):
         return self._key(name) in self._stored
 
     def take(self, name: str, *shape: int) -> Tensor:
-        tensor = self._read(name)
-        if tensor.shape != shape:
-            raise CheckpointError(
-                f"{self._stored[self._key(name)]} has the shape {tuple(tensor.shape)}, "
-                f"but config.json implies {shape}"
-            )
-        self._untaken.discard(self._key(name))
+        tensor = self._take_mapped(name, shape)
         return tensor.to(self._cast or tensor.dtype)
+
+    def take_rows(self, module: str, outputs: int, inputs: int, rows: slice) -> Projection:
+        tensor = self._take_mapped(f"{module}.weight", (outputs, inputs))[rows]
+        return Projection(LinearWeights(tensor.to(self._cast or tensor.dtype)))
 
     def take_stored(self, name: str) -> Tensor:
         """A tensor of any shape and type, as it was stored."""
         self._untaken.discard(self._key(name))
         return self._fetch(name)
+
+    def leave(self, module: str) -> None:
+        prefix = f"{self._key(module)}."
+        self._untaken = {key for key in self._untaken if not key.startswith(prefix)}
 
     def check_all_taken(self) -> None:
         if left := sorted(self._stored[key] for key in self._untaken):
@@ -94,6 +103,17 @@ class StoredWeights(Weights):
                 f"the checkpoint holds parameters that its config.json does not call for: "
                 f"{', '.join(left[:3])}{more}"
             )
+
+    def _take_mapped(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        """A view of the file, whose pages are read only when they are used."""
+        tensor = self._read(name)
+        if tensor.shape != shape:
+            raise CheckpointError(
+                f"{self._stored[self._key(name)]} has the shape {tuple(tensor.shape)}, "
+                f"but config.json implies {shape}"
+            )
+        self._untaken.discard(self._key(name))
+        return tensor
 
     def _key(self, name: str) -> str:
         if name not in self._stored and (other := stacked_experts.key(name)) in self._stored:

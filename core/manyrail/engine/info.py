@@ -1,6 +1,6 @@
 """What an engine turned out to be, once it has started."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from manyrail.engine.memory import Pool, format_bytes
 
@@ -15,7 +15,7 @@ class EngineInfo:
     block_size: int
     num_blocks: int
     bytes_per_block: int
-    """These two count all layers, so their product is the cache's size."""
+    """These two count all of a rank's layers, so their product is the most cache on any rank."""
     pools: list[Pool]
     """How the cache groups share that."""
     max_model_len: int
@@ -27,6 +27,7 @@ class EngineInfo:
     """Who supplies each op that the model uses."""
     not_invariant: list[str]
     """The kernels whose results can depend on the batch."""
+    rank_weight_bytes: list[int] = field(default_factory=list)
 
     def summary(self) -> str:
         size = format_bytes(self.num_blocks * self.bytes_per_block)

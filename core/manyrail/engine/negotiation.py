@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from manyrail.checkpoints.description import ModelDescription
 from manyrail.engine.settings import EngineSettings
+from manyrail.models.shard import tensor_parallel_sizes
 from manyrail.sdk import Capabilities
 from manyrail.sdk.errors import SettingsError
 
@@ -25,6 +26,20 @@ def check_length(settings: EngineSettings, model: ModelDescription) -> None:
         raise SettingsError(
             f"max_model_len is {settings.max_model_len}, "
             f"but the model has only {model.max_positions} positions"
+        )
+
+
+def check_split(settings: EngineSettings, model: ModelDescription) -> None:
+    if settings.tensor_parallel_size not in (sizes := tensor_parallel_sizes(model)):
+        raise SettingsError(
+            f"tensor_parallel_size is {settings.tensor_parallel_size}, which does not divide a "
+            f"model with {model.num_heads} heads and {model.num_kv_heads} KV heads; "
+            f"these do: {', '.join(map(str, sizes))}"
+        )
+    if settings.pipeline_parallel_size > (layers := len(model.windows)):
+        raise SettingsError(
+            f"pipeline_parallel_size is {settings.pipeline_parallel_size}, "
+            f"but the model has only {layers} layers; give 1 to {layers}"
         )
 
 

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 
 from manyrail.checkpoints.description import ModelDescription
 from manyrail.engine.info import EngineInfo
-from manyrail.engine.memory import plan_cache
+from manyrail.engine.memory import format_bytes, plan_cache
 from manyrail.engine.negotiation import Agreement
 from manyrail.engine.settings import EngineSettings
 from manyrail.sdk import Capabilities, Memory
+from manyrail.sdk.errors import PlatformError
 from manyrail.sdk.op import BuiltKernel
 
 logger = logging.getLogger(__name__)
@@ -24,6 +25,8 @@ class RankReport:
     capabilities: Capabilities
     agreed: Agreement
     kernels: list[BuiltKernel]
+    weight_bytes: int
+    """Of the parameters that it holds, before its kernels packed them."""
     block_bytes: list[tuple[int | None, int]]
     """Each cache group's window, and the size of its blocks on this rank."""
     cache_budget: int
@@ -33,18 +36,23 @@ class RankReport:
 def plan_engine(
     settings: EngineSettings, model: ModelDescription, reports: Sequence[RankReport]
 ) -> EngineInfo:
-    (report,) = reports
-    can, kernels = report.capabilities, report.kernels
-    plan = plan_cache(
-        settings, model, report.agreed, dict(report.block_bytes), report.cache_budget, report.memory
-    )
+    """The cache's sizes are those on one rank, and every rank can hold them."""
+    report, kernels = reports[0], sorted({kernel for each in reports for kernel in each.kernels})
+    _check_alike(reports)
+    can, block_bytes = report.capabilities, _largest_blocks(reports)
+    budget = min(_scaled_budget(each, block_bytes) for each in reports)
+    memory = min((each.memory for each in reports if each.memory), default=None)
+    plan = plan_cache(settings, model, report.agreed, block_bytes, budget, memory)
     info = EngineInfo(
         platform=report.platform,
-        device=report.device,
-        steps_in_flight=can.steps_in_flight,
+        device=_describe_devices(settings, reports),
+        steps_in_flight=max(can.steps_in_flight, settings.pipeline_parallel_size),
         memory_bound_tokens=can.memory_bound_tokens,
-        suppliers={op: [k.supplier for k in kernels if k.op == op] for op, *_ in kernels},
+        suppliers={
+            op: list(dict.fromkeys(k.supplier for k in kernels if k.op == op)) for op, *_ in kernels
+        },
         not_invariant=[str(kernel) for kernel in kernels if not kernel.invariant],
+        rank_weight_bytes=[each.weight_bytes for each in reports],
         **vars(report.agreed),
         **vars(plan),
     )
@@ -52,9 +60,42 @@ def plan_engine(
     return info
 
 
+def _check_alike(reports: Sequence[RankReport]) -> None:
+    """Ranks exchange bare tensors, whose shapes and types each works out for itself."""
+    first = reports[0]
+    for rank, other in enumerate(reports):
+        for field in ("platform", "capabilities", "agreed"):
+            if (ours := getattr(first, field)) != (theirs := getattr(other, field)):
+                raise PlatformError(
+                    f"ranks must be alike, but rank 0 has {ours} and rank {rank} has {theirs}"
+                )
+
+
+def _largest_blocks(reports: Sequence[RankReport]) -> dict[int | None, int]:
+    sizes = [dict(report.block_bytes) for report in reports]
+    return {window: max(each[window] for each in sizes) for window in sizes[0]}
+
+
+def _scaled_budget(report: RankReport, largest: dict[int | None, int]) -> int:
+    """In blocks of the `largest` size. A stage with fewer layers has room for more of its own."""
+    return min(
+        report.cache_budget * largest[window] // size for window, size in report.block_bytes if size
+    )
+
+
+def _describe_devices(settings: EngineSettings, reports: Sequence[RankReport]) -> str:
+    devices = " and ".join(dict.fromkeys(report.device for report in reports))
+    if len(reports) == 1:
+        return devices
+    stages, ranks = settings.pipeline_parallel_size, settings.tensor_parallel_size
+    return f"{devices}; tensor parallel {ranks} x pipeline parallel {stages}"
+
+
 def _log_plan(settings: EngineSettings, model: ModelDescription, info: EngineInfo) -> None:
     fitted = settings.max_model_len is None and info.max_model_len < model.default_length
     note = f" (the model's context of {model.default_length:,} would not fit the cache)" * fitted
     logger.info("%s on %s%s", settings.model, info.summary(), note)
+    if len(held := info.rank_weight_bytes) > 1:
+        logger.info("Weights on each rank: %s", ", ".join(map(format_bytes, held)))
     if info.not_invariant:
         logger.info("Results can depend on the batch, through: %s", ", ".join(info.not_invariant))

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 from manyrail import sdk
+from manyrail.engine.placement import Placement
 from manyrail.engine.typed import from_values, unknown_name
 from manyrail.execution.kernels import Suppliers
 from manyrail.sdk.discovery import Plugins
@@ -13,10 +14,16 @@ T = TypeVar("T")
 
 
 def open_platform(
-    plugins: Plugins, entry: sdk.PlatformEntry, given_options: Mapping[str, Any]
+    plugins: Plugins,
+    entry: sdk.PlatformEntry,
+    given_options: Mapping[str, Any],
+    placement: Placement | None = None,
 ) -> tuple[sdk.Platform, Suppliers]:
     options = _read_options(plugins, given_options)
-    platform = _start(entry.name, entry.create, options[entry.name])
+    own = options[entry.name]
+    if entry.place and placement and placement.num_seats > 1:
+        own = _start(entry.name, entry.place, own, placement.seat, placement.num_seats)
+    platform = _start(entry.name, entry.create, own)
     sets = {
         extra.name: _start(extra.name, extra.create, options[extra.name])
         for extra in plugins.kernels_for(entry.name)

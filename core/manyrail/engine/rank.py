@@ -11,20 +11,25 @@ from manyrail import sdk
 from manyrail.checkpoints.description import ModelDescription
 from manyrail.checkpoints.opening import open_weights
 from manyrail.checkpoints.source import ModelSource
+from manyrail.checkpoints.weights import Weights
 from manyrail.engine.info import EngineInfo
+from manyrail.engine.meeting import Meeting
 from manyrail.engine.memory import cache_budget, step_bytes
-from manyrail.engine.negotiation import Agreement, negotiate
+from manyrail.engine.negotiation import Agreement, check_split, negotiate
 from manyrail.engine.placement import Placement
 from manyrail.engine.planning import RankReport
 from manyrail.engine.platforms import open_platform
 from manyrail.engine.settings import EngineSettings
 from manyrail.execution.host_cache import HostCache
-from manyrail.execution.kernels import REFERENCE, KernelBuilder, Suppliers
+from manyrail.execution.kernels import REFERENCE, KernelBuilder
 from manyrail.execution.loading import LoadedModel, load_model, return_freed_memory
+from manyrail.execution.pipeline import Relay
 from manyrail.execution.profiling import run_largest_step
 from manyrail.execution.runner import PROMPT_LOGIT_ROWS, ModelRunner
 from manyrail.execution.shapes import StepShapes
 from manyrail.models.parts import Parts
+from manyrail.models.peers import Peers
+from manyrail.models.shard import Shard
 from manyrail.sdk.discovery import Plugins
 from manyrail.sdk.step import ChunkMasks, StepPlan, StepResult
 
@@ -32,7 +37,10 @@ logger = logging.getLogger(__name__)
 
 
 class Rank:
-    """Loads when it is made. It can step once every rank has reported, and `allocate` is called."""
+    """Loads when it is made. It can step once every rank has reported, and `allocate` is called.
+
+    The ranks of a replica wait for one another, both then and in every step.
+    """
 
     def __init__(
         self,
@@ -42,10 +50,22 @@ class Rank:
         plugins: Plugins,
         placement: Placement,
     ) -> None:
+        check_split(settings, model)
+        stage, index = divmod(placement.rank, settings.tensor_parallel_size)
+        shard = Shard(index, settings.tensor_parallel_size, stage, settings.pipeline_parallel_size)
         entry = plugins.choose_platform(settings.platform)
-        platform, suppliers = open_platform(plugins, entry, settings.platform_options)
+        platform, suppliers = open_platform(plugins, entry, settings.platform_options, placement)
         can, before = platform.capabilities, platform.memory()
-        agreed, loaded = _load(settings, source, model, platform, suppliers)
+        weights, agreed = _open_weights(settings, source, model, can)
+        backend = _attention_backend(settings, agreed, platform)
+        build = KernelBuilder(platform, suppliers, getattr(torch, agreed.dtype), backend)
+        self._meeting = meeting = Meeting(placement, shard, build, can.collectives)
+        round_inputs = settings.dtype != "float32"
+        parts = Parts(
+            model, weights, build, platform.device, shard, Peers(meeting.peers), round_inputs
+        )
+        loaded = _load(settings, agreed, platform, parts, build, meeting.stages)
+        del parts, weights  # and with them any file that is still mapped
 
         buckets = can.token_buckets if can.static_shapes or loaded.capture else ()
         longest = settings.max_model_len or model.default_length
@@ -64,6 +84,7 @@ class Rank:
             capabilities=can,
             agreed=agreed,
             kernels=loaded.kernels,
+            weight_bytes=loaded.weight_bytes,
             block_bytes=[(c.spec.sliding_window, c.bytes_per_block) for c in loaded.caches],
             cache_budget=cache_budget(
                 settings, memory, can.cache_memory_share, model_bytes, reserve
@@ -86,39 +107,45 @@ class Rank:
 
     def sample(self, masks: ChunkMasks) -> Callable[[], StepResult]:
         """Follows each `forward`, on the ranks of the last stage. Calling the result waits."""
+        assert self._step is not None, "only the last stage samples"
         return self.runner.sample(self._step, masks)
 
     def close(self) -> None:
         platform = self.platform
+        self._meeting.close()
         vars(self).clear()
         gc.collect()  # kernels may hold one another in cycles
         platform.close()
         return_freed_memory()
 
 
-def _load(
-    settings: EngineSettings,
-    source: ModelSource,
-    model: ModelDescription,
-    platform: sdk.Platform,
-    suppliers: Suppliers,
-) -> tuple[Agreement, LoadedModel]:
+def _open_weights(
+    settings: EngineSettings, source: ModelSource, model: ModelDescription, can: sdk.Capabilities
+) -> tuple[Weights, Agreement]:
     cast = None if settings.dtype == "auto" else getattr(torch, settings.dtype)
     weights = open_weights(source, model, settings.load_format, cast, settings.quantization)
     weight_dtype = str(weights.dtype).removeprefix("torch.")
-    agreed = negotiate(settings, model, weight_dtype, platform.capabilities)
-    agreed = replace(agreed, weight_dtype=weights.quantization or weight_dtype)
-    dtype = getattr(torch, agreed.dtype)
-    build = KernelBuilder(
-        platform, suppliers, dtype, _attention_backend(settings, agreed, platform)
-    )
-    return agreed, load_model(
-        Parts(model, weights, build, platform.device, round_inputs=settings.dtype != "float32"),
+    agreed = negotiate(settings, model, weight_dtype, can)
+    return weights, replace(agreed, weight_dtype=weights.quantization or weight_dtype)
+
+
+def _load(
+    settings: EngineSettings,
+    agreed: Agreement,
+    platform: sdk.Platform,
+    parts: Parts,
+    build: KernelBuilder,
+    stages: sdk.Collectives | None,
+) -> LoadedModel:
+    model, dtype = parts.model, getattr(torch, agreed.dtype)
+    return load_model(
+        parts,
         build,
         agreed.block_size,
         getattr(torch, agreed.cache_dtype),
         settings.max_model_len or model.default_length,
         None if settings.enforce_eager else platform.capture(),
+        Relay(stages, parts.shard, model.hidden_size, dtype, parts.device) if stages else None,
     )
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from manyrail import sdk
+from manyrail.reference.collectives import Collectives
 from manyrail.reference.kernels import REFERENCE_KERNELS
 from manyrail.sdk.errors import PlatformError, SettingsError
 from manyrail.sdk.op import BuiltKernel
@@ -17,6 +18,7 @@ from manyrail.sdk.sampler import SamplerStage
 logger = logging.getLogger(__name__)
 
 REFERENCE = "reference"
+_FALLBACKS = REFERENCE_KERNELS | {sdk.Collectives: Collectives}  # one rank alone never needs those
 
 
 @dataclass(frozen=True)
@@ -28,7 +30,7 @@ class Suppliers:
     def __post_init__(self) -> None:
         for name, kernel_set in self.sets.items():
             for kernel in kernel_set.kernels:
-                if not (isinstance(kernel, type) and issubclass(kernel, tuple(REFERENCE_KERNELS))):
+                if not (isinstance(kernel, type) and issubclass(kernel, tuple(_FALLBACKS))):
                     raise PlatformError(f"{name} offers {kernel!r}, which implements no contract")
 
     def candidates(self, contract: type[sdk.Op]) -> Iterator[tuple[str, Any, Any]]:
@@ -37,7 +39,7 @@ class Suppliers:
             yield from ((name, k, offer.shared) for k in offer.kernels if issubclass(k, contract))
             if contract is sdk.Sampler and any(issubclass(k, SamplerStage) for k in offer.kernels):
                 break  # a later supplier's whole sampler would pass these stages by
-        yield REFERENCE, REFERENCE_KERNELS[contract], None
+        yield REFERENCE, _FALLBACKS[contract], None
 
     def first_choices(self) -> dict[str, str]:
         """Who is asked first for each op."""

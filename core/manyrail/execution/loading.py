@@ -3,15 +3,18 @@
 import ctypes
 import logging
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from tqdm import tqdm
 
 from manyrail import sdk
 from manyrail.execution.kernels import KernelBuilder
+from manyrail.execution.pipeline import AbsentCache, Relay
+from manyrail.execution.weighing import Weighing
 from manyrail.models.decoder import Decoder
 from manyrail.models.parts import Parts
+from manyrail.models.shard import length
 from manyrail.sdk.op import BuiltKernel
 
 logger = logging.getLogger(__name__)
@@ -26,10 +29,14 @@ class LoadedModel:
     vocab_size: int
     decoder: Decoder
     caches: list[sdk.Attention]
+    """By the whole model's cache groups."""
     sampler: sdk.Sampler
     logprobs: sdk.Logprobs
     capture: sdk.Capture | None
     kernels: list[BuiltKernel]
+    weight_bytes: int
+    relay: Relay | None
+    """Only in a pipeline."""
 
 
 @torch.inference_mode()
@@ -40,17 +47,20 @@ def load_model(
     cache_dtype: torch.dtype,
     max_length: int,
     capture: sdk.Capture | None,
+    relay: Relay | None = None,
 ) -> LoadedModel:
-    model = parts.model
+    model, weighing = parts.model, Weighing(parts.build)
+    specs = [_attention_spec(parts, w, block_size, cache_dtype) for w in model.cache_groups]
     caches = {
-        window: build(sdk.Attention, _attention_spec(parts, window, block_size, cache_dtype))
-        for window in model.cache_groups
+        spec.sliding_window: build(sdk.Attention, spec) if spec.num_layers else AbsentCache(spec)
+        for spec in specs
     }
-    decoder = _build_decoder(parts, caches, max_length)
-    if parts.shard.size > 1:  # a recording would leave out the sums over ranks
-        capture = None
+    decoder = _build_decoder(replace(parts, build=weighing), caches, max_length)
     # Only the decoder is captured, so this is asked before the sampler is built.
-    if capture is not None and (eager := sorted(k for k in build.built if not k.capturable)):
+    eager = sorted(k for k in build.built if not k.capturable)
+    if parts.shard.size == 1:  # stages talk between captured steps
+        eager = [k for k in eager if k.op != sdk.Collectives.name]
+    if capture is not None and eager:
         logger.info(
             "Steps run eagerly, as these cannot be captured: %s", ", ".join(map(str, eager))
         )
@@ -64,6 +74,8 @@ def load_model(
         logprobs,
         capture,
         sorted(build.built),
+        weighing.total_bytes,
+        relay,
     )
 
 
@@ -78,11 +90,11 @@ def _build_decoder(
 ) -> Decoder:
     with tqdm(
         desc="Loading",
-        total=len(parts.model.windows),
+        total=len(parts.shard.layers(parts.model)),
         unit="layer",
         leave=False,
         delay=_BAR_DELAY_SECONDS,
-        disable=None,  # unless stderr is a terminal
+        disable=bool(parts.shard.rank or parts.shard.stage) or None,  # None: if not on a terminal
     ) as bar:
 
         def on_layer_built() -> None:
@@ -95,11 +107,11 @@ def _build_decoder(
 def _attention_spec(
     parts: Parts, window: int | None, block_size: int, cache_dtype: torch.dtype
 ) -> sdk.AttentionSpec:
-    model = parts.model
+    model, shard = parts.model, parts.shard
     return sdk.AttentionSpec(
-        num_layers=model.windows.count(window),
-        num_heads=parts.shard.share_of(model.num_heads),
-        num_kv_heads=parts.shard.share_of(model.num_kv_heads),
+        num_layers=sum(model.windows[index] == window for index in shard.layers(model)),
+        num_heads=length(shard.queries(model)) // model.head_size,
+        num_kv_heads=length(shard.keys(model)) // model.head_size,
         head_size=model.head_size,
         scale=model.attention_scale,
         block_size=block_size,

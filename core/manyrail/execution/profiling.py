@@ -29,4 +29,5 @@ def run_largest_step(
         admissions.append(Admission(row, own, len(own), _COSTLIEST))
         chunks.append(Chunk(row, 0, own, tables, samples=True, scored_token_ids=own[1:]))
     runner = ModelRunner(platform, replace(model, capture=None), shapes)
-    runner.sample(runner.forward(StepPlan(admissions, chunks)))()
+    if step := runner.forward(StepPlan(admissions, chunks)):
+        runner.sample(step)()

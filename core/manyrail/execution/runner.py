@@ -53,15 +53,23 @@ class ModelRunner:
     ) -> None:
         self._platform, self._model, self._shapes = platform, model, shapes
         self._inputs = InputBuilder(shapes, len(model.caches))
-        self._forward = ForwardPass(model.decoder, model.caches, shapes.buckets, model.capture)
+        self._forward = ForwardPass(
+            model.decoder, model.caches, shapes.buckets, model.capture, model.relay
+        )
         self._processors = Processors(processors or {})
         self._rows: dict[int, SamplingRow] = {}
         self._lineup = Lineup([], 0)
-        overlaps = platform.capabilities.steps_in_flight > 1
+        # In a pipeline, tokens are sampled on one device and embedded on another.
+        overlaps = platform.capabilities.steps_in_flight > 1 and model.relay is None
         self._feedback = TokenFeedback(platform, shapes) if overlaps else None
 
     @torch.inference_mode()
-    def forward(self, plan: StepPlan) -> Forwarded:
+    def forward(self, plan: StepPlan) -> Forwarded | None:
+        """None on all but the last stage, which have sent the step on."""
+        if (relay := self._model.relay) and not relay.shard.is_last:
+            inputs = self._inputs.build(plan)
+            relay.send(self._forward(inputs, *self._platform.upload([inputs.packed])))
+            return None
         chunks, draws = plan.chunks, list_draws(plan.chunks)
         lineup, inputs = self._line_up(plan, draws), self._inputs.build(plan)
         starts = inputs.batches[0].query_starts
@@ -107,8 +115,7 @@ class ModelRunner:
         for admission in plan.admissions:
             self._rows[admission.row] = SamplingRow(admission, self._model.vocab_size)
         for chunk in plan.chunks:
-            known = chunk.token_ids[: -chunk.num_drafts or None]
-            self._rows[chunk.row].observe(chunk.start, known)
+            self._rows[chunk.row].follow(chunk)
         rows = [self._rows[plan.chunks[draw.chunk].row] for draw in draws]
         if rows != self._lineup.rows:
             self._lineup = Lineup(rows, self._shapes.padded(len(rows)))

@@ -3,8 +3,8 @@
 from torch import Tensor
 
 from manyrail import sdk
-from manyrail.checkpoints.projection import Projection
-from manyrail.models.parts import Parts
+from manyrail.checkpoints.projection import Projection, stack
+from manyrail.models.parts import Parts, Span
 from manyrail.models.rope import pairing_order
 
 
@@ -13,9 +13,10 @@ class SelfAttention:
         self, parts: Parts, prefix: str, cache: sdk.Attention, cache_layer: int, rope: Tensor | None
     ) -> None:
         model, build, size = parts.model, parts.build, parts.model.head_size
-        self.qkv = parts.layers.linear(parts.side_by_side(_query_key_value(parts, prefix)))
+        queries = Span(model.num_heads * size, parts.shard.queries(model))
+        self.qkv = parts.layers.linear(stack(_query_key_value(parts, prefix, queries)))
         self.output = parts.layers.linear(
-            [parts.into_hidden(f"{prefix}.o_proj", model.num_heads * size, model.output_bias)]
+            [parts.into_hidden(f"{prefix}.o_proj", queries, model.output_bias)]
         )
         self.rotate: sdk.Rope | sdk.QkNormRope | None = None
         if rope is not None and model.qk_norm:
@@ -35,12 +36,12 @@ class SelfAttention:
         return self.output(self.cache.attend(self.cache_layer, query))
 
 
-def _query_key_value(parts: Parts, prefix: str) -> list[Projection]:
+def _query_key_value(parts: Parts, prefix: str, queries: Span) -> list[Projection]:
     model, size = parts.model, parts.model.head_size
-    heads = {"q_proj": model.num_heads, "k_proj": model.num_kv_heads, "v_proj": model.num_kv_heads}
-    widths = {name: count * size for name, count in heads.items()}
-    query, key, value = parts.out_of_hidden(prefix, widths, model.qkv_bias, fused="qkv_proj")
+    keys = Span(model.num_kv_heads * size, parts.shard.keys(model))
+    spans = {"q_proj": queries, "k_proj": keys, "v_proj": keys}
+    query, key, value = parts.out_of_hidden(prefix, spans, model.qkv_bias, fused="qkv_proj")
     if model.unrotated_size:
-        query = query.outputs(pairing_order(model.num_heads, size, model.unrotated_size))
-        key = key.outputs(pairing_order(model.num_kv_heads, size, model.unrotated_size))
+        query = query.outputs(pairing_order(query.shape[0] // size, size, model.unrotated_size))
+        key = key.outputs(pairing_order(key.shape[0] // size, size, model.unrotated_size))
     return [query, key, value]

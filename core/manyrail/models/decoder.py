@@ -6,14 +6,13 @@ import torch
 from torch import Tensor
 
 from manyrail import sdk
-from manyrail.checkpoints.projection import Projection
-from manyrail.checkpoints.weights import EMBEDDING, HEAD
 from manyrail.models.attention import SelfAttention
 from manyrail.models.layers import Layer
 from manyrail.models.mlp import SparseMlp, dense_mlp
 from manyrail.models.parts import Parts
 from manyrail.models.rope import rope_table
 from manyrail.models.soft_cap import soft_cap
+from manyrail.models.vocabulary import embedding_and_head
 
 
 class Block:
@@ -42,7 +41,7 @@ class Block:
 
 
 class Decoder:
-    """`caches` holds one `Attention` for each of the model's cache groups, by its window."""
+    """One stage of it. `caches` holds an `Attention` for each cache group, by its window."""
 
     def __init__(
         self,
@@ -51,35 +50,40 @@ class Decoder:
         max_length: int,
         on_layer_built: Callable[[], object] = lambda: None,
     ) -> None:
-        model = parts.model
+        model, shard = parts.model, parts.shard
         # The largest tensors come first, while there is room to hold one twice.
-        self.embed, self.head = _embedding_and_head(parts)
+        self.embed, self.head = embedding_and_head(parts)
         self.embedding_scale, self.logit_cap = model.embedding_scale, model.logit_cap
         self.embed_positions = None
-        if model.rope_theta is None:
+        if model.rope_theta is None and shard.is_first:
             table = parts.weights.take(
                 "embed_positions.weight", model.max_positions, model.hidden_size
             )
             self.embed_positions = parts.build(sdk.Embedding, table)
-        ropes = _rope_tables(parts, max_length)
+        ropes, layers = _rope_tables(parts, max_length), shard.layers(model)
         self.blocks = []
-        for index, window in enumerate(model.windows):
-            prefix, cache_layer = f"layers.{index}.self_attn", model.windows[:index].count(window)
+        for index in layers:
+            prefix, window = f"layers.{index}.self_attn", model.windows[index]
+            cache_layer = model.windows[layers.start : index].count(window)
             attention = SelfAttention(parts, prefix, caches[window], cache_layer, ropes.get(window))
             self.blocks.append(Block(parts, index, attention))
             on_layer_built()
-        self.final_norm = _add_norm(parts, "norm")
+        self.final_norm = _add_norm(parts, "norm") if shard.is_last else None
         self._ends_in_window = model.windows[-1] is not None
-        parts.weights.check_all_taken()
+        _check_nothing_is_left(parts)
 
-    def __call__(self, token_ids: Tensor, positions: Tensor) -> Tensor:
-        """`[tokens]` to hidden states, `[tokens, hidden_size]`, for `logits` to project."""
-        x = self.embed(token_ids)
-        if self.embedding_scale is not None:
-            x = x * self.embedding_scale
-        residual = self.embed_positions(positions) if self.embed_positions else torch.zeros_like(x)
+    def __call__(self, token_ids: Tensor, positions: Tensor, relayed: Tensor | None) -> Tensor:
+        """`[tokens]` to hidden states, `[tokens, hidden_size]`, for `logits` to project.
+
+        Earlier stages return the next one's `relayed` instead: `[2, tokens, hidden_size]`, the last
+        sublayer's output and the residual stream. Adding them up here could change their rounding.
+        """
+        # Norms overwrite their inputs, and a capture may run the step more than once.
+        x, residual = self._start(token_ids, positions) if relayed is None else relayed.clone()
         for block in self.blocks:
             x, residual = block(x, residual, positions)
+        if self.final_norm is None:
+            return torch.stack([x, residual])
         return self.final_norm(x, residual)[0]
 
     def last_of_chunks(self, hidden: Tensor, last_tokens: Tensor) -> Tensor:
@@ -93,8 +97,16 @@ class Decoder:
         return last.masked_fill(in_chunk[:, None] > 0, torch.nan)
 
     def logits(self, hidden: Tensor) -> Tensor:
+        assert self.head is not None, "only the last stage has logits"
         logits = self.head(hidden)
         return logits if self.logit_cap is None else soft_cap(logits, self.logit_cap)
+
+    def _start(self, token_ids: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+        assert self.embed is not None, "only the first stage takes tokens"
+        x = self.embed(token_ids)
+        if self.embedding_scale is not None:
+            x = x * self.embedding_scale
+        return x, self.embed_positions(positions) if self.embed_positions else torch.zeros_like(x)
 
 
 def _add_norm(parts: Parts, name: str) -> sdk.AddNorm:
@@ -103,7 +115,7 @@ def _add_norm(parts: Parts, name: str) -> sdk.AddNorm:
 
 def _finish(parts: Parts, sandwich_norm: str) -> Layer:
     """From one rank's share of a sublayer's output to what joins the residual stream."""
-    sum_over_ranks = parts.shard.sum_over_ranks
+    sum_over_ranks = parts.peers.sum
     if not parts.model.sandwich_norms:
         return sum_over_ranks
     norm = parts.build(sdk.Norm, parts.norm(sandwich_norm, parts.model.hidden_size))
@@ -121,16 +133,12 @@ def _rope_tables(parts: Parts, length: int) -> dict[int | None, Tensor]:
     return {window: tables[rotation] for window, rotation in rotations.items()}
 
 
-def _embedding_and_head(parts: Parts) -> tuple[Layer, Layer]:
-    model, layers = parts.model, parts.layers
-
-    def table(name: str) -> Projection:
-        return parts.projection(name.removesuffix(".weight"), model.vocab_size, model.hidden_size)
-
-    saved = [name for name in (EMBEDDING, HEAD) if parts.weights.has(name)] or [EMBEDDING]
-    # A tied head may be saved under either name, or both. One that was saved with other values
-    # has been trained apart, whatever the config says.
-    if model.tied_head and (len(saved) == 1 or table(EMBEDDING).equals(table(HEAD))):
-        tied = layers.tied_embedding(table(saved[0]))
-        return tied.embed, tied.project
-    return layers.embedding(table(EMBEDDING)), layers.linear([table(HEAD)])
+def _check_nothing_is_left(parts: Parts) -> None:
+    """A parameter that no stage takes is then found by some stage."""
+    shard, own = parts.shard, parts.shard.layers(parts.model)
+    others = [f"layers.{index}" for index in range(len(parts.model.windows)) if index not in own]
+    others += [] if shard.is_first else ["embed_tokens", "embed_positions"]
+    others += [] if shard.is_last else ["norm", "lm_head"]
+    for module in others:
+        parts.weights.leave(module)
+    parts.weights.check_all_taken()

@@ -89,8 +89,11 @@ class Layers:
             layer = self._build(sdk.QuantizedLinear, weights)
         if projection.input_order is None:
             return layer
-        order = projection.input_order.to(self._device)
-        return lambda x: layer(x.index_select(1, order))
+        order = projection.input_order.clamp(min=0).to(self._device)
+        if not (padding := projection.input_order < 0).any():
+            return lambda x: layer(x.index_select(1, order))
+        padding = padding.to(self._device)
+        return lambda x: layer(x.index_select(1, order).masked_fill_(padding, 0))
 
 
 def _alike(projections: Sequence[Projection]) -> bool:

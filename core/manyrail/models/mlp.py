@@ -4,15 +4,16 @@ from torch import Tensor
 
 from manyrail import sdk
 from manyrail.checkpoints.description import Mixture
+from manyrail.checkpoints.projection import stack
 from manyrail.models.layers import Layer
-from manyrail.models.parts import Parts
+from manyrail.models.parts import Parts, Span
 
 
 def dense_mlp(parts: Parts, prefix: str) -> Layer:
-    model, width = parts.model, parts.model.intermediate_size
-    widths = dict.fromkeys(["gate_proj", "up_proj"] if model.gated_mlp else ["up_proj"], width)
-    up = parts.side_by_side(parts.out_of_hidden(prefix, widths, model.mlp_bias, "gate_up_proj"))
-    down = parts.into_hidden(f"{prefix}.down_proj", width, model.mlp_bias)
+    model, span = parts.model, _neurons(parts, parts.model.intermediate_size)
+    spans = dict.fromkeys(["gate_proj", "up_proj"] if model.gated_mlp else ["up_proj"], span)
+    up = stack(parts.out_of_hidden(prefix, spans, model.mlp_bias, "gate_up_proj"))
+    down = parts.into_hidden(f"{prefix}.down_proj", span, model.mlp_bias)
     return parts.layers.mlp(up, down, model.activation, model.gated_mlp)
 
 
@@ -24,13 +25,17 @@ class SparseMlp:
         self.score = parts.layers.linear([router])
         self.route = parts.build(sdk.Route, mixture.top_k, mixture.renormalize)
         gate, up, down = mixture.projections
-        widths = dict.fromkeys([gate, up], mixture.width)
+        span = _neurons(parts, mixture.width)
         experts = [f"{prefix}.experts.{index}" for index in range(mixture.count)]
         self.experts = parts.layers.experts(
-            [parts.side_by_side(parts.out_of_hidden(expert, widths)) for expert in experts],
-            [parts.into_hidden(f"{expert}.{down}", mixture.width) for expert in experts],
+            [stack(parts.out_of_hidden(expert, {gate: span, up: span})) for expert in experts],
+            [parts.into_hidden(f"{expert}.{down}", span) for expert in experts],
             parts.model.activation,
         )
 
     def __call__(self, x: Tensor) -> Tensor:
         return self.experts(x, *self.route(self.score(x)))
+
+
+def _neurons(parts: Parts, width: int) -> Span:
+    return Span(width, parts.shard.neurons(parts.model, width))

@@ -2,16 +2,25 @@
 
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import accumulate, pairwise
+from itertools import accumulate
+from typing import NamedTuple
 
 import torch
 
 from manyrail.checkpoints.description import ModelDescription
-from manyrail.checkpoints.projection import Projection, stack
+from manyrail.checkpoints.projection import Projection
 from manyrail.checkpoints.weights import Weights
 from manyrail.models.layers import Layers
-from manyrail.models.shard import Shard
+from manyrail.models.peers import Peers
+from manyrail.models.shard import Shard, length
 from manyrail.sdk import NormWeights, OpBuilder, QuantizedWeights
+
+
+class Span(NamedTuple):
+    """The features between two projections: how many there are, and which this rank computes."""
+
+    width: int
+    own: slice
 
 
 @dataclass(frozen=True)
@@ -21,6 +30,7 @@ class Parts:
     build: OpBuilder
     device: torch.device
     shard: Shard = field(default_factory=Shard)
+    peers: Peers = field(default_factory=Peers)
     round_inputs: bool = False
     """As in `QuantizedWeights`."""
 
@@ -36,25 +46,34 @@ class Parts:
         return NormWeights(model.norm, model.norm_eps, weight, bias)
 
     def out_of_hidden(
-        self, prefix: str, widths: dict[str, int], bias: bool = False, fused: str | None = None
+        self, prefix: str, spans: dict[str, Span], bias: bool = False, fused: str | None = None
     ) -> list[Projection]:
-        """Whole projections of the hidden state. Some families store them as one, named `fused`."""
+        """This rank's outputs of each projection. Some families store them as one, `fused`."""
         hidden = self.model.hidden_size
         if not (fused and self.model.fused_projections):
-            return [self.projection(f"{prefix}.{x}", n, hidden, bias) for x, n in widths.items()]
-        bounds = [0, *accumulate(widths.values())]
-        whole = self.projection(f"{prefix}.{fused}", bounds[-1], hidden, bias)
-        return [whole.outputs(slice(*pair)) for pair in pairwise(bounds)]
+            return [
+                self.projection(f"{prefix}.{name}", width, hidden, bias, own)
+                for name, (width, own) in spans.items()
+            ]
+        *starts, total = accumulate((span.width for span in spans.values()), initial=0)
+        whole = self.projection(f"{prefix}.{fused}", total, hidden, bias)
+        return [
+            whole.outputs(slice(start + own.start, start + own.stop))
+            for start, (_, own) in zip(starts, spans.values(), strict=True)
+        ]
 
-    def side_by_side(self, wholes: list[Projection]) -> list[Projection]:
-        """This rank's share of each one's outputs, stacked into as few layers as can be."""
-        return stack([self.shard.split_outputs(whole) for whole in wholes])
+    def into_hidden(self, name: str, span: Span, bias: bool = False) -> Projection:
+        """Takes this rank's inputs. The ranks' results are summed, so only one adds the bias."""
+        own = self.projection(name, self.model.hidden_size, span.width, bias).inputs(span.own)
+        return own.with_bias(None) if self.shard.rank else own
 
-    def into_hidden(self, name: str, width: int, bias: bool = False) -> Projection:
-        return self.shard.split_inputs(self.projection(name, self.model.hidden_size, width, bias))
-
-    def projection(self, name: str, outputs: int, inputs: int, bias: bool = False) -> Projection:
-        taken = self.weights.take_projection(name, outputs, inputs)
+    def projection(
+        self, name: str, outputs: int, inputs: int, bias: bool = False, rows: slice | None = None
+    ) -> Projection:
+        if rows is None or length(rows) == outputs:
+            rows, taken = slice(None), self.weights.take_projection(name, outputs, inputs)
+        else:
+            taken = self.weights.take_rows(name, outputs, inputs, rows)
         if isinstance(taken.weights, QuantizedWeights):
             taken = replace(taken, weights=replace(taken.weights, round_inputs=self.round_inputs))
-        return taken.with_bias(self.weights.take(f"{name}.bias", outputs)) if bias else taken
+        return taken.with_bias(self.weights.take(f"{name}.bias", outputs)[rows]) if bias else taken

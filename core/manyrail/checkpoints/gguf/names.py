@@ -60,3 +60,8 @@ def locate(name: str, model: ModelDescription, stored: Container[str]) -> Place:
     if modules[module] in around and (joined := f"{prefix}attn_qkv.{kind}") in stored:
         return Place(joined, None, *around[modules[module]])
     return Place(f"{prefix}{modules[module]}.{kind}", None if expert is None else int(expert))
+
+
+def stored_prefix(module: str) -> str:
+    """How the tensors' names begin, for a whole layer or a module outside the layers."""
+    return f"{_MODULES.get(module) or module.replace('layers', 'blk')}."

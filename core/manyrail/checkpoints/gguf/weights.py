@@ -12,7 +12,7 @@ from manyrail.checkpoints.description import ModelDescription
 from manyrail.checkpoints.gguf.blocks import BLOCK_TYPES
 from manyrail.checkpoints.gguf.config import ROPE_TENSORS
 from manyrail.checkpoints.gguf.file import StoredTensor
-from manyrail.checkpoints.gguf.names import locate
+from manyrail.checkpoints.gguf.names import locate, stored_prefix
 from manyrail.checkpoints.projection import Projection
 from manyrail.checkpoints.source import ModelSource
 from manyrail.checkpoints.weights import Weights
@@ -53,7 +53,35 @@ class GgufWeights(Weights):
         return locate(name, self._model, self._file.tensors).tensor in self._file.tensors
 
     def take(self, name: str, *shape: int) -> Tensor:
-        stored, start = self._find(name, shape)
+        return self._read_dense(name, *self._find(name, shape), shape)
+
+    def take_projection(self, module: str, outputs: int, inputs: int) -> Projection:
+        return self.take_rows(module, outputs, inputs, slice(0, outputs))
+
+    def take_rows(self, module: str, outputs: int, inputs: int, rows: slice) -> Projection:
+        name, count = f"{module}.weight", rows.stop - rows.start  # whole heads, if it has any
+        stored, start = self._find(name, (outputs, inputs))
+        start += rows.start * inputs
+        if stored.type in _FLOAT_TYPES:
+            return Projection(LinearWeights(self._read_dense(name, stored, start, (count, inputs))))
+        projection = Projection(read_quantized(stored, start, count, inputs))
+        order = self._row_order(name, count)
+        return projection if order is None else projection.outputs(order)
+
+    def leave(self, module: str) -> None:
+        prefix = stored_prefix(module)
+        self._untaken = {name for name in self._untaken if not name.startswith(prefix)}
+
+    def check_all_taken(self) -> None:
+        if left := sorted(self._untaken):
+            more = f" and {len(left) - 3} more" * (len(left) > 3)
+            raise self._file.error(
+                f"it holds tensors that its metadata does not call for: {', '.join(left[:3])}{more}"
+            )
+
+    def _read_dense(
+        self, name: str, stored: StoredTensor, start: int, shape: tuple[int, ...]
+    ) -> Tensor:
         if stored.type in _FLOAT_TYPES:
             data = torch.from_numpy(stored.read(start, math.prod(shape)))
             tensor = data.view(_FLOAT_TYPES[stored.type]).view(shape)
@@ -64,22 +92,6 @@ class GgufWeights(Weights):
         if self._architecture.startswith("gemma") and name.endswith("norm.weight"):
             tensor = tensor - 1  # the converter added it
         return tensor.to(self._cast or tensor.dtype)
-
-    def take_projection(self, module: str, outputs: int, inputs: int) -> Projection:
-        name = f"{module}.weight"
-        stored, start = self._find(name, (outputs, inputs))
-        if stored.type in _FLOAT_TYPES:
-            return Projection(LinearWeights(self.take(name, outputs, inputs)))
-        projection = Projection(read_quantized(stored, start, outputs, inputs))
-        order = self._row_order(name, outputs)
-        return projection if order is None else projection.outputs(order)
-
-    def check_all_taken(self) -> None:
-        if left := sorted(self._untaken):
-            more = f" and {len(left) - 3} more" * (len(left) > 3)
-            raise self._file.error(
-                f"it holds tensors that its metadata does not call for: {', '.join(left[:3])}{more}"
-            )
 
     def _find(self, name: str, shape: tuple[int, ...]) -> tuple[StoredTensor, int]:
         """The tensor that holds a parameter, and the number of values before it there."""

@@ -24,14 +24,23 @@ class QuantizedOnLoad(Weights):
         return self._dense.take(name, *shape)
 
     def take_projection(self, module: str, outputs: int, inputs: int) -> Projection:
-        taken, role = self._dense.take_projection(module, outputs, inputs), module.split(".")[-1]
+        return self._round(module, self._dense.take_projection(module, outputs, inputs))
+
+    def take_rows(self, module: str, outputs: int, inputs: int, rows: slice) -> Projection:
+        return self._round(module, self._dense.take_rows(module, outputs, inputs, rows))
+
+    def leave(self, module: str) -> None:
+        self._dense.leave(module)
+
+    def check_all_taken(self) -> None:
+        self._dense.check_all_taken()
+
+    def _round(self, module: str, taken: Projection) -> Projection:
+        role = module.split(".")[-1]
         if role in _DENSE or not isinstance(taken.weights, LinearWeights):
             return taken
-        narrow = self.quantization == "int4" and role not in _TABLES and inputs % 2 == 0
+        narrow = self.quantization == "int4" and role not in _TABLES and taken.shape[1] % 2 == 0
         weights = (to_int4 if narrow else to_int8)(taken.weights.weight)
         if not weights.scales.isfinite().all():
             raise CheckpointError(f"cannot quantize {module}: it has NaN, infinite or huge weights")
         return Projection(weights)
-
-    def check_all_taken(self) -> None:
-        self._dense.check_all_taken()

@@ -52,6 +52,11 @@ class QuantizedCheckpoint(StoredWeights):
             return formats.read_fp8(layer)
         return formats.read_compressed_integers(layer)
 
+    def take_rows(self, module: str, outputs: int, inputs: int, rows: slice) -> Projection:
+        if self._mark(module) is None:
+            return super().take_rows(module, outputs, inputs, rows)
+        return self.take_projection(module, outputs, inputs).outputs(rows)
+
     def _mark(self, module: str) -> str | None:
         return next(filter(super().has, (f"{module}.{mark}" for mark in _MARKS)), None)
 

@@ -1,0 +1,70 @@
+"""Ranks as threads of the test's process, on the real collectives: a process costs seconds."""
+
+import tempfile
+from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from unittest import mock
+
+from manyrail import LLM
+from manyrail.engine.executors.base import Executor
+from manyrail.engine.placement import Placement
+from manyrail.engine.planning import plan_engine
+from manyrail.engine.rank import Rank
+
+DEADLINE = 120
+
+
+class ThreadExecutor(Executor):
+    def __init__(self, settings, source, model, plugins, replica):
+        count, self._folder = settings.num_ranks, tempfile.TemporaryDirectory()
+        self._threads = [ThreadPoolExecutor(1) for _ in range(count)]
+        self._last_stage = range(count - settings.tensor_parallel_size, count)
+        self._forwards = []
+
+        def start(rank):
+            place = Placement(rank=rank, rendezvous=f"file://{self._folder.name}/store")
+            return Rank(settings, source, model, plugins, place)
+
+        self.ranks = _results(self._on(range(count), start))
+        self.info = plan_engine(settings, model, [rank.report for rank in self.ranks])
+        _results(self._on(range(count), lambda i: self.ranks[i].allocate(self.info)))
+
+    def forward(self, plan):
+        self._forwards = self._on(range(len(self.ranks)), lambda i: self.ranks[i].forward(plan))
+
+    def sample(self, masks):
+        forwards = self._forwards
+        samples = self._on(self._last_stage, lambda i: self.ranks[i].sample(masks)())
+
+        def result():
+            first, *others = _results(forwards + samples)[len(forwards) :]
+            assert all(other == first for other in others), "the last stage's ranks disagree"
+            return first
+
+        return result
+
+    def close(self):
+        _results(self._on(range(len(self.ranks)), lambda i: None))
+        with mock.patch("gc.collect"):  # which is slow beside transformers
+            for rank in self.ranks:
+                rank.close()
+        for thread in self._threads:
+            thread.shutdown()
+        self._folder.cleanup()
+
+    def _on(self, ranks, work):
+        return [self._threads[rank].submit(work, rank) for rank in ranks]
+
+
+def _results(futures):
+    done, _ = wait(futures, DEADLINE, FIRST_EXCEPTION)
+    for future in done:
+        future.result()
+    return [future.result(0) for future in futures]
+
+
+def split_llm(model, ranks=1, stages=1, **settings):
+    usual = {"dtype": "float32", "num_kv_blocks": 64, "max_model_len": 128}
+    usual |= {"platform_options": {"cpu.threads": 1}}
+    sizes = {"tensor_parallel_size": ranks, "pipeline_parallel_size": stages}
+    with mock.patch("manyrail.engine.core.start_executor", ThreadExecutor):
+        return LLM(model, **usual | sizes | settings)
