@@ -2,8 +2,6 @@
 
 import copy
 import functools
-import threading
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
@@ -12,8 +10,6 @@ import torch
 from manyrail import LLM
 from manyrail.checkpoints.projection import Projection
 from manyrail.checkpoints.weights import StoredWeights
-from manyrail.models.parts import Parts
-from manyrail.models.shard import Shard
 from manyrail.models.soft_cap import soft_cap
 from manyrail_kernels_cpu import usable_isas
 from tests.support.checkpoints import GPT2, SMOLLM, VARIANTS, random_model, write_checkpoint
@@ -186,38 +182,3 @@ def test_auto_keeps_narrow_weights_and_computes_in_float32(tmp_path, variant, dt
     largest, same_tokens = difference(load_oracle(folder), result)
     assert same_tokens
     assert largest < TOLERANCE
-
-
-@pytest.mark.parametrize(
-    "variant",
-    ["llama-biased-tied", "qwen2-windowed", "qwen3-moe", "gemma2", "phi3-longrope", "gpt2"],
-)
-def test_two_shards_make_the_whole_model(checkpoint, variant, monkeypatch):
-    barrier, addends, sums = threading.Barrier(2, timeout=60), [None, None], []
-
-    def all_reduce(rank, x):
-        addends[rank] = x
-        barrier.wait()
-        total = addends[0] + addends[1]
-        barrier.wait()
-        sums.append(total)
-        return total
-
-    ranks = []
-    for rank in range(2):
-        shard = Shard(rank, 2, functools.partial(all_reduce, rank))
-        parts = functools.partial(Parts, shard=shard)
-        monkeypatch.setattr("manyrail.engine.startup.Parts", parts)
-        ranks.append(LLM(checkpoint(variant), dtype="float32"))
-    with ranks[0], ranks[1], ThreadPoolExecutor(2) as threads:
-        results = list(threads.map(lambda llm: run(llm, random_prompt(40), SCORED)[0], ranks))
-    assert sums
-    for result in results:
-        largest, same_tokens = difference(oracle_of(checkpoint(variant)), result)
-        assert same_tokens
-        assert largest < TOLERANCE
-
-
-def test_heads_that_do_not_divide_among_ranks_are_refused():
-    with pytest.raises(ValueError, match="3 cannot be split over 2"):
-        Shard(0, 2).share_of(3)

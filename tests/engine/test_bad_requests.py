@@ -35,6 +35,7 @@ BAD = {
     "logit_bias": [{-1: 1}, {VOCAB_SIZE: 1}, {"x": 1}, {1: 101}, {1: math.nan}, {1: "1"}, [1]],
     "allowed_token_ids": [[], *NOT_TOKENS],
     "bad_words": [[""], [1], ["\ud800"], 1],
+    "logits_processors": ["name", ["unknown"], [5], [{"name": 5}]],
     "structured_outputs": [{"regex": "a"}],
     "ignore_eos": ["false", None],
     "detokenize": ["false", None],

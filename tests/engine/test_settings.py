@@ -66,9 +66,9 @@ def test_spellings(name, given, meant):
         ({"kv_cache_dtype": "fp8_e5m2"}, "'fp8_e5m2' is not supported"),
         ({"num_kv_blocks": 1, "kv_cache_memory_bytes": 1}, "not both"),
         ({"quantization": "hqq"}, "quantization='hqq' is not supported: give int8 or int4"),
-        ({"tensor_parallel_size": 2}, "tensor_parallel_size=2 is not supported"),
-        ({"enable_lora": True}, "enable_lora=True is not supported"),
-        ({"speculative_config": {"method": "ngram"}}, "speculative_config=.* is not supported"),
+        ({"tensor_parallel_size": 0}, "tensor_parallel_size must be at least 1"),
+        ({"pipeline_parallel_size": 2, "distributed_executor_backend": "uni"}, "2 are needed"),
+        ({"distributed_executor_backend": "external_launcher"}, "is not supported"),
     ],
 )
 def test_bad_keywords(values, reason):
@@ -76,8 +76,10 @@ def test_bad_keywords(values, reason):
         read(**values)
 
 
-def test_vllms_settings_pass_when_they_ask_for_nothing():
-    assert read(tensor_parallel_size=1, enable_lora=False, quantization=None) == read()
+def test_a_nested_setting_is_a_mapping_or_json():
+    as_text = read(speculative_config='{"method": "ngram", "prompt-lookup-max": 2}')
+    assert as_text == read(speculative_config={"method": "ngram", "prompt_lookup_max": "2"})
+    assert as_text.speculative_config.lookup == (2, 2)
 
 
 @pytest.mark.parametrize(

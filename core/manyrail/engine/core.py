@@ -12,7 +12,7 @@ from manyrail.engine.caching import empty_cache
 from manyrail.engine.drafting import make_proposer
 from manyrail.engine.executors.choice import start_executor
 from manyrail.engine.guides import Guides
-from manyrail.engine.negotiation import check_length
+from manyrail.engine.negotiation import check_length, check_split
 from manyrail.engine.settings import EngineSettings
 from manyrail.engine.typed import unknown_name
 from manyrail.scheduling.policies import POLICIES
@@ -39,6 +39,7 @@ class EngineCore:
         replica: int = 0,
     ) -> None:
         check_length(settings, model)
+        check_split(settings, model)
         plugins = plugins or discover()
         policies = plugins.policies | POLICIES
         if settings.scheduling_policy not in policies:

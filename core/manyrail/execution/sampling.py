@@ -33,7 +33,16 @@ class SamplingRow:
         self._counts = dict.fromkeys(spec.logit_bias, _UNSEEN)
         if spec.repetition_penalty != 1:  # the only penalty that also looks at the prompt
             self._counts |= dict.fromkeys(admission.token_ids[: self._num_prompt_tokens], 0)
+        self._drafts: list[int] = []
         self.observe(0, admission.token_ids)
+
+    def follow(self, chunk: Chunk) -> None:
+        """Takes the row's next chunk. The drafts of the last one that it skips were right."""
+        if self.spec.needs_history:
+            known = self._num_prompt_tokens + len(self.output)
+            self.observe(known, self._drafts[: max(0, chunk.start - known)])
+            self.observe(chunk.start, chunk.token_ids[: -chunk.num_drafts or None])
+            self._drafts = chunk.draft_token_ids
 
     def observe(self, start: int, token_ids: list[int]) -> None:
         """Takes note of those tokens, from position `start` on, that are new."""

@@ -125,8 +125,8 @@ class DraftModelProposer(Proposer):
             twin.token_ids += result.token_ids
             if result.error:
                 self.forget(sequence)
-            elif chunk.end <= len(sequence.token_ids):  # guesses are never shared
-                self._cache.settle(twin, chunk.end)
+            else:  # guesses are never shared, and the last real token may have to run again
+                self._cache.settle(twin, min(chunk.end, len(sequence.token_ids) - 1))
 
     def _chunk(self, twin: Sequence, count: int) -> Chunk:
         self._cache.extend(twin, count)

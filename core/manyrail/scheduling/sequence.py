@@ -33,6 +33,8 @@ class Sequence:
     prompt_scores: list[TokenScore] = field(default_factory=list)
     draft_token_ids: list[int] = field(default_factory=list)
     """Guesses at the next tokens, for the next chunk to check."""
+    is_checking_drafts: bool = False
+    """Until its last chunk is back, nobody knows where the next begins."""
     waits_for_token: bool = False
     """Its next chunk is not planned until the last sampled token has reached the host."""
 
@@ -53,7 +55,7 @@ class Sequence:
         """How many tokens the next step could compute."""
         if pending := self.num_pending_tokens:
             may_end = self.num_output_tokens + pending >= self.request.max_tokens
-            return 0 if may_end or self.waits_for_token else 1
+            return 0 if may_end or self.waits_for_token or self.is_checking_drafts else 1
         return len(self.token_ids) + len(self.draft_token_ids) - self.num_computed_tokens
 
     def advance(self, num_tokens: int, new_blocks: list[list[int]]) -> Chunk:
@@ -62,7 +64,7 @@ class Sequence:
         samples = end >= len(self.token_ids)
         scored = self.token_ids[start + 1 : end + 1] if self.is_scoring_prompt else []
         drafts = self.draft_token_ids[: max(0, end - len(self.token_ids))]
-        self.draft_token_ids = []
+        self.draft_token_ids, self.is_checking_drafts = [], bool(drafts)
         self.num_computed_tokens = end
         self.num_pending_tokens += samples
         self.num_steps_in_flight += 1

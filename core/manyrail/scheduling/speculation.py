@@ -69,19 +69,15 @@ class Speculator:
 
     def draft(self, running: list[Sequence], budget: int) -> None:
         """Gives sequences their guesses for the next step. Those of higher rank get more."""
-        needed = sum(
-            max(1, len(sequence.token_ids) - sequence.num_computed_tokens) for sequence in running
-        )
+        needed = sum(max(1, sequence.num_ready_tokens) for sequence in running)
         spare, wanted = min(self._max_step_tokens, budget) - needed, {}
         for index, sequence in enumerate(running):
             share = -(-spare // (len(running) - index))
             count = min(share, self._worth_guessing(sequence)) if spare > 0 else 0
-            sequence.draft_token_ids = []
-            if sequence.num_steps_in_flight:  # guessing starts from the last token
-                sequence.waits_for_token |= count > 0
-                continue
+            # Guessing starts from the last token, so the host needs that first.
             sequence.waits_for_token = count > 0 or sequence.request.sampling.needs_history
-            if count > 0 and sequence.num_output_tokens and sequence.num_ready_tokens == 1:
+            is_idle = not sequence.num_steps_in_flight and sequence.num_ready_tokens == 1
+            if count > 0 and is_idle and sequence.num_output_tokens:
                 wanted[sequence] = count
                 spare -= count
         for sequence, drafts in self._proposer.propose(wanted).items() if wanted else ():

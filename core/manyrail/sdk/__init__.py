@@ -2,7 +2,7 @@
 
 from manyrail.sdk.architecture import Translation
 from manyrail.sdk.attention import Attention, AttentionBatch, AttentionSpec
-from manyrail.sdk.collectives import Collectives
+from manyrail.sdk.collectives import Collectives, RankGroup
 from manyrail.sdk.errors import PlatformError
 from manyrail.sdk.experts import Experts, QuantizedExperts, Route
 from manyrail.sdk.hooks import CONTRACT_VERSION, KernelEntry, PlatformEntry, Probe, hookimpl
@@ -91,6 +91,7 @@ __all__ = [
     "QuantizedLinear",
     "QuantizedTable",
     "QuantizedWeights",
+    "RankGroup",
     "Request",
     "Rope",
     "Route",

@@ -1,0 +1,33 @@
+from hypothesis import given
+from hypothesis import strategies as st
+
+from manyrail.scheduling.ngram import NgramProposer
+from manyrail.scheduling.sequence import Sequence
+from manyrail.sdk.scheduling import Request
+
+
+def guess(proposer, sequence, count):
+    return proposer.propose({sequence: count})[sequence]
+
+
+def by_brute_force(tokens, shortest, longest, count):
+    for length in range(longest, shortest - 1, -1):
+        for start in reversed(range(len(tokens) - length)):
+            if tokens[start : start + length] == tokens[-length:]:
+                extended = list(tokens)
+                for index in range(count):
+                    extended.append(extended[start + length + index])
+                return extended[len(tokens) :]
+    return []
+
+
+# The bytes of these ids also match across the boundaries between tokens.
+@given(
+    st.lists(st.sampled_from([0, 1, 256, 257, 65536]), min_size=1, max_size=30), st.integers(1, 3)
+)
+def test_the_longest_and_then_latest_match_is_continued(tokens, shortest):
+    request = Request(request_id=0, prompt_token_ids=tokens[:1], max_tokens=99)
+    proposer, sequence = NgramProposer(shortest, 4), Sequence(request, (0, 0), [])
+    for token in tokens:
+        sequence.token_ids.append(token)
+        assert guess(proposer, sequence, 5) == by_brute_force(sequence.token_ids, shortest, 4, 5)
