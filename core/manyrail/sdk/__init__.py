@@ -7,7 +7,7 @@ from manyrail.sdk.errors import PlatformError
 from manyrail.sdk.experts import Experts, QuantizedExperts, Route
 from manyrail.sdk.hooks import CONTRACT_VERSION, KernelEntry, PlatformEntry, Probe, hookimpl
 from manyrail.sdk.host import host_memory, host_threads
-from manyrail.sdk.lora import Lora
+from manyrail.sdk.lora import Lora, LoraSpec, LoraWeights
 from manyrail.sdk.op import CacheDType, DType, KernelSet, Op, OpBuilder, OpContext, Unsupported
 from manyrail.sdk.ops import (
     Activation,
@@ -75,6 +75,8 @@ __all__ = [
     "LogprobRows",
     "Logprobs",
     "Lora",
+    "LoraSpec",
+    "LoraWeights",
     "Memory",
     "Norm",
     "NormWeights",
