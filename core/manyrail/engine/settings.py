@@ -81,7 +81,7 @@ class EngineSettings:
     num_kv_blocks: int | None = setting(None, "The cache's size in blocks.", low=1)
     host_cache_bytes: int | None = setting(
         None,
-        "Host memory for evicted blocks, such as 16G; by default the platform's.",
+        "Each rank's host memory for evicted blocks; by default the platform's choice.",
         low=0,
     )
 

@@ -43,6 +43,8 @@ class Capabilities:
     """Up to this many tokens, a step takes little longer than one. Speculation stays within it."""
     cache_memory_share: float = 0.9
     """The cache's default share of the memory that is free once the model is loaded."""
+    host_cache_bytes: int = 0
+    """The default size of the cache's tier in host memory, for a device with memory of its own."""
     collectives: str = "gloo"
     """The `torch.distributed` backend that joins devices of this kind."""
 
