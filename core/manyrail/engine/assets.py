@@ -3,7 +3,7 @@
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from manyrail.checkpoints.description import ModelDescription
 from manyrail.checkpoints.families import describe_model
@@ -14,6 +14,9 @@ from manyrail.sdk.errors import RequestError, SettingsError
 from manyrail.text.chat import ChatTemplate, read_model_template, read_user_template
 from manyrail.text.loading import load_tokenizer
 from manyrail.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from manyrail.text.grammar_matching import Vocabulary
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,13 @@ class ModelAssets:
         if self.tokenizer is None:
             raise RequestError(f"{param} needs a tokenizer, but skip_tokenizer_init is set", param)
         return self.tokenizer
+
+    def vocabulary(self) -> "Vocabulary":
+        """The tokens as grammars see them. It takes a moment to build."""
+        from manyrail.text.grammar_matching import Vocabulary
+
+        tokenizer = self.require_tokenizer("structured_outputs")
+        return Vocabulary.of(tokenizer, self.description.vocab_size, self.eos_token_ids)
 
     def template_for(self, override: str | None = None) -> ChatTemplate:
         special_tokens = self.require_tokenizer("messages").special_tokens

@@ -3,18 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, TypedDict
 
-
-@dataclass(kw_only=True)
-class StructuredOutputsParams:
-    """What the output must look like. Give exactly one."""
-
-    json: str | dict[str, Any] | None = None
-    """A JSON schema."""
-    regex: str | None = None
-    choice: list[str] | None = None
-    grammar: str | None = None
-    """In Lark's syntax, or GBNF."""
-    json_object: bool | None = None
+from manyrail.text.grammar import StructuredOutputsParams as StructuredOutputsParams
 
 
 @dataclass(frozen=True)

@@ -1,13 +1,65 @@
 """Turns a request's `structured_outputs` into a grammar that is known to compile."""
 
+import threading
+from collections.abc import Callable
+from functools import lru_cache
+
 from manyrail.engine.assets import ModelAssets
 from manyrail.engine.params import SamplingParams
 from manyrail.engine.settings import EngineSettings
+from manyrail.sdk.errors import RequestError
+from manyrail.text.grammar import PARAM, kind_of, to_lark
+
+_NUM_REMEMBERED = 64
 
 
 class GrammarCheck:
-    def __init__(self, settings: EngineSettings, assets: ModelAssets) -> None: ...
+    """Several threads may call it at once. It starts nothing until the first grammar comes."""
+
+    def __init__(self, settings: EngineSettings, assets: ModelAssets) -> None:
+        self._settings, self._assets = settings, assets
+        self._trials: Callable[[str], str | None] | None = None
+        self._starting = threading.Lock()
 
     def __call__(self, params: SamplingParams) -> str | None:
         """As `SamplingSpec.grammar`. `params` has passed `check_params`."""
-        return None
+        if (wanted := params.structured_outputs) is None:
+            return None
+        name = f"{PARAM}.{kind_of(wanted)}"
+        self._check_it_can_end(params)
+        self._check_length(name, wanted.grammar)  # before any time goes into converting it
+        self._check_length(name, grammar := to_lark(wanted))
+        if fault := self._fault_of(grammar):
+            raise RequestError(f"{name} does not compile: {fault}", PARAM)
+        return grammar
+
+    def _check_it_can_end(self, params: SamplingParams) -> None:
+        """Once a grammar is complete, nothing but an end token may follow."""
+        for name in ("ignore_eos", "min_tokens"):
+            if getattr(params, name):
+                raise RequestError(
+                    f"{name} cannot be used with {PARAM}: the grammar decides where the output ends",
+                    name,
+                )
+        self._assets.require_tokenizer(PARAM)
+        if not self._assets.eos_token_ids:
+            raise RequestError(f"{PARAM} needs an EOS token, and this model has none", PARAM)
+
+    def _check_length(self, name: str, text: object) -> None:
+        if isinstance(text, str) and len(text) > (limit := self._settings.max_grammar_length):
+            raise RequestError(
+                f"{name} comes to {len(text):,} characters; max_grammar_length is {limit:,}", PARAM
+            )
+
+    def _fault_of(self, grammar: str) -> str | None:
+        from manyrail.text.grammar_matching import GrammarError
+        from manyrail.text.grammar_trial import Trials
+
+        with self._starting:
+            if self._trials is None:
+                trials = Trials(self._assets.vocabulary(), self._settings.grammar_timeout)
+                self._trials = lru_cache(_NUM_REMEMBERED)(trials)
+        try:
+            return self._trials(grammar)
+        except GrammarError as error:  # not remembered: the machine may only have been busy
+            return str(error)

@@ -1,0 +1,125 @@
+"""Writes what an output must look like in Lark, as llguidance reads it.
+
+A *piece* is an expression that can stand anywhere in a rule, so that grammars compose.
+"""
+
+import json
+import re
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from manyrail.sdk.errors import RequestError
+from manyrail.text.grammar_schema import read_schema
+
+if TYPE_CHECKING:
+    from manyrail.text.tokenizer import Tokenizer
+
+PARAM = "structured_outputs"
+_WHITESPACE = r"[ \t\n\r]{1,24}"  # without a bound, a model may write nothing else
+_KINDS = ("json", "regex", "choice", "grammar", "json_object")
+_GBNF_ROOT = re.compile(r"^[ \t]*root\s*::=", re.MULTILINE)
+
+
+@dataclass(kw_only=True)
+class StructuredOutputsParams:
+    """What the output must look like. Give exactly one."""
+
+    json: str | dict[str, Any] | None = None
+    """A JSON schema."""
+    regex: str | None = None
+    choice: list[str] | None = None
+    grammar: str | None = None
+    """In Lark's syntax, or GBNF."""
+    json_object: bool | None = None
+
+
+def to_lark(params: StructuredOutputsParams) -> str:
+    """A whole grammar. Whether it compiles is not yet known."""
+    if kind_of(params) == "grammar":
+        return _read_grammar(params.grammar)
+    return f"start: {piece(params)}"
+
+
+def piece(params: StructuredOutputsParams) -> str:
+    match kind_of(params):
+        case "json":
+            return json_piece(params.json)
+        case "json_object" if params.json_object is True:
+            return json_piece({"type": "object"})
+        case "json_object":
+            raise RequestError(f"{PARAM}.json_object must be true or false", PARAM)
+        case "regex":
+            return _regex_piece(params.regex)
+        case "choice":
+            return _choice_piece(params.choice)
+    return f"%lark {{\n{_read_grammar(params.grammar)}\n}}"
+
+
+def json_piece(schema: object, name: str = f"{PARAM}.json") -> str:
+    """JSON that fits a schema, with no whitespace before or after it."""
+    options = {"x-guidance": {"whitespace_pattern": _WHITESPACE}}
+    return f"%json {_quote(read_schema(schema, name) | options)}"
+
+
+def literal_piece(text: str, tokenizer: "Tokenizer | None" = None) -> str:
+    """Exactly this text. Given a tokenizer, the name of a special token stands for that token."""
+    token_id = tokenizer.backend.token_to_id(text) if tokenizer else None
+    return f"<[{token_id}]>" if tokenizer and token_id in tokenizer.special_ids else _quote(text)
+
+
+def kind_of(params: StructuredOutputsParams) -> str:
+    """The name of the one field that is set."""
+    if not isinstance(params, StructuredOutputsParams):
+        raise RequestError(
+            f"{PARAM} must be a StructuredOutputsParams, not {type(params).__name__}", PARAM
+        )
+    given = [kind for kind in _KINDS if getattr(params, kind) is not None]
+    if params.json_object is False:
+        given.remove("json_object")
+    if len(given) != 1:
+        raise RequestError(
+            f"{PARAM} needs exactly one of {', '.join(_KINDS)}, "
+            f"but has {' and '.join(given) or 'none'}",
+            PARAM,
+        )
+    return given[0]
+
+
+def _regex_piece(regex: object) -> str:
+    from llguidance import regex_to_lark
+
+    escaped = regex_to_lark(_text("regex", regex), use_ascii="d")  # \d is 0 to 9
+    return f"/{escaped or '(?:)'}/"
+
+
+def _choice_piece(choices: object) -> str:
+    if not isinstance(choices, list | tuple) or not choices:
+        raise RequestError(f"{PARAM}.choice must be a list of at least one string", PARAM)
+    return f"({' | '.join(_quote(_text('choice', choice)) for choice in choices)})"
+
+
+def _read_grammar(grammar: object) -> str:
+    text = _text("grammar", grammar).removeprefix("\ufeff")
+    if not _GBNF_ROOT.search(text):
+        return text
+    from llguidance.gbnf_to_lark import gbnf_to_lark
+
+    try:
+        return gbnf_to_lark(text)
+    except Exception as error:  # the library raises nothing more specific
+        raise RequestError(f"{PARAM}.grammar is not valid GBNF: {error}", PARAM) from None
+
+
+def _text(kind: str, value: object) -> str:
+    if not isinstance(value, str):
+        raise RequestError(f"{PARAM}.{kind} takes text, not {type(value).__name__}", PARAM)
+    try:
+        value.encode()
+    except UnicodeEncodeError:
+        raise RequestError(f"{PARAM}.{kind} holds a lone surrogate", PARAM) from None
+    return value
+
+
+def _quote(value: object) -> str:
+    """Lark's strings are JSON's, except that DEL must be escaped too."""
+    return json.dumps(value, ensure_ascii=False, separators=(",", ":")).replace("\x7f", r"\u007f")

@@ -1,0 +1,111 @@
+"""Compiles grammars over a model's tokens. Import this on use: it brings llguidance."""
+
+import re
+from collections.abc import Iterable
+from functools import cached_property, lru_cache
+from typing import TYPE_CHECKING, NamedTuple
+
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+
+if TYPE_CHECKING:
+    from manyrail.text.tokenizer import Tokenizer
+
+_LIMITS = LLParserLimits(verbose_errors=False)
+_SPECIAL_MARK = b"\xff"  # how llguidance tells special tokens from text; never part of UTF-8
+_EXCERPT = re.compile(r"\n +\d+ \|.*", re.DOTALL)
+_LONGEST_CAUSE = 400
+
+
+class GrammarError(Exception):
+    """A grammar does not compile, or is too complex to follow."""
+
+
+class Vocabulary(NamedTuple):
+    """Each of the model's tokens as the detokenizer writes it, so a grammar sees the user's text."""
+
+    tokens: list[bytes]
+    """Empty for an id that the tokenizer lacks, which no grammar then allows."""
+    special_ids: list[int]
+    eos_ids: list[int]
+
+    @staticmethod
+    def of(tokenizer: "Tokenizer", size: int, eos_ids: Iterable[int]) -> "Vocabulary":
+        tokens = [tokenizer.token_bytes(token_id) for token_id in range(size)]
+        tokens = [b"" if _SPECIAL_MARK in token else token for token in tokens]
+        special_ids = sorted(i for i in tokenizer.special_ids.union(eos_ids) if i < size)
+        for token_id in special_ids:
+            tokens[token_id] = (tokenizer.backend.id_to_token(token_id) or "<>").encode()
+        return Vocabulary(tokens, special_ids, sorted(eos_ids))
+
+
+class Compiler:
+    def __init__(self, vocabulary: Vocabulary, tokenizer: "Tokenizer | None" = None) -> None:
+        wrapped = TokenizerWrapper(_Speller(vocabulary, tokenizer))
+        self._tokenizer = LLTokenizer(wrapped, eos_token=vocabulary.eos_ids)  # type: ignore[arg-type]
+
+    def __call__(self, grammar: str) -> LLMatcher:
+        """A matcher at the start of a Lark grammar, which has given its first mask."""
+        source = LLMatcher.grammar_from_lark(grammar)
+        matcher = LLMatcher(self._tokenizer, source, log_level=0, limits=_LIMITS)
+        matcher.compute_bitmask()
+        if matcher.is_error():
+            raise GrammarError(cause_of(matcher.get_error()))
+        if warnings := matcher.get_grammar_warnings():  # each is about something not enforced
+            raise GrammarError(cause_of(warnings[0]))
+        return matcher
+
+
+def cause_of(message: str) -> str:
+    """One line, without llguidance's excerpt of the grammar."""
+    return " ".join(_EXCERPT.sub("", message).split())[:_LONGEST_CAUSE]
+
+
+class _Speller:
+    """Tokenizes text that a grammar forces, in the way that the model is used to if possible."""
+
+    bos_token_id = None
+
+    def __init__(self, vocabulary: Vocabulary, tokenizer: "Tokenizer | None") -> None:
+        self.tokens, self.special_token_ids = vocabulary.tokens, vocabulary.special_ids
+        self.eos_token_id = vocabulary.eos_ids[0]
+        self._tokenizer, self._special_ids = tokenizer, frozenset(vocabulary.special_ids)
+        self._spell = lru_cache(1024)(self._usual_or_greedy)
+
+    def __call__(self, text: bytes) -> list[int]:
+        return self._spell(text)
+
+    def _usual_or_greedy(self, text: bytes) -> list[int]:
+        # A tokenizer may put a space before the start of a text, but not after a line's end.
+        for lead in ("", "\n") if self._tokenizer else ():
+            token_ids = self._tokenizer.backend.encode(  # type: ignore[union-attr]
+                lead + text.decode(), add_special_tokens=False
+            ).ids
+            if (ending := self._ending(token_ids, text)) is not None:
+                return ending
+        return self._greedy(text)
+
+    def _ending(self, token_ids: list[int], text: bytes) -> list[int] | None:
+        """The last tokens, if they spell just `text`: normalizing may have changed it."""
+        start, end = len(token_ids), len(text)
+        while start and end:
+            token_id = token_ids[start := start - 1]
+            is_text = token_id < len(self.tokens) and token_id not in self._special_ids
+            if not (is_text and (token := self.tokens[token_id]) and text.endswith(token, 0, end)):
+                return None
+            end -= len(token)
+        return None if end else token_ids[start:]
+
+    def _greedy(self, text: bytes) -> list[int]:
+        """Stops at a byte that no token has."""
+        token_ids, start = [], 0
+        while start < len(text):
+            ends = range(min(len(text), start + 32), start, -1)
+            if (end := next((e for e in ends if text[start:e] in self._ids), None)) is None:
+                break
+            token_ids.append(self._ids[text[start:end]])
+            start = end
+        return token_ids
+
+    @cached_property
+    def _ids(self) -> dict[bytes, int]:
+        return {token: i for i, token in enumerate(self.tokens) if i not in self._special_ids}
