@@ -6,6 +6,7 @@ it would refuse, fails. They cannot show what a driver does.
 
 import ast
 import gc
+import os
 import subprocess
 import sys
 import weakref
@@ -28,6 +29,7 @@ from manyrail import sdk
 from manyrail.sdk.discovery import Plugins
 from manyrail_platforms import cpu, cuda, rocm, xpu
 from manyrail_platforms.gpu import entry
+from manyrail_platforms.gpu.collectives import Collectives
 from manyrail_platforms.gpu.transfers import upload_packed
 
 VENDORS = {module.VENDOR.name: module.VENDOR for module in (cuda, rocm, xpu)}
@@ -37,7 +39,14 @@ DEVICES = {
     "xpu": {"name": "Max 1550", "sub_group_sizes": [16, 32]},
 }
 RUNTIME_NAMES = [
-    *("is_available", "current_device", "set_device", "get_device_properties", "Event"),
+    *(
+        "is_available",
+        "current_device",
+        "set_device",
+        "device_count",
+        "get_device_properties",
+        "Event",
+    ),
     *("empty_cache", "mem_get_info", "memory_reserved", "max_memory_reserved"),
     *("reset_peak_memory_stats", "graph", "graph_pool_handle", "CUDAGraph", "XPUGraph"),
 ]
@@ -78,12 +87,12 @@ class Machine:
         spec.submodule_search_locations = [str(folder)]
         self._patch.setattr(entry, "find_spec", lambda _: backend and spec)
 
-    def platform(self):
+    def platform(self, options=None):
         """Without its kernels, so that this process stays free of Triton."""
         from manyrail_platforms.gpu import platform
 
         self._patch.setattr(platform._TritonPlatform, "__init__", lambda *_: None)
-        gpu = self.entry.create(entry.GpuOptions())
+        gpu = self.entry.create(options or entry.GpuOptions())
         self.calls.mock_calls.clear()
         return gpu
 
@@ -218,6 +227,43 @@ def test_a_device_gets_the_nearest_table(name, device, table):
 def test_another_vendors_table_is_refused(machine, table):
     with pytest.raises(sdk.PlatformError, match=f"{machine.name}.table is '{table}', not one of"):
         machine.entry.create(entry.GpuOptions(table=table))
+
+
+@each_vendor
+@pytest.mark.parametrize(("first", "taken"), [(None, [0, 1, 2]), (1, [1, 2, 3])])
+def test_each_seat_takes_its_own_device(machine, first, taken):
+    machine.runtime.device_count.return_value = 4
+    for seat, index in enumerate(taken):
+        gpu = machine.platform(machine.entry.place(entry.GpuOptions(device=first), seat, 3))
+        assert gpu.device.index == index
+        machine.runtime.set_device.assert_called_with(index)
+
+
+@each_vendor
+def test_too_few_devices_are_counted(machine):
+    machine.runtime.device_count.return_value = 2
+    with pytest.raises(sdk.PlatformError, match=r"3 processes .* GPU each, but torch sees only 2"):
+        machine.entry.place(entry.GpuOptions(), 0, 3)
+    for device, error in {2: f"{machine.name}.device=2, but", -1: "must not be negative"}.items():
+        with pytest.raises(sdk.PlatformError, match=error):
+            machine.platform(entry.GpuOptions(device=device))
+
+
+@pytest.mark.parametrize(
+    ("backend", "before", "after"),
+    [
+        ("nccl", {}, {"NCCL_SOCKET_IFNAME": "=lo"}),
+        ("nccl", {"NCCL_SOCKET_IFNAME": "ib"}, {"NCCL_SOCKET_IFNAME": "ib"}),
+        ("xccl", {}, {"CCL_KVS_IFACE": "lo", "FI_TCP_IFACE": "lo"}),
+    ],
+)
+def test_the_vendors_library_is_kept_to_the_ranks_interface(monkeypatch, backend, before, after):
+    seen = []
+    context = SimpleNamespace(fallback=lambda *_: seen.append(dict(os.environ)))
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "environ", dict(before))
+        Collectives(context, SimpleNamespace(backend=backend, address="127.0.0.1"))
+    assert seen == [after]
 
 
 @each_vendor

@@ -31,10 +31,12 @@ class EngineInfo:
 
     def summary(self) -> str:
         size = format_bytes(self.num_blocks * self.bytes_per_block)
+        on_host = self.pools[0].num_host_blocks  # every pool has as many
+        tier = f", and {on_host:,} blocks in host memory" * bool(on_host)
         return (
             f"{self.platform} ({self.device}): {self.weight_dtype} weights, "
             f"{self.dtype} arithmetic; {self.cache_dtype} cache of {size} = "
-            f"{self.num_blocks:,} blocks x {self.block_size} tokens{self._shares()}; "
+            f"{self.num_blocks:,} blocks x {self.block_size} tokens{self._shares()}{tier}; "
             f"context {self.max_model_len:,}; up to {self.max_num_seqs} sequences "
             f"and {self.max_num_batched_tokens:,} tokens a step"
         )

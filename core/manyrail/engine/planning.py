@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from manyrail.checkpoints.description import ModelDescription
 from manyrail.engine.info import EngineInfo
-from manyrail.engine.memory import format_bytes, plan_cache
+from manyrail.engine.memory import CachePlan, add_host_tier, format_bytes, plan_cache
 from manyrail.engine.negotiation import Agreement
 from manyrail.engine.settings import EngineSettings
 from manyrail.sdk import Capabilities, Memory
@@ -31,6 +31,8 @@ class RankReport:
     """Each cache group's window, and the size of its blocks on this rank."""
     cache_budget: int
     memory: Memory | None
+    host_free: int = 0
+    """Its share of its machine's free memory."""
 
 
 def plan_engine(
@@ -39,10 +41,7 @@ def plan_engine(
     """The cache's sizes are those on one rank, and every rank can hold them."""
     report, kernels = reports[0], sorted({kernel for each in reports for kernel in each.kernels})
     _check_alike(reports)
-    can, block_bytes = report.capabilities, _largest_blocks(reports)
-    budget = min(_scaled_budget(each, block_bytes) for each in reports)
-    memory = min((each.memory for each in reports if each.memory), default=None)
-    plan = plan_cache(settings, model, report.agreed, block_bytes, budget, memory)
+    can, plan = report.capabilities, _plan_for_all(settings, model, reports)
     info = EngineInfo(
         platform=report.platform,
         device=_describe_devices(settings, reports),
@@ -69,6 +68,21 @@ def _check_alike(reports: Sequence[RankReport]) -> None:
                 raise PlatformError(
                     f"ranks must be alike, but rank 0 has {ours} and rank {rank} has {theirs}"
                 )
+
+
+def _plan_for_all(
+    settings: EngineSettings, model: ModelDescription, reports: Sequence[RankReport]
+) -> CachePlan:
+    block_bytes = _largest_blocks(reports)
+    budget = min(_scaled_budget(report, block_bytes) for report in reports)
+    memory = min((report.memory for report in reports if report.memory), default=None)
+    return add_host_tier(
+        plan_cache(settings, model, reports[0].agreed, block_bytes, budget, memory),
+        settings.host_cache_bytes,
+        reports[0].capabilities.host_cache_bytes,
+        min(report.host_free for report in reports),
+        max(sum(size for _, size in report.block_bytes) for report in reports),
+    )
 
 
 def _largest_blocks(reports: Sequence[RankReport]) -> dict[int | None, int]:

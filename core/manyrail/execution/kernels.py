@@ -98,4 +98,6 @@ class KernelBuilder:
         refusal = (supplier, op, reason)
         if refusal not in self._declined:  # once, not once a layer
             self._declined.add(refusal)
-            logger.warning("%s declined %s, which falls to the next supplier: %s", *refusal)
+            expected = op == sdk.Collectives.name  # which depend on where the ranks are
+            log = logger.info if expected else logger.warning
+            log("%s declined %s, which falls to the next supplier: %s", *refusal)

@@ -22,7 +22,8 @@ class Collectives(sdk.Collectives):
     def __init__(self, context: sdk.OpContext, group: RankGroup) -> None:
         self._size, self._backend = group.size, _join(group)
         self._wire = torch.device("cpu") if group.backend == "gloo" else context.device
-        self.capturable = self._wire == context.device
+        self._via_host = self._wire != context.device
+        self.capturable = not self._via_host
         self._sending: Any = None
 
     def all_reduce(self, x: Tensor) -> None:
@@ -47,13 +48,14 @@ class Collectives(sdk.Collectives):
         self._sending = self._backend.send([x.to(self._wire, copy=True)], rank, 0)
 
     def receive(self, x: Tensor, rank: int) -> None:
-        landing = x if x.device == self._wire else torch.empty_like(x, device=self._wire)
+        landing = torch.empty(x.shape, dtype=x.dtype) if self._via_host else x
         self._backend.recv([landing], rank, 0).wait()
-        if landing is not x:
+        if self._via_host:
             x.copy_(landing)
 
     def close(self) -> None:
-        self._backend.abort()
+        if self._backend is not None:
+            self._backend.abort()
         self._sending = self._backend = None
 
 

@@ -1,8 +1,8 @@
 """The entry point of the `cpu` platform."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from manyrail.sdk import Platform, PlatformEntry, Probe, hookimpl
+from manyrail.sdk import Platform, PlatformEntry, PlatformError, Probe, hookimpl, host_threads
 
 MANYRAIL_CONTRACT = 1
 
@@ -13,15 +13,35 @@ class CpuOptions:
     """By default, as many as the process can really run at once."""
     isa: str | None = None
     """The instruction set; by default the best that the processor has."""
+    memory_share: float = 1.0
+    """The part of the machine's memory that the engine may count on. Its processes divide it."""
+    shared_memory: bool = True
+    """Ranks on one machine exchange tensors through it; otherwise they use gloo."""
+
+    def __post_init__(self) -> None:
+        if not 0 < self.memory_share <= 1:
+            raise PlatformError(
+                f"cpu.memory_share must be above 0 and at most 1, not {self.memory_share}"
+            )
 
 
 def _create(options: CpuOptions) -> Platform:
     from manyrail_platforms.cpu.platform import CpuPlatform
 
-    return CpuPlatform(options.threads, options.isa)
+    return CpuPlatform(options.threads, options.isa, options.memory_share, options.shared_memory)
+
+
+def _place(options: CpuOptions, index: int, count: int) -> CpuOptions:
+    """Equal shares, since ranks that share a layer run at the pace of the slowest."""
+    threads = max(1, host_threads() // count) if options.threads is None else options.threads
+    return replace(options, threads=threads, memory_share=options.memory_share / count)
 
 
 @hookimpl
 def manyrail_platforms() -> list[PlatformEntry]:
     probe = Probe(True, "the host's processor", priority=10)
-    return [PlatformEntry(name="cpu", probe=lambda: probe, create=_create, options=CpuOptions)]
+    return [
+        PlatformEntry(
+            name="cpu", probe=lambda: probe, create=_create, options=CpuOptions, place=_place
+        )
+    ]

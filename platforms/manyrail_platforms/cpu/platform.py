@@ -2,10 +2,12 @@
 
 import logging
 
+import psutil
 import torch
 
 import manyrail_kernels_cpu as native
 from manyrail import sdk
+from manyrail_platforms.cpu.collectives import SharedMemory
 
 logger = logging.getLogger("manyrail.platforms.cpu")
 
@@ -26,12 +28,20 @@ class CpuPlatform(sdk.Platform):
         cache_memory_share=0.5,
     )
 
-    def __init__(self, threads: int | None, isa: str | None) -> None:
+    def __init__(
+        self,
+        threads: int | None,
+        isa: str | None,
+        memory_share: float = 1.0,
+        shared_memory: bool = True,
+    ) -> None:
         if threads is not None and not 1 <= threads <= _MAX_THREADS:
             raise sdk.PlatformError(f"cpu.threads must be from 1 to {_MAX_THREADS}, not {threads}")
         self._threads = threads or sdk.host_threads()
         self._isa = _choose_isa(isa)
         self._kernels = native.kernel_set(self._isa, self._threads) if self._isa else None
+        self._collectives = [SharedMemory] if shared_memory else []
+        self._share = _MemoryShare(memory_share) if memory_share < 1 else None
         # The kernels share torch's pool, which is rebuilt whenever the two disagree on its size.
         torch.set_num_threads(self._threads)
 
@@ -44,16 +54,36 @@ class CpuPlatform(sdk.Platform):
         return f"{self._isa or 'NO NATIVE KERNELS'}, {threads}"
 
     def kernels(self) -> sdk.KernelSet:
-        return self._kernels or sdk.KernelSet()
+        if self._kernels is None:
+            return sdk.KernelSet()
+        return sdk.KernelSet([*self._kernels.kernels, *self._collectives], self._kernels.shared)
 
     def capture(self) -> sdk.Capture | None:
         return native.capture(self._kernels) if self._kernels else None
 
     def memory(self) -> sdk.Memory:
-        return sdk.host_memory()
+        return self._share.left() if self._share else sdk.host_memory()
 
     def close(self) -> None:
         self._kernels = None
+
+
+class _MemoryShare:
+    """Fixed at the start, and spent only by this process: the others load at the same time."""
+
+    def __init__(self, share: float) -> None:
+        free, total = sdk.host_memory()
+        self._limit, self._total = _private_bytes() + int(free * share), int(total * share)
+
+    def left(self) -> sdk.Memory:
+        free = min(self._limit - _private_bytes(), sdk.host_memory().free, self._total)
+        return sdk.Memory(max(0, free), self._total)
+
+
+def _private_bytes() -> int:
+    """Without mapped files, whose pages are given up on demand."""
+    used = psutil.Process().memory_info()
+    return int(used.rss - getattr(used, "shared", 0))
 
 
 def _choose_isa(asked: str | None) -> str | None:

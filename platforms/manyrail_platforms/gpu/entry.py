@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from importlib import import_module
 from importlib.metadata import distributions
@@ -23,6 +23,8 @@ class GpuOptions:
     """The vendor's library is expected to be faster, but its results can depend on the batch."""
     table: str | None = None
     """The architecture whose launch table to use; by default the nearest to the device's."""
+    device: int | None = None
+    """Its index; by default the current one. Several processes count on from it, or from 0."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,11 +54,31 @@ def entry_for(vendor: Vendor) -> PlatformEntry:
         create=partial(_create, vendor, False),
         emulate=partial(_create, vendor, True),
         options=GpuOptions,
+        place=partial(_place, vendor),
     )
 
 
 def any_path(*patterns: str) -> bool:
     return any(any(Path("/").glob(pattern)) for pattern in patterns)
+
+
+def check_devices(vendor: Vendor, first: int, count: int) -> None:
+    import torch
+
+    visible = getattr(torch, vendor.torch_module).device_count()
+    if first < 0:
+        raise PlatformError(f"{vendor.name}.device must not be negative, but is {first}")
+    if first + count > visible:
+        wanted = (
+            f"{count} processes on this machine need a GPU each" if count > 1 else "a GPU is needed"
+        )
+        start = f", starting at {vendor.name}.device={first}" * bool(first)
+        raise PlatformError(f"{wanted}{start}, but torch sees only {visible}")
+
+
+def _place(vendor: Vendor, options: GpuOptions, index: int, count: int) -> GpuOptions:
+    check_devices(vendor, first := options.device or 0, count)
+    return replace(options, device=first + index)
 
 
 def _probe(vendor: Vendor) -> Probe:

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from manyrail import sdk
 from manyrail_kernels_triton.launch import Launcher
-from manyrail_platforms.gpu.entry import GpuOptions, Vendor
+from manyrail_platforms.gpu.collectives import Collectives
+from manyrail_platforms.gpu.entry import GpuOptions, Vendor, check_devices
 from manyrail_platforms.gpu.graphs import graph_capture
 from manyrail_platforms.gpu.transfers import host_buffer, upload_packed
 
@@ -32,6 +33,7 @@ class _TritonPlatform(sdk.Platform):
             token_buckets=(1, 2, 4, 8, 16, 32, 64, 128, 256),
             steps_in_flight=2,
             max_num_batched_tokens=8192,
+            host_cache_bytes=4 << 30,
             collectives=vendor.collectives,
         )
 
@@ -57,11 +59,15 @@ class EmulatedGpu(_TritonPlatform):
 
 
 class Gpu(_TritonPlatform):
-    """The current device, and its current stream: Triton launches on those."""
+    """One device, and its current stream: Triton launches on those."""
 
     def __init__(self, vendor: Vendor, options: GpuOptions) -> None:
         self._runtime = runtime = getattr(torch, vendor.torch_module)
-        self._device = torch.device(vendor.torch_module, runtime.current_device())
+        if options.device is not None:
+            check_devices(vendor, options.device, 1)
+            runtime.set_device(options.device)
+        index = runtime.current_device() if options.device is None else options.device
+        self._device = torch.device(vendor.torch_module, index)
         self._properties = runtime.get_device_properties(self._device)
         super().__init__(vendor, options, vendor.table_for(self._properties))
 
@@ -71,6 +77,9 @@ class Gpu(_TritonPlatform):
 
     def describe(self) -> str:
         return f"{self._properties.name}, with the launch table for {self.table}"
+
+    def kernels(self) -> sdk.KernelSet:
+        return sdk.KernelSet([*self._kernels.kernels, Collectives], self._kernels.shared)
 
     def memory(self) -> sdk.Memory | None:
         self._runtime.empty_cache()  # or what torch holds in reserve would count as used
