@@ -36,7 +36,7 @@ class SamplingSpec:
     num_logprobs: int | None = None
     num_prompt_logprobs: int | None = None
     grammar: str | None = None
-    """In llguidance's own format."""
+    """In Lark's syntax, as llguidance reads it."""
     processors: list[tuple[str, str]] = field(default_factory=list)
     """Each logits processor's name, and its keyword arguments as JSON."""
 
