@@ -101,8 +101,22 @@ class EngineSettings:
     distributed_executor_backend: Literal["uni", "mp", "ray"] | None = setting(
         None, "Where ranks run; by default in this process if there is one, else `mp`."
     )
-    ray_address: str | None = setting(None, "The Ray cluster to join, as HOST:PORT.")
+    ray_address: str | None = setting(
+        None, "The Ray cluster to join, as HOST:PORT; by default RAY_ADDRESS, or this machine's."
+    )
     rank_timeout: float = setting(10.0, "Seconds until a silent rank counts as dead.", low=0.5)
+    step_timeout: float = setting(
+        300.0, "Seconds until ranks that answer but get nowhere count as stuck.", low=0.5
+    )
+
+    def __post_init__(self) -> None:
+        if self.kv_cache_memory_bytes and self.num_kv_blocks:
+            raise SettingsError("give kv_cache_memory_bytes or num_kv_blocks, not both")
+        backend = self.distributed_executor_backend
+        if backend == "uni" and self.num_ranks > 1:
+            raise SettingsError(f"the uni executor has one rank, but {self.num_ranks} are needed")
+        if self.ray_address is not None and backend in ("uni", "mp"):
+            raise SettingsError(f"ray_address is for the ray executor, not for {backend}")
 
     @property
     def num_ranks(self) -> int:
@@ -122,14 +136,7 @@ class EngineSettings:
         if str(values.get("max_model_len")) in ("auto", "-1"):
             del values["max_model_len"]
         values["quantization"] = _quantization(values.get("quantization"))
-        settings = from_values(EngineSettings, values)
-        if settings.kv_cache_memory_bytes and settings.num_kv_blocks:
-            raise SettingsError("give kv_cache_memory_bytes or num_kv_blocks, not both")
-        if settings.distributed_executor_backend == "uni" and settings.num_ranks > 1:
-            raise SettingsError(
-                f"the uni executor has one rank, but {settings.num_ranks} are needed"
-            )
-        return settings
+        return from_values(EngineSettings, values)
 
 
 def _quantization(value: object) -> str | None:

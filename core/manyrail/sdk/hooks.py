@@ -63,6 +63,8 @@ class PlatformEntry:
     """From the user's options, an index and a count to the options of one of that many processes
     on a machine: its own device, or its share of the cores. Without it they all get the same.
     """
+    resource: str = "CPU"
+    """What a Ray cluster calls one of its devices."""
 
 
 @dataclass(frozen=True, kw_only=True)
