@@ -1,7 +1,7 @@
 """Sizes the cache, and fits the context length to it."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from manyrail.checkpoints.description import ModelDescription
 from manyrail.engine.negotiation import Agreement
@@ -11,6 +11,7 @@ from manyrail.sdk import Memory
 from manyrail.sdk.errors import SettingsError
 
 _UNKNOWN_MEMORY_CACHE_BYTES = 1 << 30
+_DEFAULT_TIER_SHARE = 4  # a tier that nobody asked for takes one part in this many, at most
 _MAX_SLOTS = 2**31 - 1  # a slot must fit the narrowest index type
 
 
@@ -21,6 +22,7 @@ class Pool:
     window: int | None
     num_blocks: int
     num_host_blocks: int = 0
+    """Its slots in the tier in host memory."""
 
 
 @dataclass(frozen=True)
@@ -102,6 +104,25 @@ def plan_cache(
             f"({format_bytes(num_blocks * bytes_per_block)}); lower it, or {remedy}"
         )
     return CachePlan(num_blocks, bytes_per_block, pools, fitted)
+
+
+def add_host_tier(
+    plan: CachePlan, asked: int | None, default: int, host_free: int, rank_block_bytes: int
+) -> CachePlan:
+    """All sizes are one rank's. Each group gets as many slots, since a hit needs them all."""
+    size = min(default, host_free // _DEFAULT_TIER_SHARE) if asked is None else asked
+    if size > host_free:
+        raise SettingsError(
+            f"host_cache_bytes asks for {format_bytes(size)} for each rank, "
+            f"but {format_bytes(host_free)} of host memory is free for each"
+        )
+    if asked and asked < rank_block_bytes:
+        raise SettingsError(
+            f"host_cache_bytes is {asked:,}, but one block takes {rank_block_bytes:,} bytes; "
+            "raise it, or give 0 for no tier"
+        )
+    num_slots = size // rank_block_bytes
+    return replace(plan, pools=[replace(pool, num_host_blocks=num_slots) for pool in plan.pools])
 
 
 def _share_out(

@@ -1,9 +1,12 @@
 """Reference-counted block ids, with least-recently-used eviction."""
 
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 
 from manyrail.sdk.scheduling import BlockPool
+
+EvictionQueue = Iterator[tuple[int, bytes]]
+"""Cached blocks and their hashes, starting with the one that is about to be evicted."""
 
 
 class LruBlockPool(BlockPool):
@@ -13,8 +16,10 @@ class LruBlockPool(BlockPool):
     either: they are the ids from `len(self._references)` up.
     """
 
-    def __init__(self, num_blocks: int) -> None:
-        self.num_blocks = num_blocks
+    def __init__(
+        self, num_blocks: int, before_eviction: Callable[[EvictionQueue], None] | None = None
+    ) -> None:
+        self.num_blocks, self._before_eviction = num_blocks, before_eviction
         self._references: list[int] = []
         self._empty: list[int] = []
         self._evictable: OrderedDict[int, None] = OrderedDict()  # oldest first
@@ -69,7 +74,12 @@ class LruBlockPool(BlockPool):
                 self._empty.append(len(self._references))
                 self._references.append(0)
             else:
+                if self._before_eviction:
+                    self._before_eviction(self._eviction_queue())
                 self.forget([next(iter(self._evictable))])
         block = self._empty.pop()
         self._references[block] = 1
         return block
+
+    def _eviction_queue(self) -> EvictionQueue:
+        return ((block, self._hash_of_block[block]) for block in self._evictable)

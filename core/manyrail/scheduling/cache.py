@@ -13,10 +13,15 @@ class CacheManager:
 
     In a windowed group, a sequence holds only the blocks that its first unsettled token can see,
     and those after them. The earlier entries of its table are stale, and attention ignores them.
+
+    With a tier in host memory, a preempted sequence also leaves behind the blocks that it cannot
+    share: its last, partial one, and all of them if it has no salt. They are cached like any other,
+    under private names that last until it resumes.
     """
 
     def __init__(self, groups: list[CacheGroup]) -> None:
         self._groups = groups
+        self._tiers = [group.tier for group in groups if group.tier]
         self._block_size = groups[0].block_size
         self.capacity = min(group.capacity for group in groups)
         """The most tokens that one sequence could reach."""
@@ -24,7 +29,7 @@ class CacheManager:
 
     def take_moves(self) -> list[BlockMove]:
         """The copies to and from host memory that must come before the next step."""
-        return []
+        return [move for tier in self._tiers for move in tier.take_moves()] if self._tiers else []
 
     @property
     def usage(self) -> float:
@@ -47,7 +52,7 @@ class CacheManager:
         for end, content in enumerate(hashes, 1):
             is_hit = True
             for index, group in enumerate(self._groups):
-                if group.pool.find(content) is None:
+                if not group.has(content):
                     if group.window is None:  # no later token could do without it either
                         return count
                     unbroken_from[index] = end
@@ -61,20 +66,22 @@ class CacheManager:
 
         Admitting a prompt that only partly fits would just have it preempted halfway.
         """
-        start, tables = len(cached) * self._block_size, []
-        for group in self._groups:
-            first = group.first_visible(start)
-            hits = group.find(cached[first:])
-            peak = self._num_blocks(len(sequence.token_ids)) - first
-            num_missing = min(peak, group.most_held(chunk_size)) - len(hits)
-            if num_missing + sum(map(group.pool.is_free, hits)) > group.pool.num_free:
-                return False
-            tables.append([0] * first + hits)
-        sequence.block_tables = tables
-        sequence.num_published_blocks = len(cached)
+        start, private = len(cached) * self._block_size, []
+        if self._tiers and sequence.num_settled_tokens:
+            shared, private = self._names_left_by(sequence)
+            left, end = self._what_remains(shared + private, sequence.num_settled_tokens)
+            if end > start and not sequence.is_scoring_prompt:
+                cached, start = left, end
+        if not all(
+            self._fits(group, sequence, cached, start, chunk_size) for group in self._groups
+        ):
+            return False
+        sequence.block_tables = self._acquire(cached, start)
+        for group in self._groups if private else ():
+            group.forget(private)
+        is_shared = sequence.request.cache_salt is not None
+        sequence.num_published_blocks = start // self._block_size if is_shared else 0
         sequence.num_computed_tokens = sequence.num_settled_tokens = start
-        for group, blocks in self._held(sequence):
-            group.pool.acquire(blocks)
         return True
 
     def room_for(self, sequence: Sequence, num_tokens: int) -> int:
@@ -127,16 +134,60 @@ class CacheManager:
     def forget(self, sequence: Sequence) -> None:
         """Stops sharing a sequence's blocks, even those that it has given back."""
         for group in self._groups:
-            group.pool.forget(group.find(sequence.block_hashes[: sequence.num_published_blocks]))
+            group.forget(sequence.block_hashes[: sequence.num_published_blocks])
 
     def forget_all(self) -> None:
         for group in self._groups:
-            group.pool.forget()
+            group.forget()
 
     def release(self, sequence: Sequence) -> None:
+        if self._tiers and not (sequence.finished or sequence.is_scoring_prompt):
+            self._leave_behind(sequence)
         for group, blocks in self._held(sequence):
             group.pool.release(reversed(blocks))  # a tail is of no use without its head
         sequence.block_tables = []
+
+    def _fits(
+        self, group: CacheGroup, sequence: Sequence, cached: list[bytes], start: int, chunk: int
+    ) -> bool:
+        first = group.first_visible(start)
+        hits = group.find(cached[first:])  # what is in the tier needs new blocks, like the rest
+        peak = min(self._num_blocks(len(sequence.token_ids)) - first, group.most_held(chunk))
+        return peak - len(hits) + sum(map(group.pool.is_free, hits)) <= group.pool.num_free
+
+    def _acquire(self, cached: list[bytes], start: int) -> list[list[int]]:
+        """Takes hold of what a token at `start` sees of these blocks, and returns the tables."""
+        tables, restored = [], set()
+        for group in self._groups:
+            first = group.first_visible(start)
+            blocks, from_tier = group.acquire(cached[first:])
+            tables.append([0] * first + blocks)
+            restored.update(from_tier)
+        if restored:
+            unfilled = -start % self._block_size if cached[-1] in restored else 0
+            self.num_restored_tokens += len(restored) * self._block_size - unfilled
+        return tables
+
+    def _names_left_by(self, sequence: Sequence) -> tuple[list[bytes], list[bytes]]:
+        """For the blocks of its settled tokens: the hashes, and then the private names."""
+        num_shared, arrival = sequence.num_published_blocks, sequence.rank[1]
+        indices = range(num_shared, self._num_blocks(sequence.num_settled_tokens))
+        return sequence.block_hashes[:num_shared], [b"%d/%d" % (arrival, i) for i in indices]
+
+    def _leave_behind(self, sequence: Sequence) -> None:
+        shared, private = self._names_left_by(sequence)
+        for group, table in zip(self._groups, sequence.block_tables, strict=True):
+            first = group.first_visible(sequence.num_settled_tokens)
+            for index, name in enumerate(private, len(shared)):
+                if index >= first:
+                    group.pool.publish(table[index], name)
+
+    def _what_remains(self, names: list[bytes], end: int) -> tuple[list[bytes], int]:
+        """Of the blocks of `end` tokens, those to resume on, and the tokens that they hold."""
+        if all(all(map(group.has, names[group.first_visible(end) :])) for group in self._groups):
+            return names, end
+        count = self.count_cached(names[: end // self._block_size])
+        return names[:count], count * self._block_size
 
     def _held(self, sequence: Sequence) -> Iterator[tuple[CacheGroup, list[int]]]:
         for group, table in zip(self._groups, sequence.block_tables, strict=True):

@@ -3,6 +3,8 @@
 import math
 from dataclasses import dataclass
 
+from manyrail.scheduling.block_pool import LruBlockPool
+from manyrail.scheduling.host_tier import HostTier
 from manyrail.sdk.scheduling import BlockPool
 
 
@@ -23,6 +25,7 @@ class CacheGroup:
     pool: BlockPool
     block_size: int
     window: int | None = None
+    tier: HostTier | None = None
 
     @property
     def capacity(self) -> float:
@@ -41,3 +44,32 @@ class CacheGroup:
 
     def find(self, hashes: list[bytes]) -> list[int]:
         return [block for content in hashes if (block := self.pool.find(content)) is not None]
+
+    def has(self, content: bytes) -> bool:
+        """On the device, or in the tier."""
+        return self.pool.find(content) is not None or bool(self.tier and self.tier.has(content))
+
+    def acquire(self, hashes: list[bytes]) -> tuple[list[int], list[bytes]]:
+        """Takes hold of contents that it has. Returns their blocks, and which were in the tier."""
+        blocks = self.find(hashes)
+        self.pool.acquire(blocks)
+        if self.tier is None or len(blocks) == len(hashes):
+            return blocks, []
+        absent = [content for content in hashes if self.pool.find(content) is None]
+        self.tier.restore(absent, self.pool)
+        return self.find(hashes), absent
+
+    def forget(self, hashes: list[bytes] | None = None) -> None:
+        """Makes these contents, or all, unfindable."""
+        self.pool.forget(None if hashes is None else self.find(hashes))
+        if self.tier:
+            self.tier.forget(hashes)
+
+
+def empty_group(
+    index: int, num_blocks: int, block_size: int, window: int | None, num_host_blocks: int
+) -> CacheGroup:
+    if not num_host_blocks:
+        return CacheGroup(LruBlockPool(num_blocks), block_size, window)
+    tier = HostTier(index, num_host_blocks, block_size)
+    return CacheGroup(LruBlockPool(num_blocks, tier.save), block_size, window, tier)
