@@ -3,7 +3,7 @@
 from functools import partial
 
 from manyrail.sdk import Capture, KernelSet
-from manyrail_kernels_cpu import attention, experts, linear, rowwise, sampler
+from manyrail_kernels_cpu import attention, experts, linear, lora, rowwise, sampler
 from manyrail_kernels_cpu.native import Native, usable_isas
 from manyrail_kernels_cpu.replay import Recording
 
@@ -20,6 +20,7 @@ def kernel_set(isa: str, threads: int) -> KernelSet:
         linear.TiedEmbedding,
         experts.Route,
         experts.Experts,
+        lora.Lora,
         rowwise.Norm,
         rowwise.AddNorm,
         rowwise.Activation,

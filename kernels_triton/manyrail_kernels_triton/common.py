@@ -1,7 +1,7 @@
 """The kernels that every GPU platform takes from this package."""
 
 from manyrail.sdk import Op
-from manyrail_kernels_triton import edits, experts, filters, logprobs, matmul, rowwise
+from manyrail_kernels_triton import edits, experts, filters, logprobs, lora, matmul, rowwise
 
 
 def common_kernels(invariant_matmul: bool) -> list[type[Op]]:
@@ -14,6 +14,7 @@ def common_kernels(invariant_matmul: bool) -> list[type[Op]]:
         experts.Route,
         experts.Experts,
         experts.QuantizedExperts,
+        lora.Lora,
         rowwise.Norm,
         rowwise.AddNorm,
         rowwise.Activation,

@@ -160,6 +160,13 @@ def _experts(bench: Bench, step: Step, schemes: tuple[Scheme, ...] = ()) -> None
     mixture(bench.values(step.tokens, _HIDDEN), _ints(step.tokens, 2), _floats(step.tokens, 2))
 
 
+def _adapters(bench: Bench, step: Step, rank: int) -> None:
+    outputs = (_HIDDEN, 1024, 1024)
+    lora = bench.build(sdk.Lora, sdk.LoraSpec(_HIDDEN, outputs, rank, num_slots=4))
+    x, y = (bench.values(step.tokens, width) for width in (_HIDDEN, sum(outputs)))
+    lora(x, y, _ints(step.tokens))
+
+
 def _sampler(bench: Bench, step: Step, vocab_size: int) -> None:
     rows, edits = step.sequences, step.tokens
     logits = _floats(rows, vocab_size)
@@ -226,6 +233,8 @@ CASES = (
     Case(
         "8 of 128 experts", torch.bfloat16, partial(_route, experts=128, top_k=8, renormalize=False)
     ),
+    Case("adapters of rank 16", torch.bfloat16, partial(_adapters, rank=16)),
+    Case("adapters of rank 64", torch.float32, partial(_adapters, rank=64)),
     Case("gated layer", torch.bfloat16, partial(_layer, activations=("silu",), classic=False)),
     Case("gated layer", torch.float32, partial(_layer, activations=("gelu_tanh",), classic=False)),
     Case(

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-_MULTIPLIERS = {"attend", "attend_pages", "matmul"}
+_MULTIPLIERS = {"attend", "attend_pages", "matmul", "slot_matmul"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,7 +24,7 @@ class Build:
     @property
     def label(self) -> str:
         """Split attention has a third axis, for the segments."""
-        return self.kernel + (" (split)" if self.grid_axes == 3 else "")
+        return self.kernel + " (split)" * (self.head_size is not None and self.grid_axes == 3)
 
 
 def faults(build: Build, *, allow_spills: bool, emits_matrix: bool = True) -> Iterator[str]:

@@ -35,6 +35,9 @@ def cases(can: sdk.Capabilities) -> Iterator[Case]:
                     quick=is_plain and likeness >= (1 if check is _oracle else 2),
                     mandatory=check is _oracle,
                 )
+    for variant in (Variant("llama", dtype, q) for dtype in can.dtypes for q in (None, "int8")):
+        check = partial(_on_a_model(_adapters), variant=variant)
+        yield Case(f"engine/adapters/{variant}", check, quick=False)
 
 
 def _variants(can: sdk.Capabilities, weights: str) -> Iterator[Variant]:
@@ -116,3 +119,13 @@ def _captured(trial: Trial, model: SmallModel) -> None:
         eager = generate(core, requests)
     with model.engine() as core:
         model.expect_alike(captured=generate(core, requests), eager=eager)
+
+
+def _adapters(_trial: Trial, model: SmallModel) -> None:
+    """Three adapters in two slots, beside the base model, give together what each gives alone."""
+    adapters = [model.adapter(rank=4), None, model.adapter(rank=1), model.adapter(rank=7)]
+    plain = model.requests([model.block_size + 3, 5, 1, 11], max_tokens=3)
+    requests = [replace(r, adapter=each) for r, each in zip(plain, adapters, strict=True)]
+    with model.engine(enable_lora=True, max_loras=2) as core:
+        alone = [generate(core, [request])[0] for request in requests]
+        model.expect_alike(batched=generate(core, requests), alone=alone)

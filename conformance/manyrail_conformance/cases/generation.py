@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from manyrail import sdk
+from manyrail.checkpoints.adapter import read_adapter
 from manyrail.checkpoints.families import describe_model
 from manyrail.checkpoints.opening import open_weights
 from manyrail.checkpoints.source import ModelSource
@@ -21,11 +22,12 @@ from manyrail.execution.kernels import KernelBuilder
 from manyrail.execution.loading import load_model
 from manyrail.models.parts import Parts
 from manyrail.sdk.scheduling import Request
-from manyrail.sdk.step import SamplingSpec, TokenScore
+from manyrail.sdk.step import Adapter, SamplingSpec, TokenScore
 from manyrail_conformance.case import expect
 from manyrail_conformance.cases.draws import SCORE_SLACK
-from manyrail_conformance.cases.models import VOCAB_SIZE, write_model
+from manyrail_conformance.cases.models import VOCAB_SIZE, write_adapter, write_model
 from manyrail_conformance.oracle import sampling as oracle
+from manyrail_conformance.oracle.decoder import Decoder
 from manyrail_conformance.provenance import STAGES
 from manyrail_conformance.trial import Trial, torch_dtype
 
@@ -70,6 +72,16 @@ class SmallModel:
         self._dtype = weights if weights in trial.can.dtypes else trial.can.dtypes[0]
         self._cache_dtype = variant.cache_dtype or default_cache_dtype(self._dtype, trial.can)
         self._dtype_setting = "auto"
+        self._adapted: dict[Adapter | None, Decoder] = {}
+
+    def adapter(self, rank: int) -> Adapter:
+        """A new one, on every projection of a model that has Llama's names."""
+        folder = self._source.folder / f"adapter{len(self._adapted)}"
+        adapted = write_adapter(self._trial, folder, self._oracle, rank)
+        digest = read_adapter(folder, describe_model(self._source), rank).digest
+        adapter = Adapter(folder.name, str(folder), digest)
+        self._adapted[adapter] = adapted
+        return adapter
 
     def round_less(self) -> None:
         """As `dtype="float32"` does, so that rounding in the cache or of inputs hides no error."""
@@ -132,18 +144,17 @@ class SmallModel:
 
     def judge(self, what: str, completions: Sequence[Completion]) -> None:
         """The oracle is fed the engine's own tokens, so one close call cannot derail the rest."""
-        rounding = replace(
-            self._oracle,
-            cache_dtype=torch_dtype(self._cache_dtype),
-            round_inputs=self._round_inputs,
-        )
         found, exact, plain = [], [], []
         for done in completions:
+            model = self._adapted.get(done.request.adapter, self._oracle)
+            rounding = replace(
+                model, cache_dtype=torch_dtype(self._cache_dtype), round_inputs=self._round_inputs
+            )
             scores = done.prompt_scores + done.scores
             tokens = (done.request.prompt_token_ids + done.token_ids)[:-1]
             shown = torch.tensor([[score.token_id, *score.top_token_ids] for score in scores])
             found.append(torch.tensor([[score.logprob, *score.top_logprobs] for score in scores]))
-            wide = self._oracle.logprobs(tokens, torch.float64)
+            wide = model.logprobs(tokens, torch.float64)
             rough = rounding.logprobs(tokens, torch_dtype(self._dtype))
             exact.append(wide[-len(scores) :].gather(1, shown))
             plain.append(rough[-len(scores) :].gather(1, shown))

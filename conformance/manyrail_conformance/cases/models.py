@@ -1,6 +1,7 @@
 """Small random models, for the oracle and as checkpoints. Between them, they use every op."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -70,6 +71,23 @@ def write_model(
     (folder / "config.json").write_text(json.dumps(config))
     save_file(_as_gpt2(weights) if family == "gpt2" else weights, folder / "model.safetensors")
     return Decoder(weights, head_size, windows, "gelu_tanh" if family == "gpt2" else "silu", _TOP_K)
+
+
+def write_adapter(trial: Trial, folder: Path, base: Decoder, rank: int) -> Decoder:
+    """Writes it as PEFT would, with a scale of 1, and returns the oracle of the adapted model."""
+    matrices = {}
+    for name, weight in base.weights.items():
+        if name.endswith("_proj.weight"):
+            module, (outputs, inputs) = name.removesuffix(".weight"), weight.shape
+            for side, shape in ("A", (rank, inputs)), ("B", (outputs, rank)):
+                matrix = trial.normal(*shape, dtype=weight.dtype, scale=0.6 * shape[1] ** -0.5)
+                matrices[f"{module}.lora_{side}.weight"] = matrix
+    folder.mkdir()
+    config = {"peft_type": "LORA", "r": rank, "lora_alpha": rank}
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+    stored = {f"base_model.model.model.{name}": matrix for name, matrix in matrices.items()}
+    save_file(stored, folder / "adapter_model.safetensors")
+    return replace(base, weights={**base.weights, **matrices})
 
 
 def _shapes(family: str, hidden: int, head_size: int, positions: int) -> dict[str, tuple[int, ...]]:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from manyrail import sdk
 from manyrail_conformance.case import Case, expect
-from manyrail_conformance.cases import experts, problems, quantized
+from manyrail_conformance.cases import experts, lora, problems, quantized
 from manyrail_conformance.cases.footprint import bytes_held
 from manyrail_conformance.cases.problems import Maker, Recipe
 from manyrail_conformance.cases.strided import Strided
@@ -21,6 +21,7 @@ _WITHOUT_PLAIN_WEIGHTS = (
     sdk.Activation,
     sdk.Rope,
     sdk.Route,
+    sdk.Lora,
     sdk.QuantizedLinear,
     sdk.QuantizedGatedMlp,
     sdk.QuantizedTable,
@@ -30,7 +31,8 @@ _WITHOUT_PLAIN_WEIGHTS = (
 
 def cases(can: sdk.Capabilities) -> Iterator[Case]:
     usual = problems.recipes(can)
-    for contract, recipes in (usual | quantized.recipes() | experts.recipes()).items():
+    others = quantized.recipes() | experts.recipes() | lora.recipes()
+    for contract, recipes in (usual | others).items():
         for weights in get_args(sdk.DType):
             dtype = weights if weights in can.dtypes else can.dtypes[0]  # as an engine chooses
             if contract in _WITHOUT_PLAIN_WEIGHTS and weights != dtype:
@@ -45,6 +47,7 @@ def cases(can: sdk.Capabilities) -> Iterator[Case]:
                     quick=quick and not recipe.large,
                 )
     yield from experts.cases(can)
+    yield from lora.cases(can)
 
 
 def _checks(
@@ -67,6 +70,7 @@ class _Layer:
         self.trial, self.dtype = trial, torch_dtype(dtype)
         self.problem = recipe.make(Maker(trial, self.dtype, torch_dtype(weights)))
         self.kernel = trial.build(self.dtype, contract, *self.problem.arguments)
+        self.problem.prepare(self.kernel)
         self.method = getattr(self.kernel, self.problem.method)
 
     def inputs(self, tokens: int) -> Sequence[Tensor]:

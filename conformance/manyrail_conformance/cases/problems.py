@@ -28,6 +28,8 @@ class Problem:
     may_overwrite: bool = False
     num_activations: int | None = None
     """Where only the first inputs are activations: the rest are always dense."""
+    prepare: Callable[[Any], None] = lambda _: None
+    """Takes the kernel, once it is built."""
 
 
 class Maker(NamedTuple):

@@ -69,8 +69,11 @@ class Decoder:
         return self._linear(inner, f"{name}.down_proj")
 
     def _linear(self, x: Tensor, name: str) -> Tensor:
-        x = quantized.rounded_inputs(x) if self.round_inputs else x
-        return ops.linear(x, self.weights[f"{name}.weight"], self.weights.get(f"{name}.bias"))
+        weights, rounded = self.weights, quantized.rounded_inputs(x) if self.round_inputs else x
+        y = ops.linear(rounded, weights[f"{name}.weight"], weights.get(f"{name}.bias"))
+        if (a := weights.get(f"{name}.lora_A.weight")) is None:
+            return y
+        return y + ops.linear(ops.linear(x, a), weights[f"{name}.lora_B.weight"])
 
     def _norm(self, x: Tensor, name: str) -> Tensor:
         bias = self.weights.get(f"{name}.bias")

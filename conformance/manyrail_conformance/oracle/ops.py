@@ -61,6 +61,23 @@ def mixture(
     return total
 
 
+def adapted(
+    x: Tensor,
+    y: Tensor,
+    slots: Tensor,
+    adapters: Sequence[Sequence[tuple[Tensor, Tensor] | None]],
+    widths: Sequence[int],
+) -> Tensor:
+    """By slot, `adapters` has the two matrices for each run of `y`'s columns, or None."""
+    y = y.clone()
+    for slot, updates in enumerate(adapters):
+        own = slots == slot
+        for columns, update in zip(y.split_with_sizes(widths, dim=1), updates, strict=True):
+            if update is not None:
+                columns[own] += linear(linear(x[own], update[0]), update[1])
+    return y
+
+
 def rotations(num_positions: int, head_size: int, theta: float = 10_000.0) -> Tensor:
     """A table for `rope`. Angles are float32 by definition, since models are trained so."""
     speeds = 1 / theta ** (torch.arange(head_size // 2, dtype=torch.float32) * 2 / head_size)

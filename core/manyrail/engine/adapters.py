@@ -1,13 +1,53 @@
 """Finds the adapter that a request names, and checks that it fits the model. Imports no torch."""
 
+from functools import lru_cache
+from pathlib import Path
+
+from manyrail.checkpoints.adapter import ADAPTER_FILES, download_adapter, local_folder, read_adapter
 from manyrail.checkpoints.description import ModelDescription
+from manyrail.engine.params import LoRARequest
 from manyrail.engine.settings import EngineSettings
+from manyrail.engine.validation import check_text, refuse
+from manyrail.sdk.errors import CheckpointError, RequestError
 from manyrail.sdk.step import Adapter
+
+_PARAM = "lora_request"
+_REMEMBERED = 4096
 
 
 class AdapterCheck:
-    def __init__(self, settings: EngineSettings, model: ModelDescription) -> None: ...
+    """Reads an adapter's files once, and again when they change."""
+
+    def __init__(self, settings: EngineSettings, model: ModelDescription) -> None:
+        def digest(folder: Path, _identity: object) -> str:
+            return read_adapter(folder, model, settings.max_lora_rank).digest
+
+        self._is_enabled = settings.enable_lora
+        self._download = lru_cache(_REMEMBERED)(download_adapter)  # or each request asks the hub
+        self._digest = lru_cache(_REMEMBERED)(digest)
 
     def __call__(self, request: object) -> Adapter | None:
         """Takes a `LoRARequest`, or None. Raises `RequestError`."""
-        return None
+        if request is None:
+            return None
+        if not isinstance(request, LoRARequest):
+            refuse(_PARAM, "a LoRARequest", request)
+        if not self._is_enabled:
+            raise RequestError(f"{_PARAM} needs enable_lora", _PARAM)
+        name, path = check_text(_PARAM, request.lora_name), _path_of(request)
+        try:
+            folder = local_folder(path) or self._download(path)
+            return Adapter(name, str(folder), self._digest(folder, _identity(folder)))
+        except (CheckpointError, OSError) as error:
+            raise RequestError(f"the adapter {name!r} is refused: {error}", _PARAM) from None
+
+
+def _path_of(request: LoRARequest) -> str:
+    path: object = request.lora_path
+    return check_text(_PARAM, str(path) if isinstance(path, Path) else path)
+
+
+def _identity(folder: Path) -> tuple[object, ...]:
+    """Differs once a file has been written, replaced or removed."""
+    found = [path.stat() for name in ADAPTER_FILES if (path := folder / name).is_file()]
+    return tuple((x.st_dev, x.st_ino, x.st_size, x.st_mtime_ns, x.st_ctime_ns) for x in found)

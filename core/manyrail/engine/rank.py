@@ -8,6 +8,7 @@ from dataclasses import replace
 import torch
 
 from manyrail import sdk
+from manyrail.checkpoints.adapter_targets import check_adaptable
 from manyrail.checkpoints.description import ModelDescription
 from manyrail.checkpoints.opening import open_weights
 from manyrail.checkpoints.source import ModelSource
@@ -27,6 +28,7 @@ from manyrail.execution.pipeline import Relay
 from manyrail.execution.profiling import run_largest_step
 from manyrail.execution.runner import PROMPT_LOGIT_ROWS, ModelRunner
 from manyrail.execution.shapes import StepShapes
+from manyrail.models.lora import AdaptedLayers
 from manyrail.models.parts import Parts
 from manyrail.models.peers import Peers
 from manyrail.models.shard import Shard
@@ -51,6 +53,7 @@ class Rank:
         placement: Placement,
     ) -> None:
         check_split(settings, model)
+        adapters = _adapted_layers(settings, source)
         stage, index = divmod(placement.rank, settings.tensor_parallel_size)
         shard = Shard(index, settings.tensor_parallel_size, stage, settings.pipeline_parallel_size)
         entry = plugins.choose_platform(settings.platform)
@@ -60,10 +63,8 @@ class Rank:
         backend = _attention_backend(settings, agreed, platform)
         build = KernelBuilder(platform, suppliers, getattr(torch, agreed.dtype), backend)
         self._meeting = meeting = Meeting(placement, shard, build, can.collectives)
-        round_inputs = settings.dtype != "float32"
-        parts = Parts(
-            model, weights, build, platform.device, shard, Peers(meeting.peers), round_inputs
-        )
+        peers, round_inputs = Peers(meeting.peers), settings.dtype != "float32"
+        parts = Parts(model, weights, build, platform.device, shard, peers, round_inputs, adapters)
         loaded = _load(settings, agreed, platform, parts, build, meeting.stages)
         del parts, weights  # and with them any file that is still mapped
 
@@ -117,6 +118,13 @@ class Rank:
         gc.collect()  # kernels may hold one another in cycles
         platform.close()
         return_freed_memory()
+
+
+def _adapted_layers(settings: EngineSettings, source: ModelSource) -> AdaptedLayers | None:
+    if not settings.enable_lora:
+        return None
+    check_adaptable(source)
+    return AdaptedLayers(settings.max_loras, settings.max_lora_rank)
 
 
 def _open_weights(

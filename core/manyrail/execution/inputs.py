@@ -28,6 +28,8 @@ class ForwardInputs(NamedTuple, Generic[Array]):
     token_ids: Array
     """-1 - row stands for the token which that row sampled last."""
     positions: Array
+    adapter_slots: Array
+    """Each token's, or -1. Empty unless the model takes adapters."""
     batches: list[AttentionBatch[Array]]
     """One for each cache group."""
 
@@ -35,9 +37,9 @@ class ForwardInputs(NamedTuple, Generic[Array]):
 class Layout:
     """Where each input lies in the packed array, on the host and on the device alike."""
 
-    def __init__(self, num_tokens: int, num_seqs: int, width: int, num_groups: int) -> None:
+    def __init__(self, num_tokens: int, num_seqs: int, width: int, num_groups: int, adapted: bool) -> None:
         self.num_tokens, self._table_shape = num_tokens, (num_seqs, width)
-        sizes = [num_tokens, num_tokens, num_seqs + 1, num_seqs]
+        sizes = [num_tokens, num_tokens, num_tokens * adapted, num_seqs + 1, num_seqs]
         sizes += [num_tokens] * num_groups + [num_seqs * width] * num_groups
         *starts, self.size = accumulate((size + -size % _ALIGNMENT for size in sizes), initial=0)
         self._parts = [slice(at, at + size) for at, size in zip(starts, sizes, strict=True)]
@@ -55,12 +57,12 @@ class Layout:
 
     def unpack(self, packed: Array) -> ForwardInputs[Array]:
         views: list[Any] = [packed[part] for part in self._parts]
-        token_ids, positions, starts, lengths, *rest = views
+        token_ids, positions, adapter_slots, starts, lengths, *rest = views
         batches = [
             AttentionBatch(starts, lengths, tables.reshape(self._table_shape), slots)
             for slots, tables in zip(rest, rest[self._num_groups :], strict=False)
         ]
-        return ForwardInputs(self, packed, token_ids, positions, batches)
+        return ForwardInputs(self, packed, token_ids, positions, adapter_slots, batches)
 
 
 _layout = lru_cache(Layout)
@@ -96,8 +98,9 @@ class _BlockTables:
 
 
 class InputBuilder:
-    def __init__(self, shapes: StepShapes, num_groups: int) -> None:
-        self._shapes = shapes
+    def __init__(self, shapes: StepShapes, num_groups: int, adapted: bool = False) -> None:
+        self._shapes, self._adapted = shapes, adapted
+        self._slot_of_row: dict[int, int] = {}
         self._groups = [_BlockTables(shapes, group) for group in range(num_groups)]
 
     def build(self, plan: StepPlan) -> ForwardInputs[np.ndarray]:
@@ -107,7 +110,9 @@ class InputBuilder:
             lengths.append(chunk.end)
             positions += range(chunk.start, lengths[-1])
             starts.append(len(token_ids))
-        parts = [(token_ids, 0), (positions, 0), (starts, len(token_ids)), (lengths, 0)]
+        adapter_slots = self._adapter_slots(plan) if self._adapted else []
+        parts = [(token_ids, 0), (positions, 0), (adapter_slots, -1)]
+        parts += [(starts, len(token_ids)), (lengths, 0)]
         parts += [(tables.extend(plan.chunks), -1) for tables in self._groups]
         layout = self._layout_for(len(token_ids), lengths)
         inputs = layout.unpack(layout.pack(parts, self._shapes.index_dtype))
@@ -115,8 +120,15 @@ class InputBuilder:
             tables.copy_to(batch.block_tables, plan.chunks)
         return inputs
 
+    def _adapter_slots(self, plan: StepPlan) -> list[int]:
+        self._slot_of_row |= {each.row: each.adapter_slot for each in plan.admissions}
+        slots: list[int] = []
+        for chunk in plan.chunks:
+            slots += [self._slot_of_row[chunk.row]] * chunk.num_tokens
+        return slots
+
     def _layout_for(self, num_tokens: int, lengths: list[int]) -> Layout:
-        shapes, num_groups = self._shapes, len(self._groups)
+        shapes, fixed = self._shapes, (len(self._groups), self._adapted)
         if bucket := bucket_for(num_tokens, shapes.buckets):  # it then decides every shape
-            return _layout(bucket, min(bucket, shapes.max_num_seqs), shapes.max_blocks, num_groups)
-        return Layout(num_tokens, len(lengths), -(-max(lengths) // shapes.block_size), num_groups)
+            return _layout(bucket, min(bucket, shapes.max_num_seqs), shapes.max_blocks, *fixed)
+        return Layout(num_tokens, len(lengths), -(-max(lengths) // shapes.block_size), *fixed)

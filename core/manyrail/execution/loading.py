@@ -9,6 +9,7 @@ import torch
 from tqdm import tqdm
 
 from manyrail import sdk
+from manyrail.execution.adapters import AdapterLoader
 from manyrail.execution.kernels import KernelBuilder
 from manyrail.execution.pipeline import AbsentCache, Relay
 from manyrail.execution.weighing import Weighing
@@ -37,6 +38,7 @@ class LoadedModel:
     weight_bytes: int
     relay: Relay | None
     """Only in a pipeline."""
+    adapters: AdapterLoader | None
 
 
 @torch.inference_mode()
@@ -76,6 +78,7 @@ def load_model(
         sorted(build.built),
         weighing.total_bytes,
         relay,
+        AdapterLoader(model, parts.adapters) if parts.adapters else None,
     )
 
 

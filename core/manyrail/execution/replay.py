@@ -10,6 +10,7 @@ from manyrail import sdk
 from manyrail.execution.inputs import ForwardInputs
 from manyrail.execution.pipeline import Relay
 from manyrail.models.decoder import Decoder
+from manyrail.models.lora import AdaptedLayers
 
 
 class _Captured(NamedTuple):
@@ -30,9 +31,10 @@ class ForwardPass:
         buckets: Sequence[int],
         capture: sdk.Capture | None,
         relay: Relay | None = None,
+        adapted: AdaptedLayers | None = None,
     ) -> None:
         self._model, self._caches, self._capture = model, caches, capture
-        self._buckets, self._relay = set(buckets), relay
+        self._buckets, self._relay, self._adapted = set(buckets), relay, adapted
         self._captured: dict[int, _Captured] = {}
 
     def __call__(self, host: ForwardInputs[np.ndarray], packed: Tensor) -> Tensor:
@@ -63,3 +65,5 @@ class ForwardPass:
     def _plan(self, host: ForwardInputs[np.ndarray], device: ForwardInputs[Tensor]) -> None:
         for group, cache in enumerate(self._caches):
             cache.plan(host.batches[group], device.batches[group])
+        if self._adapted:
+            self._adapted.plan(device.adapter_slots)

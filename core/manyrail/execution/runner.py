@@ -52,9 +52,10 @@ class ModelRunner:
         processors: Mapping[str, Callable[..., sdk.LogitsProcessor]] | None = None,
     ) -> None:
         self._platform, self._model, self._shapes = platform, model, shapes
-        self._inputs = InputBuilder(shapes, len(model.caches))
+        adapted = model.adapters.layers if model.adapters else None
+        self._inputs = InputBuilder(shapes, len(model.caches), adapted is not None)
         self._forward = ForwardPass(
-            model.decoder, model.caches, shapes.buckets, model.capture, model.relay
+            model.decoder, model.caches, shapes.buckets, model.capture, model.relay, adapted
         )
         self._processors = Processors(processors or {})
         self._rows: dict[int, SamplingRow] = {}
@@ -66,6 +67,8 @@ class ModelRunner:
     @torch.inference_mode()
     def forward(self, plan: StepPlan) -> Forwarded | None:
         """None on all but the last stage, which have sent the step on."""
+        if self._model.adapters:
+            self._model.adapters.admit(plan.admissions)
         if (relay := self._model.relay) and not relay.shard.is_last:
             inputs = self._inputs.build(plan)
             relay.send(self._forward(inputs, *self._platform.upload([inputs.packed])))
@@ -102,6 +105,8 @@ class ModelRunner:
             batch = replace(batch, masks=sdk.TokenMasks(*narrowed))
         if lineup.has_processors:
             logits, errors = self._processors.apply(logits, chunks, step.draws, lineup.rows)
+        if self._model.adapters:
+            errors |= self._model.adapters.errors_of([chunks[d.chunk].row for d in step.draws])
         sampled = self._model.sampler(logits, batch)
         if self._feedback:
             self._feedback.keep(step.row_ids[0], sampled)

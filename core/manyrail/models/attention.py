@@ -3,7 +3,8 @@
 from torch import Tensor
 
 from manyrail import sdk
-from manyrail.checkpoints.projection import Projection, stack
+from manyrail.models.layers import Layer
+from manyrail.models.lora import Cut
 from manyrail.models.parts import Parts, Span
 from manyrail.models.rope import pairing_order
 
@@ -14,9 +15,10 @@ class SelfAttention:
     ) -> None:
         model, build, size = parts.model, parts.build, parts.model.head_size
         queries = Span(model.num_heads * size, parts.shard.queries(model))
-        self.qkv = parts.layers.linear(stack(_query_key_value(parts, prefix, queries)))
-        self.output = parts.layers.linear(
-            [parts.into_hidden(f"{prefix}.o_proj", queries, model.output_bias)]
+        self.qkv = _query_key_value(parts, prefix, queries)
+        output = Cut(f"{prefix}.o_proj", queries.own, parts.hidden)
+        self.output = parts.linear(
+            [parts.into_hidden(output.name, queries, model.output_bias)], [output]
         )
         self.rotate: sdk.Rope | sdk.QkNormRope | None = None
         if rope is not None and model.qk_norm:
@@ -36,12 +38,14 @@ class SelfAttention:
         return self.output(self.cache.attend(self.cache_layer, query))
 
 
-def _query_key_value(parts: Parts, prefix: str, queries: Span) -> list[Projection]:
+def _query_key_value(parts: Parts, prefix: str, queries: Span) -> Layer:
     model, size = parts.model, parts.model.head_size
     keys = Span(model.num_kv_heads * size, parts.shard.keys(model))
     spans = {"q_proj": queries, "k_proj": keys, "v_proj": keys}
-    query, key, value = parts.out_of_hidden(prefix, spans, model.qkv_bias, fused="qkv_proj")
-    if model.unrotated_size:
-        query = query.outputs(pairing_order(query.shape[0] // size, size, model.unrotated_size))
-        key = key.outputs(pairing_order(key.shape[0] // size, size, model.unrotated_size))
-    return [query, key, value]
+    projections = parts.out_of_hidden(prefix, spans, model.qkv_bias, fused="qkv_proj")
+    cuts = [Cut(f"{prefix}.{name}", parts.hidden, span.own) for name, span in spans.items()]
+    for index in (0, 1) if model.unrotated_size else ():  # query and key
+        order = pairing_order(projections[index].shape[0] // size, size, model.unrotated_size)
+        projections[index] = projections[index].outputs(order)
+        cuts[index] = cuts[index]._replace(order=order)
+    return parts.linear(projections, cuts)

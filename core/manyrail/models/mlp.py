@@ -6,15 +6,22 @@ from manyrail import sdk
 from manyrail.checkpoints.description import Mixture
 from manyrail.checkpoints.projection import stack
 from manyrail.models.layers import Layer
+from manyrail.models.lora import Cut
 from manyrail.models.parts import Parts, Span
 
 
 def dense_mlp(parts: Parts, prefix: str) -> Layer:
     model, span = parts.model, _neurons(parts, parts.model.intermediate_size)
     spans = dict.fromkeys(["gate_proj", "up_proj"] if model.gated_mlp else ["up_proj"], span)
-    up = stack(parts.out_of_hidden(prefix, spans, model.mlp_bias, "gate_up_proj"))
+    up = parts.out_of_hidden(prefix, spans, model.mlp_bias, "gate_up_proj")
     down = parts.into_hidden(f"{prefix}.down_proj", span, model.mlp_bias)
-    return parts.layers.mlp(up, down, model.activation, model.gated_mlp)
+    if parts.adapters is None:
+        return parts.layers.mlp(stack(up), down, model.activation, model.gated_mlp)
+    # An update comes before the activation, so nothing can be fused.
+    widen = parts.linear(up, [Cut(f"{prefix}.{name}", parts.hidden, span.own) for name in spans])
+    narrow = parts.linear([down], [Cut(f"{prefix}.down_proj", span.own, parts.hidden)])
+    activate = parts.build(sdk.Activation, model.activation, model.gated_mlp)
+    return lambda x: narrow(activate(widen(x)))
 
 
 class SparseMlp:

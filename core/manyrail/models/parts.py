@@ -1,5 +1,6 @@
 """What a model is built from: its description, its parameters, and the platform's ops."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import accumulate
@@ -8,9 +9,10 @@ from typing import NamedTuple
 import torch
 
 from manyrail.checkpoints.description import ModelDescription
-from manyrail.checkpoints.projection import Projection
+from manyrail.checkpoints.projection import Projection, stack
 from manyrail.checkpoints.weights import Weights
-from manyrail.models.layers import Layers
+from manyrail.models.layers import Layer, Layers
+from manyrail.models.lora import AdaptedLayers, Cut
 from manyrail.models.peers import Peers
 from manyrail.models.shard import Shard, length
 from manyrail.sdk import NormWeights, OpBuilder, QuantizedWeights
@@ -33,10 +35,21 @@ class Parts:
     peers: Peers = field(default_factory=Peers)
     round_inputs: bool = False
     """As in `QuantizedWeights`."""
+    adapters: AdaptedLayers | None = None
 
     @cached_property
     def layers(self) -> Layers:
         return Layers(self.build, self.device)
+
+    @property
+    def hidden(self) -> slice:
+        """Every rank has all of the hidden state."""
+        return slice(0, self.model.hidden_size)
+
+    def linear(self, projections: Sequence[Projection], cuts: Sequence[Cut]) -> Layer:
+        """One layer with all their outputs, and with slots for adapters if there are to be any."""
+        layer = self.layers.linear(stack(projections))
+        return self.adapters.adapt(self.build, layer, cuts) if self.adapters else layer
 
     def norm(self, name: str, width: int) -> NormWeights:
         model, weight = self.model, self.weights.take(f"{name}.weight", width)

@@ -1,7 +1,7 @@
 """The list of reference kernels: exactly one for each contract."""
 
 from manyrail import sdk
-from manyrail.reference import attention, experts, fused, ops, quantized, sampler
+from manyrail.reference import attention, experts, fused, lora, ops, quantized, sampler
 
 REFERENCE_KERNELS: dict[type[sdk.Op], type[sdk.Op]] = {
     sdk.Attention: attention.Attention,
@@ -20,6 +20,7 @@ REFERENCE_KERNELS: dict[type[sdk.Op], type[sdk.Op]] = {
     sdk.Route: experts.Route,
     sdk.Experts: experts.Experts,
     sdk.QuantizedExperts: experts.QuantizedExperts,
+    sdk.Lora: lora.Lora,
     sdk.Sampler: sampler.Sampler,
     sdk.EditLogits: sampler.EditLogits,
     sdk.FilterLogits: sampler.FilterLogits,

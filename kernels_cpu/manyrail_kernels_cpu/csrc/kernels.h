@@ -25,6 +25,12 @@ bool mix_experts(const Team& team, const Layer* gate_ups, const Layer* downs, In
                  const float* x, Index rows, Index x_stride, const Id* ids, const float* weights,
                  Index top_k, float* out);
 
+// lora.cpp
+Index adapter_panel_width();
+bool adapt(const Team& team, const float* a, const float* b, const Id* ranks, Index num_slots,
+           Index max_rank, Index inputs, Index outputs, const float* x, Index rows, Index x_stride,
+           const Id* slots, float* y, Index y_stride);
+
 // rowwise.cpp
 bool norm(const Team& team, const float* x, Index rows, Index x_stride, float* residual,
           Index width, const float* weight, const float* bias, bool centred, float eps, float* out);

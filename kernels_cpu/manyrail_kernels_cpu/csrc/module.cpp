@@ -156,6 +156,8 @@ PyMethodDef methods[] = {
     method<embed>("embed"),
     method<route>("route"),
     method<mix_experts>("mix_experts"),
+    method<adapter_panel_width>("adapter_panel_width"),
+    method<adapt>("adapt"),
     method<norm>("norm"),
     method<activation>("activation"),
     method<rope>("rope"),

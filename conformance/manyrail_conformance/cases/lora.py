@@ -1,0 +1,162 @@
+"""The layers that adapters are tried on, and what their slots must keep apart."""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from manyrail import sdk
+from manyrail_conformance.case import Case, expect
+from manyrail_conformance.cases.problems import Maker, Problem, Recipe
+from manyrail_conformance.cases.strided import Strided
+from manyrail_conformance.oracle import ops as oracle
+from manyrail_conformance.trial import Trial, torch_dtype
+
+Updates = list[sdk.LoraWeights | None]
+
+_SMALL = sdk.LoraSpec(inputs=45, outputs=(40, 9), max_rank=5, num_slots=3)
+
+
+def _updates(make: Maker, spec: sdk.LoraSpec, ranks: Sequence[int]) -> Updates:
+    """The projections take the ranks in turn, and 0 gives None. Neither matrix is dense."""
+
+    def matrix(rows: int, columns: int) -> Tensor:
+        return make.weights(columns, rows, scale=columns**-0.5).float().T
+
+    return [
+        sdk.LoraWeights(matrix(rank, spec.inputs), matrix(outputs, rank)) if rank else None
+        for outputs, rank in zip(spec.outputs, [*ranks] * len(spec.outputs), strict=False)
+    ]
+
+
+def _inputs(make: Maker, spec: sdk.LoraSpec, tokens: int) -> list[Tensor]:
+    """Slots come in runs, as a sequence's tokens do, and singly, as those of decodes."""
+    random, x = make.trial.random, make.rows(tokens, spec.inputs, scales=(1.0, 30.0))
+    order = np.resize(random.permutation(spec.num_slots + 1) - 1, tokens)
+    slots = order.repeat(np.resize([1, 1, 2, 1, 3, 9, 70], tokens))[:tokens]
+    y = make.rows(tokens, sum(spec.outputs))
+    return [x, y, torch.from_numpy(slots).to(make.trial.index_dtype)]
+
+
+def _formula(spec: sdk.LoraSpec, held: list[Updates], x: Tensor, y: Tensor, slots: Tensor) -> Tensor:
+    pairs = [[update and (update.a, update.b) for update in updates] for updates in held]
+    return oracle.adapted(x, y, slots, pairs, spec.outputs)
+
+
+def _recipe(inputs: int, outputs: tuple[int, ...], max_rank: int, num_slots: int) -> Recipe:
+    spec = sdk.LoraSpec(inputs, outputs, max_rank, num_slots)
+
+    def problem(make: Maker) -> Problem:
+        ranks = [max_rank], [-(-max_rank // 2), 0], [1, max_rank]
+        held = [_updates(make, spec, ranks[slot % 3]) for slot in range(num_slots)]
+
+        def load(kernel: sdk.Lora) -> None:
+            for slot, updates in enumerate(held):
+                kernel.load(slot, updates)
+
+        return Problem(
+            [spec],
+            partial(_inputs, make, spec),
+            lambda _, *tensors: _formula(spec, held, *tensors),
+            may_overwrite=True,
+            prepare=load,
+        )
+
+    name = f"rank{max_rank}-{'_'.join(map(str, outputs))}x{inputs}-{num_slots}-slots"
+    return Recipe(name, problem, large=True)
+
+
+def recipes() -> dict[type[sdk.Op], list[Recipe]]:
+    return {
+        sdk.Lora: [
+            _recipe(45, (40, 9), 5, 2).in_quick,
+            _recipe(576, (576, 192, 192), 16, 4).with_claims,
+            _recipe(7, (13,), 1, 1),
+            _recipe(72, (101, 101), 130, 3),
+            _recipe(64, (64,), 8, 33),
+            _recipe(14_336, (64,), 16, 2),
+        ]
+    }
+
+
+def cases(can: sdk.Capabilities) -> Iterator[Case]:
+    checks = {"base_tokens": _base_tokens, "reload": _reload, "any_slot": _any_slot}
+    for dtype in can.dtypes:
+        for name, check in checks.items():
+            yield Case(
+                f"ops/lora/{name}/{dtype}",
+                partial(check, dtype=torch_dtype(dtype)),
+                sdk.Lora.name,
+                quick=dtype == can.dtypes[0],
+            )
+
+
+class _Slots:
+    """A kernel, what it has been given, and one step that uses every slot."""
+
+    def __init__(self, trial: Trial, dtype: torch.dtype) -> None:
+        self._trial, self._make = trial, Maker(trial, dtype, dtype)
+        self.kernel: sdk.Lora = trial.build(dtype, sdk.Lora, _SMALL)
+        self.held: list[Updates] = [[] for _ in range(_SMALL.num_slots)]
+        self.x, self.y, self.slots = _inputs(self._make, _SMALL, trial.step_size(8))
+        for slot in range(_SMALL.num_slots):
+            self.load(slot, [_SMALL.max_rank])
+
+    def load(self, slot: int, ranks: Sequence[int], nan: bool = False) -> None:
+        self.held[slot] = _updates(self._make, _SMALL, ranks)
+        for update in filter(None, self.held[slot]) if nan else ():
+            update.a.fill_(torch.nan)
+            update.b.fill_(torch.nan)
+        self.kernel.load(slot, self.held[slot])
+
+    def run(self) -> Tensor:
+        trial, x = self._trial, Strided(self._trial, self.x)
+        result = self.kernel(x.view, trial.put(self.y), trial.put(self.slots))
+        x.expect_intact()
+        return trial.fetch("the result", result, self.y.dtype, self.y.shape)
+
+    def judge(self, what: str, found: Tensor) -> None:
+        exact = _formula(_SMALL, self.held, self.x.double(), self.y.double(), self.slots)
+        plain = _formula(_SMALL, self.held, self.x, self.y, self.slots)
+        self._trial.expect_close(what, found, exact, plain)
+
+
+def _base_tokens(trial: Trial, dtype: torch.dtype) -> None:
+    """A token without an adapter keeps its bits. NaN in a slot reaches its own tokens alone."""
+    op = _Slots(trial, dtype)
+    for slot in (0, _SMALL.num_slots - 1):  # where -1 may be taken to point
+        op.load(slot, [_SMALL.max_rank], nan=True)
+    found, plain = op.run(), op.slots < 0
+    trial.expect_same("tokens without an adapter", found[plain], op.y[plain])
+    expect(found[op.slots == 0].isnan().all(), "NaN in a slot did not reach its tokens")
+    op.judge("beside slots of NaN", found)
+
+
+def _reload(trial: Trial, dtype: torch.dtype) -> None:
+    """Nothing is left of what a slot held, under a lower rank or no update, captured or not."""
+    op = _Slots(trial, dtype)
+    op.load(1, [_SMALL.max_rank], nan=True)
+    replay, capture = None, trial.platform.capture()
+    if capture and trial.can.token_buckets and trial.claims("capturable"):
+        x, y, slots = map(trial.put, (op.x, op.y, op.slots))
+        replay = capture(lambda: op.kernel(x, y.clone(), slots))
+    op.load(1, [2, 0])
+    op.load(2, [0, 3])
+    op.judge("after a reload", op.run())
+    if replay:
+        op.judge("replayed after a reload", replay().cpu())
+
+
+def _any_slot(trial: Trial, dtype: torch.dtype) -> None:
+    """Declared invariant: an adapter gives the same bits in any slot, beside any others."""
+    op = _Slots(trial, dtype)
+    trial.require_claim("invariant")
+    op.load(0, [3])
+    first, own = op.run(), op.slots == 0
+    op.kernel.load(2, op.held[0])
+    op.load(0, [1])
+    op.load(1, [2, 0])
+    op.slots = torch.where(own, 2, op.slots % 2)
+    trial.expect_same("in another slot", op.run()[own], first[own])

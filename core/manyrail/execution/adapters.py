@@ -1,0 +1,72 @@
+"""Keeps in each slot the adapter that the scheduler has put there."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from manyrail.checkpoints.adapter import StoredAdapter, StoredMatrix, read_adapter
+from manyrail.checkpoints.description import ModelDescription
+from manyrail.models.lora import AdaptedLayers
+from manyrail.sdk import LoraWeights
+from manyrail.sdk.errors import CheckpointError
+from manyrail.sdk.step import Adapter, Admission
+
+logger = logging.getLogger(__name__)
+
+
+class AdapterLoader:
+    """An adapter that cannot be read fails its own requests, and is tried again for the next."""
+
+    def __init__(self, model: ModelDescription, layers: AdaptedLayers) -> None:
+        self.layers, self._model = layers, model
+        self._digests: dict[int, str] = {}
+        self._errors_by_row: dict[int, str] = {}
+
+    def admit(self, admissions: Sequence[Admission]) -> None:
+        tried: dict[Adapter, str | None] = {}
+        for admission in admissions:
+            self._errors_by_row.pop(admission.row, None)
+            if (adapter := admission.adapter) is None:
+                continue
+            if adapter not in tried:
+                tried[adapter] = self._load(adapter, admission.adapter_slot)
+            if error := tried[adapter]:
+                self._errors_by_row[admission.row] = error
+
+    def errors_of(self, rows: Sequence[int]) -> dict[int, str]:
+        """By index in `rows`, why that row's adapter is not in its slot."""
+        errors = self._errors_by_row
+        return {index: errors[row] for index, row in enumerate(rows) if row in errors}
+
+    def _load(self, adapter: Adapter, slot: int) -> str | None:
+        """Returns why it could not."""
+        if self._digests.get(slot) == adapter.digest:
+            return None
+        self._digests.pop(slot, None)  # first, since a load may be interrupted
+        try:
+            stored = read_adapter(Path(adapter.folder), self._model, self.layers.max_rank)
+            if stored.digest != adapter.digest:
+                raise CheckpointError("its files have changed since the request was made")
+        except (CheckpointError, OSError) as error:
+            logger.error("The adapter %r could not be loaded: %s", adapter.name, error)
+            self.layers.spoil(slot)
+            return f"the adapter {adapter.name!r} could not be loaded: {error}"
+        self.layers.load(slot, dict(_by_projection(stored)))
+        self._digests[slot] = adapter.digest
+        return None
+
+
+def _by_projection(adapter: StoredAdapter) -> Iterator[tuple[str, LoraWeights]]:
+    for target, stored_a, stored_b, scale in adapter.updates:
+        a, b = _tensor(stored_a), _tensor(stored_b) * scale
+        parts = b.split_with_sizes([*target.outputs.values()])
+        for name, part in zip(target.outputs, parts, strict=True):
+            yield name, LoraWeights(a, part)
+
+
+def _tensor(matrix: StoredMatrix) -> Tensor:
+    values = torch.frombuffer(matrix.data, dtype=getattr(torch, matrix.dtype))
+    return values.view(matrix.shape).float()
