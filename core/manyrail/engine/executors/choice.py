@@ -1,11 +1,22 @@
-"""Starts the executor that the settings call for."""
+"""Starts the executor that the settings call for. Each one's packages are imported on use."""
+
+from importlib.util import find_spec
+from typing import Literal
 
 from manyrail.checkpoints.description import ModelDescription
 from manyrail.checkpoints.source import ModelSource
 from manyrail.engine.executors.base import Executor
-from manyrail.engine.executors.local import LocalExecutor
 from manyrail.engine.settings import EngineSettings
 from manyrail.sdk.discovery import Plugins
+from manyrail.sdk.errors import SettingsError
+
+
+def backend_of(settings: EngineSettings) -> Literal["uni", "mp", "ray"]:
+    if settings.distributed_executor_backend is not None:
+        return settings.distributed_executor_backend
+    if settings.ray_address is not None:
+        return "ray"
+    return "mp" if settings.num_ranks > 1 else "uni"
 
 
 def start_executor(
@@ -15,4 +26,18 @@ def start_executor(
     plugins: Plugins,
     replica: int,
 ) -> Executor:
-    return LocalExecutor(settings, source, model, plugins, replica)
+    if (backend := backend_of(settings)) == "uni":
+        from manyrail.engine.executors.local import LocalExecutor
+
+        return LocalExecutor(settings, source, model, plugins, replica)
+
+    from manyrail.engine.executors.crew import LocalCrew
+    from manyrail.engine.executors.driver import Driver
+
+    if backend == "mp":
+        return Driver(settings, source, model, LocalCrew(settings, replica))
+    if find_spec("ray") is None:
+        raise SettingsError('the ray executor needs Ray on every node: pip install "manyrail[ray]"')
+    from manyrail.engine.executors.ray_crew import RayCrew
+
+    return Driver(settings, source, model, RayCrew(settings, plugins, replica))

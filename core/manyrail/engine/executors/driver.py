@@ -1,0 +1,130 @@
+"""Drives ranks that run in other processes. Imports no torch."""
+
+import contextlib
+import weakref
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import TypeVar
+
+import zmq
+
+from manyrail import __version__
+from manyrail.checkpoints.description import ModelDescription
+from manyrail.checkpoints.source import ModelSource
+from manyrail.engine.executors import messages
+from manyrail.engine.executors.base import Executor
+from manyrail.engine.executors.crew import Crew
+from manyrail.engine.executors.watchdog import Watchdog
+from manyrail.engine.planning import plan_engine
+from manyrail.engine.settings import EngineSettings
+from manyrail.sdk.errors import EngineError, PlatformError
+from manyrail.sdk.step import ChunkMasks, StepPlan, StepResult
+
+_POLL_SECONDS = 0.05
+
+R = TypeVar("R", bound=messages.Message)
+
+
+class Driver(Executor):
+    """Every rank gets every plan. The last stage samples, and the last rank replies."""
+
+    def __init__(
+        self, settings: EngineSettings, source: ModelSource, model: ModelDescription, crew: Crew
+    ) -> None:
+        self._lines, self._watchdog = _start(crew, settings)
+        # This also runs when the engine is dropped unclosed, and when the interpreter exits.
+        self._finalizer = weakref.finalize(self, _stop, self._lines, self._watchdog)
+        self._last_stage = self._lines[-settings.tensor_parallel_size :]
+        self._num_commands = self._num_steps = 0
+        self._last_sent: tuple[Sequence[messages.Socket], bytes] = ((), b"")
+        try:
+            self._load(settings, source, model, crew)
+        except BaseException:
+            self.close()
+            raise
+        # A pipeline's result must not wait behind the next batch, which is a whole stage away.
+        self._replies_at_once = self.info.steps_in_flight == 1 or self._last_stage != self._lines
+
+    def forward(self, plan: StepPlan) -> None:
+        self._send(self._lines, messages.Forward(plan))
+
+    def sample(self, masks: ChunkMasks) -> Callable[[], StepResult]:
+        step = self._num_steps = self._num_steps + 1
+        self._send(self._last_stage, messages.Sample.of(step, masks, self._replies_at_once))
+        return partial(self._result_of, step)
+
+    def check_health(self) -> None:
+        self._watchdog.check()
+
+    def reset(self) -> None:
+        """Ranks move together, so a command that reached only some must reach them all."""
+        if self._finalizer.alive:
+            _deliver(*self._last_sent)
+
+    def close(self) -> None:
+        self._finalizer()
+
+    def _load(
+        self, settings: EngineSettings, source: ModelSource, model: ModelDescription, crew: Crew
+    ) -> None:
+        where = str(source.folder), source.repo_id, str(source.gguf) if source.gguf else None
+        for line, placement in zip(self._lines, crew.placements, strict=True):
+            if (version := self._receive(line, messages.Hello).version) != __version__:
+                raise PlatformError(
+                    f"{crew.name_of(placement.rank)} has Manyrail {version}, not {__version__}"
+                )
+            self._send([line], messages.Load(settings, placement, *where))
+        reports = [self._receive(line, messages.Loaded).report for line in self._lines]
+        self.info = plan_engine(settings, model, reports)
+        self._send(self._lines, messages.Allocate(self.info))
+        for line in self._lines:
+            self._receive(line, messages.Allocated)
+
+    def _result_of(self, step: int) -> StepResult:
+        if not self._replies_at_once:
+            self._send(self._lines[-1:], messages.Collect(step))
+        while (sampled := self._receive(self._lines[-1], messages.Sampled)).step != step:
+            pass  # of a step from before a reset
+        return sampled.result
+
+    def _send(self, lines: Sequence[messages.Socket], command: messages.Command) -> None:
+        self._watchdog.check()
+        self._num_commands += 1
+        self._last_sent = lines, messages.encode((self._num_commands, command))
+        _deliver(*self._last_sent)
+
+    def _receive(self, line: messages.Socket, kind: type[R]) -> R:
+        waited = 0.0
+        while not line.poll(int(_POLL_SECONDS * 1000)):
+            waited += _POLL_SECONDS
+            self._watchdog.check(waited)
+        reply = messages.decode_reply(line.recv())
+        assert isinstance(reply, kind), "each rank replies in the order of its commands"
+        return reply
+
+
+def _start(crew: Crew, settings: EngineSettings) -> tuple[list[messages.Socket], Watchdog]:
+    with contextlib.ExitStack() as undo:
+        undo.callback(crew.stop)
+        context, where = messages.open_context(), crew.meeting_point
+        undo.callback(context.destroy)
+        lines = [context.socket(zmq.DEALER) for _ in crew.placements]
+        news = context.socket(zmq.PULL)
+        crew.start(
+            [messages.listen(line, where, f"rank-{rank}") for rank, line in enumerate(lines)],
+            messages.listen(news, where, "news"),
+        )
+        watchdog = Watchdog(crew, news, settings)
+        undo.pop_all()
+    return lines, watchdog
+
+
+def _stop(lines: Sequence[messages.Socket], watchdog: Watchdog) -> None:
+    watchdog.end(EngineError("the engine has been closed"))
+    lines[0].context.destroy()
+
+
+def _deliver(lines: Sequence[messages.Socket], data: bytes) -> None:
+    for line in lines:
+        with contextlib.suppress(zmq.Again):  # the rank is gone, and the watchdog will say why
+            line.send(data, zmq.NOBLOCK)

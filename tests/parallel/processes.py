@@ -1,0 +1,81 @@
+"""Engines whose ranks are real processes, and ways to look at those."""
+
+import os
+import shutil
+from pathlib import Path
+
+import psutil
+
+from manyrail import LLM
+from tests.support.server import is_gone, wait_for
+
+RANK_MODULE = "manyrail.engine.executors.rank_loop"
+SMALL = {"dtype": "float32", "num_kv_blocks": 64, "max_model_len": 256}
+
+
+def ranks_below(pid=None):
+    """In order of rank."""
+    return ranks_among(psutil.Process(pid).children(recursive=True))
+
+
+def ranks_among(processes):
+    found = []
+    for process in processes:
+        try:
+            if RANK_MODULE in (words := process.cmdline()):
+                found.append((int(words[words.index(RANK_MODULE) + 1]), process.pid, process))
+        except psutil.NoSuchProcess:
+            pass
+    return [process for *_, process in sorted(found)]
+
+
+def start(model, ranks=1, stages=1, **settings):
+    """An engine, and its ranks' processes."""
+    sizes = {"tensor_parallel_size": ranks, "pipeline_parallel_size": stages}
+    others = ranks_below()
+    llm = LLM(model, **{"distributed_executor_backend": "mp"} | SMALL | sizes | settings)
+    processes = [process for process in ranks_below() if process not in others]
+    assert len(processes) == ranks * stages
+    return llm, processes
+
+
+def folder_of(rank):
+    return Path(rank.cmdline()[-1])
+
+
+def wait_until_gone(processes):
+    wait_for(lambda: all(map(is_gone, processes)), "the ranks to end")
+
+
+def listening_addresses(processes):
+    found = (c for process in processes for c in process.net_connections("inet"))
+    return {c.laddr.ip for c in found if c.status == psutil.CONN_LISTEN}
+
+
+class Rig:
+    """Installs `rigged.py` for the processes that get `env`, and gives them their orders."""
+
+    def __init__(self, folder):
+        self.folder, info = folder, folder / "rigged-1.dist-info"
+        info.mkdir()
+        (info / "METADATA").write_text("Metadata-Version: 2.1\nName: rigged\nVersion: 1\n")
+        (info / "entry_points.txt").write_text("[manyrail]\nrigged = rigged\n")
+        shutil.copy(Path(__file__).with_name("rigged.py"), folder)
+        paths = filter(None, [str(folder), os.environ.get("PYTHONPATH")])
+        self.env = {"PYTHONPATH": os.pathsep.join(paths)}
+
+    def settings(self, **options):
+        options["folder"] = str(self.folder)
+        return {"platform": "rigged", "platform_options": {"rigged": options}}
+
+    def in_next_step(self, rank, fault):
+        (self.folder / "order").write_text(fault)
+        (self.folder / "order").rename(self.folder / str(rank.pid))
+
+    def while_loading(self, seat, fault):
+        (self.folder / f"seat-{seat}").write_text(fault)
+
+    def events(self, seat):
+        """`u` for each upload, and `w` for each wait for the device."""
+        path = self.folder / f"events-{seat}"
+        return path.read_text() if path.exists() else ""

@@ -1,0 +1,103 @@
+"""A plugin for ranks in other processes: the cpu platform, with faults on request.
+
+A rank commits the fault that is written in a file named after its process id, or else in `seat-N`.
+"""
+
+import ctypes
+import os
+import time
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from manyrail import sdk
+
+MANYRAIL_CONTRACT = 1
+
+
+@dataclass(frozen=True)
+class Options:
+    folder: str = ""
+    steps_in_flight: int = 1
+    seat: int = 0
+
+
+def _crash():
+    raise OSError("the device fell off the bus")
+
+
+def _hang():
+    time.sleep(10**6)
+
+
+def _spin():
+    while True:
+        pass
+
+
+def _hold_the_interpreter():
+    """One native call that works for some seconds and lets no other thread run."""
+    started = time.monotonic()
+    sum(range(10**6))
+    sum(range(int(10**6 * 4 / (time.monotonic() - started))))
+
+
+def _load_slowly():
+    held = []
+    for _ in range(80):
+        held.append(b"x" * 2**20)
+        time.sleep(0.1)
+
+
+FAULTS = {
+    "crash": _crash,
+    "segfault": lambda: ctypes.string_at(0),
+    "hang": _hang,
+    "spin": _spin,
+    "long call": _hold_the_interpreter,
+    "long wait": lambda: time.sleep(4),
+    "slow load": _load_slowly,
+}
+
+
+def _create(options):
+    from manyrail_platforms.cpu.platform import CpuPlatform
+
+    folder = Path(options.folder)
+
+    def obey(name):
+        if (order := folder / name).exists():
+            fault = order.read_text()
+            order.unlink()
+            FAULTS[fault]()
+
+    def note(event):
+        with (folder / f"events-{options.seat}").open("a") as events:
+            events.write(event)
+
+    class Rigged(CpuPlatform):
+        capabilities = replace(CpuPlatform.capabilities, steps_in_flight=options.steps_in_flight)
+
+        def upload(self, arrays):
+            obey(str(os.getpid()))
+            note("u")
+            return super().upload(arrays)
+
+        def download(self, tensors):
+            fetch = super().download([tensor.clone() for tensor in tensors])
+            return lambda: note("w") or fetch()
+
+    obey(f"seat-{options.seat}")
+    return Rigged(threads=1, isa=None)
+
+
+@sdk.hookimpl
+def manyrail_platforms():
+    entry = sdk.PlatformEntry(
+        name="rigged",
+        probe=lambda: sdk.Probe(True, "as the test says", priority=-1),
+        create=_create,
+        options=Options,
+        place=lambda options, index, _count: replace(options, seat=index),
+        resource="rigged_device",
+    )
+    return [entry]

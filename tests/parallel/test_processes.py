@@ -1,0 +1,164 @@
+"""Two stages of two ranks each, as real processes: whatever one process does, they do too."""
+
+import json
+import os
+import signal
+
+import pytest
+
+from manyrail import LLM, SamplingParams, StructuredOutputsParams
+from manyrail.engine.executors import driver
+from manyrail.sdk.errors import EngineError
+from tests.parallel.processes import SMALL, Rig, folder_of, listening_addresses, start
+from tests.support.checkpoints import random_model, write_checkpoint
+from tests.support.compare import (
+    TOLERANCE,
+    bits,
+    complete,
+    difference,
+    greedy,
+    load_oracle,
+    random_prompt,
+    run,
+    stats,
+)
+from tests.support.server import is_gone, wait_for
+
+PROMPTS = [random_prompt(length, seed) for seed, length in enumerate([5, 70, 33, 18, 51, 1])]
+NGRAM = {"method": "ngram", "num_speculative_tokens": 4, "prompt_lookup_min": 1}
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    weights = random_model("llama", num_hidden_layers=4)
+    return write_checkpoint(tmp_path_factory.mktemp("model"), model=weights)
+
+
+@pytest.fixture(scope="module")
+def rig(tmp_path_factory):
+    return Rig(tmp_path_factory.mktemp("rig"))
+
+
+@pytest.fixture(scope="module")
+def started(model, rig):
+    tight = {"num_kv_blocks": 16, "max_num_batched_tokens": 48, "speculative_config": NGRAM}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPATH", rig.env["PYTHONPATH"])
+        llm, ranks = start(model, 2, 2, rank_timeout=120, **tight, **rig.settings())
+    with llm:
+        yield llm, ranks
+
+
+@pytest.fixture
+def split(started):
+    started[0].reset_prefix_cache()
+    return started[0]
+
+
+@pytest.fixture(scope="module")
+def whole(model):
+    with LLM(model, **SMALL) as llm:
+        yield llm
+
+
+def tokens(results):
+    return [result.outputs[0].token_ids for result in results]
+
+
+def test_they_give_the_tokens_of_one_process_and_of_transformers(split, whole, model):
+    params, oracle = greedy(12, logprobs=3, prompt_logprobs=2), load_oracle(model)
+    results = run(split, PROMPTS, params)
+    assert tokens(results) == tokens(run(whole, PROMPTS, params))
+    for result in results:
+        largest, is_greedy = difference(oracle, result)
+        assert is_greedy
+        assert largest < TOLERANCE
+
+
+def test_batched_and_preempted_is_alone_to_the_bit(split):
+    params = greedy(60, temperature=0.9, top_p=0.9, seed=3, logprobs=2, repetition_penalty=1.1)
+    before = stats(split).num_preemptions
+    together = run(split, PROMPTS, params)
+    assert stats(split).num_preemptions > before
+    split.reset_prefix_cache()
+    assert [bits(run(split, p, params)[0]) for p in PROMPTS] == list(map(bits, together))
+
+
+def test_the_first_stage_starts_another_batch_while_the_last_is_held_up(started, split, rig, whole):
+    core, last_stage, before = split._core, started[1][2:], len(rig.events(0))
+    for rank in last_stage:
+        rank.suspend()
+    try:
+        for prompt in (PROMPTS[0], PROMPTS[3]):
+            core.add(split._intake.accept(prompt, greedy(1), 0, None).requests[0])
+            if len(core._in_flight) == 0:
+                assert core.step() == []
+        core.executor.forward(core.scheduler.schedule())  # `step` would now wait for the first
+        wait_for(lambda: rig.events(0)[before:] == "uu", "the first stage to take both batches")
+    finally:
+        for rank in last_stage:
+            rank.resume()
+        core.reset()
+    assert tokens(run(split, PROMPTS)) == tokens(run(whole, PROMPTS))
+
+
+def test_a_crowd_keeps_a_batch_in_flight_for_each_stage(split, monkeypatch):
+    core, depths = split._core, []
+    forward = core.executor.forward
+    spy = lambda plan: depths.append(len(core._in_flight) + 1) or forward(plan)  # noqa: E731
+    monkeypatch.setattr(core.executor, "forward", spy)
+    run(split, [random_prompt(4, seed) for seed in range(6)], greedy(20))
+    assert max(depths) == 2
+    assert depths.count(2) > 0.8 * len(depths)
+
+
+def test_a_grammar_holds(split, whole):
+    schema = {"type": "array", "items": {"type": "boolean"}, "minItems": 3, "maxItems": 3}
+    structured = StructuredOutputsParams(json=schema)
+    params = SamplingParams(temperature=0, max_tokens=100, structured_outputs=structured)
+    results = run(split, PROMPTS[:3], params)
+    assert tokens(results) == tokens(run(whole, PROMPTS[:3], params))
+    for result in results:
+        assert [type(item) for item in json.loads(result.outputs[0].text)] == [bool] * 3
+
+
+def test_guessed_tokens_are_accepted_and_change_nothing(split, whole):
+    prompt, params = {"prompt_token_ids": [7, 8] * 10}, greedy(40, allowed_token_ids=[7, 8])
+    before = stats(split).num_accepted_tokens
+    assert complete(split, prompt, params).token_ids == complete(whole, prompt, params).token_ids
+    assert stats(split).num_accepted_tokens > before
+
+
+@pytest.mark.parametrize("commands", [5, 6], ids=["one command", "the next"])
+def test_ctrl_c_when_a_command_has_reached_only_some_ranks(split, commands, monkeypatch):
+    expected = list(map(bits, run(split, PROMPTS, greedy(logprobs=1))))
+    deliver, countdown = driver._deliver, iter(range(commands, -(10**6), -1))
+
+    def interrupt(lines, data):
+        if next(countdown) == 0:
+            deliver(lines[:1], data)
+            os.kill(os.getpid(), signal.SIGINT)
+        deliver(lines, data)
+
+    monkeypatch.setattr(driver, "_deliver", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        run(split, PROMPTS[::-1], greedy(30))
+    assert list(map(bits, run(split, PROMPTS, greedy(logprobs=1)))) == expected
+
+
+def test_nothing_listens_outside_and_the_sockets_are_private(started):
+    ranks = started[1]
+    assert listening_addresses(ranks) <= {"127.0.0.1"}
+    assert folder_of(ranks[0]).stat().st_mode & 0o777 == 0o700
+
+
+def test_a_dead_rank_is_named_though_its_peers_fail_too(started, rig):
+    """The last of this file, since it ends the engine."""
+    llm, ranks = started
+    folder = folder_of(ranks[0])
+    rig.in_next_step(ranks[1], "segfault")
+    for _ in range(2):
+        with pytest.raises(EngineError, match=r"^rank 1 was ended by signal 11$"):
+            run(llm, PROMPTS)
+        assert all(map(is_gone, ranks))
+    assert not folder.exists()
