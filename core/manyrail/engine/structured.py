@@ -1,5 +1,6 @@
 """Turns a request's `structured_outputs` into a grammar that is known to compile."""
 
+import re
 import threading
 from collections.abc import Callable
 from functools import lru_cache
@@ -11,6 +12,9 @@ from manyrail.sdk.errors import RequestError
 from manyrail.text.grammar import PARAM, kind_of, to_lark
 
 _NUM_REMEMBERED = 64
+_POSITION = re.compile(r"^(at )?\d+\(\d+\): ")
+# Text that a grammar forces is otherwise allowed only in its usual tokens.
+_ANY_SPELLING = '\n%llguidance {"no_forcing": true}'
 
 
 class GrammarCheck:
@@ -25,30 +29,40 @@ class GrammarCheck:
         """As `SamplingSpec.grammar`. `params` has passed `check_params`."""
         if (wanted := params.structured_outputs) is None:
             return None
-        name = f"{PARAM}.{kind_of(wanted)}"
+        kind = kind_of(wanted)
         self._check_it_can_end(params)
-        self._check_length(name, wanted.grammar)  # before any time goes into converting it
-        self._check_length(name, grammar := to_lark(wanted))
+        self._check_length(kind, getattr(wanted, kind))  # before any time goes into reading it
+        self._check_length(kind, grammar := to_lark(wanted))
+        if params.allowed_token_ids is not None:
+            grammar += _ANY_SPELLING
         if fault := self._fault_of(grammar):
-            raise RequestError(f"{name} does not compile: {fault}", PARAM)
+            if kind != "grammar":  # the user wrote no Lark for a position to be in
+                fault = _POSITION.sub("", fault)
+            raise RequestError(f"{PARAM}.{kind} does not compile: {fault}", PARAM)
         return grammar
+
+    def close(self) -> None:
+        """Ends the processes that try grammars."""
+        self._trials = None
 
     def _check_it_can_end(self, params: SamplingParams) -> None:
         """Once a grammar is complete, nothing but an end token may follow."""
         for name in ("ignore_eos", "min_tokens"):
             if getattr(params, name):
                 raise RequestError(
-                    f"{name} cannot be used with {PARAM}: the grammar decides where the output ends",
+                    f"{name} cannot be used with {PARAM}: the grammar decides when to end",
                     name,
                 )
         self._assets.require_tokenizer(PARAM)
         if not self._assets.eos_token_ids:
             raise RequestError(f"{PARAM} needs an EOS token, and this model has none", PARAM)
 
-    def _check_length(self, name: str, text: object) -> None:
+    def _check_length(self, kind: str, text: object) -> None:
         if isinstance(text, str) and len(text) > (limit := self._settings.max_grammar_length):
             raise RequestError(
-                f"{name} comes to {len(text):,} characters; max_grammar_length is {limit:,}", PARAM
+                f"{PARAM}.{kind} comes to {len(text):,} characters; "
+                f"max_grammar_length is {limit:,}",
+                PARAM,
             )
 
     def _fault_of(self, grammar: str) -> str | None:
@@ -59,7 +73,8 @@ class GrammarCheck:
             if self._trials is None:
                 trials = Trials(self._assets.vocabulary(), self._settings.grammar_timeout)
                 self._trials = lru_cache(_NUM_REMEMBERED)(trials)
+            try_out = self._trials
         try:
-            return self._trials(grammar)
+            return try_out(grammar)
         except GrammarError as error:  # not remembered: the machine may only have been busy
             return str(error)

@@ -4,11 +4,11 @@ A *piece* is an expression that can stand anywhere in a rule, so that grammars c
 """
 
 import json
-import re
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from manyrail.sdk.errors import RequestError
+from manyrail.text.grammar_gbnf import gbnf_to_lark, is_gbnf
 from manyrail.text.grammar_schema import read_schema
 
 if TYPE_CHECKING:
@@ -17,7 +17,6 @@ if TYPE_CHECKING:
 PARAM = "structured_outputs"
 _WHITESPACE = r"[ \t\n\r]{1,24}"  # without a bound, a model may write nothing else
 _KINDS = ("json", "regex", "choice", "grammar", "json_object")
-_GBNF_ROOT = re.compile(r"^[ \t]*root\s*::=", re.MULTILINE)
 
 
 @dataclass(kw_only=True)
@@ -100,14 +99,10 @@ def _choice_piece(choices: object) -> str:
 
 def _read_grammar(grammar: object) -> str:
     text = _text("grammar", grammar).removeprefix("\ufeff")
-    if not _GBNF_ROOT.search(text):
-        return text
-    from llguidance.gbnf_to_lark import gbnf_to_lark
-
     try:
-        return gbnf_to_lark(text)
-    except Exception as error:  # the library raises nothing more specific
-        raise RequestError(f"{PARAM}.grammar is not valid GBNF: {error}", PARAM) from None
+        return gbnf_to_lark(text) if is_gbnf(text) else text
+    except ValueError as error:
+        raise RequestError(f"{PARAM}.grammar is not usable GBNF: {error}", PARAM) from None
 
 
 def _text(kind: str, value: object) -> str:

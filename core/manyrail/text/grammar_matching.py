@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 _LIMITS = LLParserLimits(verbose_errors=False)
 _SPECIAL_MARK = b"\xff"  # how llguidance tells special tokens from text; never part of UTF-8
-_EXCERPT = re.compile(r"\n +\d+ \|.*", re.DOTALL)
+_EXCERPT = re.compile(r"\n +\d+ \|.*|<non-verbose/>", re.DOTALL)
 _LONGEST_CAUSE = 400
 
 
@@ -21,7 +21,7 @@ class GrammarError(Exception):
 
 
 class Vocabulary(NamedTuple):
-    """Each of the model's tokens as the detokenizer writes it, so a grammar sees the user's text."""
+    """The model's tokens as the detokenizer writes them, so a grammar sees what a user will."""
 
     tokens: list[bytes]
     """Empty for an id that the tokenizer lacks, which no grammar then allows."""
@@ -57,6 +57,8 @@ class Compiler:
 
 def cause_of(message: str) -> str:
     """One line, without llguidance's excerpt of the grammar."""
+    if message.startswith("NoExtension"):
+        return "no token can match it"
     return " ".join(_EXCERPT.sub("", message).split())[:_LONGEST_CAUSE]
 
 
@@ -75,13 +77,13 @@ class _Speller:
         return self._spell(text)
 
     def _usual_or_greedy(self, text: bytes) -> list[int]:
-        # A tokenizer may put a space before the start of a text, but not after a line's end.
-        for lead in ("", "\n") if self._tokenizer else ():
-            token_ids = self._tokenizer.backend.encode(  # type: ignore[union-attr]
-                lead + text.decode(), add_special_tokens=False
-            ).ids
-            if (ending := self._ending(token_ids, text)) is not None:
-                return ending
+        if self._tokenizer is None:
+            return self._greedy(text)
+        for lead in ("", "\n"):  # a tokenizer may put a space before the start of a text
+            # `Tokenizer.encode` would wake a pool of threads, in the middle of a step.
+            usual = self._tokenizer.backend.encode(lead + text.decode(), add_special_tokens=False)
+            if (token_ids := self._ending(usual.ids, text)) is not None:
+                return token_ids
         return self._greedy(text)
 
     def _ending(self, token_ids: list[int], text: bytes) -> list[int] | None:

@@ -6,7 +6,6 @@ line of JSON: the vocabulary first, and then grammars, each answered with its fa
 
 import json
 import resource
-import select
 import signal
 import subprocess
 import sys
@@ -17,7 +16,6 @@ from contextlib import suppress
 from manyrail.text.grammar_matching import Compiler, GrammarError, Vocabulary
 
 _MAX_CHILDREN = 4
-_START_SECONDS = 120
 _STACK_BYTES = 1 << 20  # well under the engine's, so that what passes here fits there
 _MEMORY_BYTES = 2 << 30
 
@@ -26,8 +24,7 @@ class Trials:
     """Several threads may call it at once. A child starts when every other one is busy."""
 
     def __init__(self, vocabulary: Vocabulary, timeout: float) -> None:
-        tokens = [token.decode("latin-1") for token in vocabulary.tokens]
-        self._greeting, self._timeout = (tokens, *vocabulary[1:]), timeout
+        self._vocabulary, self._timeout = vocabulary, timeout
         self._idle: list[_Child] = []
         self._seats = threading.Semaphore(_MAX_CHILDREN)
 
@@ -36,23 +33,24 @@ class Trials:
         with self._seats:
             child = self._take_child()
             try:
-                fault = child.ask(grammar, self._timeout)
+                fault = child.ask(grammar)
             except TimeoutError:
                 raise GrammarError(
                     f"it takes more than grammar_timeout, {self._timeout:g} seconds"
                 ) from None
-            except EOFError:
+            except ChildProcessError:
                 raise GrammarError("it is too large, or nested too deeply") from None
             self._idle.append(child)
             return fault
 
     def _take_child(self) -> "_Child":
         with suppress(IndexError):
-            while not (child := self._idle.pop()).is_alive():
-                pass
-            return child
+            while True:
+                if (child := self._idle.pop()).is_alive():
+                    return child
+        tokens, *ids = self._vocabulary
         child = _Child()
-        child.ask(self._greeting, _START_SECONDS)
+        child.ask([self._timeout, [token.decode("latin-1") for token in tokens], *ids])
         return child
 
 
@@ -71,27 +69,25 @@ class _Child:
     def is_alive(self) -> bool:
         return self._process.poll() is None
 
-    def ask(self, message: object, timeout: float) -> str | None:
+    def ask(self, message: object) -> str | None:
         try:
-            return self._exchange(json.dumps(message).encode() + b"\n", timeout)
+            return self._exchange(json.dumps(message).encode() + b"\n")
         except BaseException:
             self._end()
             raise
 
-    def _exchange(self, line: bytes, timeout: float) -> str | None:
+    def _exchange(self, line: bytes) -> str | None:
         requests, answers = self._process.stdin, self._process.stdout
         assert requests and answers
         with suppress(BrokenPipeError):
             requests.write(line)
             requests.flush()
-        waiter = select.poll()
-        waiter.register(answers, select.POLLIN)
-        if not waiter.poll(min(timeout, 1e6) * 1000):
+        if answer := answers.readline():
+            fault: str | None = json.loads(answer)
+            return fault
+        if (status := self._process.wait()) == -signal.SIGALRM:
             raise TimeoutError
-        if not (answer := answers.readline()):
-            raise EOFError("the process that checks grammars has ended")
-        fault: str | None = json.loads(answer)
-        return fault
+        raise ChildProcessError(f"the process that checks grammars ended with status {status}")
 
 
 def _end(process: "subprocess.Popen[bytes]") -> None:
@@ -100,19 +96,25 @@ def _end(process: "subprocess.Popen[bytes]") -> None:
 
 
 def _serve() -> None:
-    tokens, *ids = json.loads(input())
+    timeout, tokens, *ids = json.loads(input())
     compiler = Compiler(Vocabulary([token.encode("latin-1") for token in tokens], *ids))
     print("null", flush=True)
     for line in sys.stdin:
+        fault = None
+        # The alarm ends the process, so a runaway cannot outlive a parent that is killed either.
+        signal.setitimer(signal.ITIMER_REAL, min(timeout, 1e6))
         try:
             compiler(json.loads(line))
-            print("null", flush=True)
         except GrammarError as error:
-            print(json.dumps(str(error)), flush=True)
+            fault = str(error)
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        print(json.dumps(fault), flush=True)
 
 
 if __name__ == "__main__":
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent to act on
+    signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    for stop in (signal.SIGINT, signal.SIGTERM):  # these are for the parent to act on
+        signal.signal(stop, signal.SIG_IGN)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     with suppress(ValueError):  # the limit is lower already
         resource.setrlimit(resource.RLIMIT_DATA, (_MEMORY_BYTES, _MEMORY_BYTES))
