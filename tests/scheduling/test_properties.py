@@ -17,7 +17,8 @@ from hypothesis.stateful import (
 
 from manyrail.scheduling.block_pool import LruBlockPool
 from manyrail.scheduling.groups import blocks_spanned
-from tests.support.scheduling import POISON, Harness
+from manyrail.scheduling.speculation import Speculator
+from tests.support.scheduling import POISON, Guesser, Harness
 
 STEMS = [[], [0] * 12, [0, 1] * 6, [0, 0, 0, 0, 1, 1, 1, 1, 2, 2], [0, 0, 0, POISON, 1, 1, 1, 1]]
 SAMPLING = [
@@ -29,8 +30,9 @@ SAMPLING = [
 
 
 class Traffic(RuleBasedStateMachine):
-    def __init__(self, depth, kinds, policy, seen):
+    def __init__(self, depth, kinds, policy, seen, features=()):
         super().__init__()
+        self.features = features
         self.depth, self.kinds, self.policy, self.seen = depth, kinds, policy, seen
         self.harness = None
 
@@ -41,14 +43,27 @@ class Traffic(RuleBasedStateMachine):
         budget=st.sampled_from([16, 5, 1]),
         window=st.sampled_from([5, 8, 2, 1]),
         spare=st.sampled_from([3, 0, 1, 12]),
+        host_blocks=st.sampled_from([64, 9, 3, 1]),
+        max_adapters=st.sampled_from([2, 1]),
+        crowd=st.sampled_from([4, 0, 0]),
+        odds=st.sampled_from([0.7, 1, 0]),
     )
-    def create(self, block_size, capacity, seqs, budget, window, spare):
+    def create(self, block_size, capacity, seqs, budget, window, spare, odds, crowd, **sizes):
         choices = {
             "full": (None, capacity // block_size),
             "windowed": (window, blocks_spanned(window, block_size) + spare),
         }
         groups = dict(choices[kind] for kind in self.kinds.split("+"))
-        self.harness = Harness(0, block_size, groups, self.policy, min(seqs, budget), budget)
+        options = sizes | {
+            "num_batches": self.depth,
+            "speculator": Speculator(Guesser(odds), 4, 16),
+        }
+        options = {name: options[name] for name in self.features}
+        seqs = min(seqs, budget)
+        self.harness = Harness(0, block_size, groups, self.policy, seqs, budget, **options)
+        for index, stem in enumerate(STEMS[:crowd]):  # or preemption would be left to luck
+            salt, adapter = (None, "b") if index == 2 else ("", "c")
+            self.add(stem, [index], 9, 0, salt, {}, 2, ["a", adapter])
 
     @rule(
         stem=st.sampled_from(STEMS),
@@ -58,10 +73,11 @@ class Traffic(RuleBasedStateMachine):
         salt=st.sampled_from(["", "", "other", None]),
         sampling=st.sampled_from(SAMPLING),
         copies=st.sampled_from([3, 2, 1]),
+        adapters=st.permutations([None, "a", "a", "b", "c"]),
     )
-    def add(self, stem, tail, max_tokens, priority, salt, sampling, copies):
-        for _ in range(copies):
-            self.harness.add(stem + tail, max_tokens, priority, salt, **sampling)
+    def add(self, stem, tail, max_tokens, priority, salt, sampling, copies, adapters):
+        for adapter in adapters[:copies] if "max_adapters" in self.features else [None] * copies:
+            self.harness.add(stem + tail, max_tokens, priority, salt, adapter, **sampling)
 
     @precondition(lambda self: self.harness.requests)
     @rule(back=st.integers(0, 5))
@@ -133,6 +149,15 @@ class Traffic(RuleBasedStateMachine):
         assert not harness.scheduler._waiting._claims
         self.seen.update(harness.reasons.values())
         self.seen.update(preempted=stats.num_preemptions, cached=stats.num_cached_tokens)
+        assert not any(harness.scheduler._adapters._users)
+        assert not harness.scheduler._cache.take_moves()
+        for tier in (group.tier for group in harness.groups if group.tier):
+            assert tier._slots.num_free == harness.host_blocks
+        self.seen.update(
+            restored=stats.num_restored_tokens,
+            accepted=stats.num_accepted_tokens,
+            rejected=stats.num_draft_tokens - stats.num_accepted_tokens,
+        )
 
 
 @pytest.mark.parametrize("policy", ["fcfs", "priority"])
@@ -156,6 +181,58 @@ def test_no_block_leaks_or_is_wrongly_shared_and_every_request_ends(
     events = ("stop", "length", "abort", "error", "preempted", "cached", "evicted")
     assert [event for event in events if not seen[event]] == []
     assert bool(seen["outgrew the pool"]) == ("windowed" in kinds)
+
+
+FEATURES = {
+    "host_blocks": ["restored"],
+    "speculator": ["accepted", "rejected"],
+    "max_adapters": [],
+    "num_batches": [],
+}
+"""The harness's options, and what must then be seen to happen."""
+
+
+@pytest.mark.parametrize(
+    ("features", "depth", "kinds", "policy"),
+    [
+        (["host_blocks"], 1, "full", "priority"),
+        (["host_blocks"], 2, "full+windowed", "fcfs"),
+        (["host_blocks"], 3, "windowed", "priority"),
+        (["speculator"], 1, "full+windowed", "fcfs"),
+        (["speculator"], 3, "full", "priority"),
+        (["max_adapters"], 2, "full", "priority"),
+        (["num_batches"], 3, "full+windowed", "fcfs"),
+        (["host_blocks", "speculator", "max_adapters"], 2, "full+windowed", "priority"),
+        (list(FEATURES), 2, "full", "fcfs"),
+    ],
+    ids=lambda value: "+".join(value) if isinstance(value, list) else None,
+)
+def test_the_same_holds_with_a_tier_drafts_adapters_and_batches(features, depth, kinds, policy):
+    seen = Counter()
+    run_state_machine_as_test(
+        lambda: Traffic(depth, kinds, policy, seen, features),
+        settings=settings(max_examples=30, stateful_step_count=40),
+    )
+    events = ["preempted", "cached", *(event for name in features for event in FEATURES[name])]
+    assert [event for event in events if not seen[event]] == []
+
+
+@pytest.mark.parametrize("depth", [1, 3])
+def test_an_adapter_gets_a_slot_though_requests_for_another_keep_arriving(depth):
+    harness = Harness(max_adapters=1)
+    for step in range(40):
+        harness.add([2, step, 3], max_tokens=6, adapter="busy")
+        if step == 5:
+            other = harness.add([2, 0, 3], max_tokens=6, adapter="other")
+        harness.step(depth)
+    assert harness.reasons[other] == "length"
+
+
+def test_batches_share_the_sequences_evenly_and_are_all_in_flight():
+    harness = Harness(num_batches=3)
+    for first in range(6):
+        harness.add([first], max_tokens=5)
+    assert [len(harness.step(3).chunks) for _ in range(12)] == [2] * 12
 
 
 @pytest.mark.parametrize("depth", [1, 3])

@@ -1,15 +1,16 @@
 """A stand-in for the runner, which tracks what each cache slot holds instead of computing."""
 
+import random
 import zlib
 from dataclasses import dataclass
 
-from manyrail.scheduling.block_pool import LruBlockPool
 from manyrail.scheduling.cache import CacheManager
-from manyrail.scheduling.groups import CacheGroup
+from manyrail.scheduling.groups import empty_group
 from manyrail.scheduling.policies import POLICIES
 from manyrail.scheduling.scheduler import TokenBudgetScheduler
+from manyrail.scheduling.speculation import Proposer
 from manyrail.sdk.scheduling import Request
-from manyrail.sdk.step import ChunkResult, SamplingSpec, StepResult, TokenScore
+from manyrail.sdk.step import Adapter, ChunkResult, SamplingSpec, StepResult, TokenScore
 
 POISON = 99
 """A token that makes its slot, and every later one of its sequence, NaN."""
@@ -31,39 +32,83 @@ def expected_output(request):
     return output, "length"
 
 
+class Guesser(Proposer):
+    """Each of its guesses is right with these odds, and now and then it gives fewer than wanted."""
+
+    least_odds = 0.2
+
+    def __init__(self, odds):
+        self._odds, self._random = odds, random.Random(0)
+
+    def propose(self, wanted):
+        return {sequence: self._guess(sequence, count) for sequence, count in wanted.items()}
+
+    def forget(self, sequence):
+        pass
+
+    def reset(self):
+        pass
+
+    def _guess(self, sequence, count):
+        guesses = []
+        for _ in range(count - (self._random.random() < 0.2)):
+            is_wrong = self._random.random() >= self._odds
+            guesses.append((next_token(sequence.token_ids + guesses) + is_wrong) % 4)
+        return guesses
+
+
 @dataclass
 class _Row:
     request_id: int
     token_ids: list
     tables: list
+    adapter_slot: int
     sampled: int | None = None
 
 
 class Harness:
     """A scheduler, and a cache whose slots hold the whole prefix that they were computed from."""
 
-    def __init__(self, num_blocks=64, block_size=4, groups=None, policy="fcfs", seqs=8, budget=64):
-        """`groups` gives each cache group's number of blocks, by its window."""
-        self.block_size, self.max_num_seqs, self.budget = block_size, seqs, budget
-        groups = groups or {None: num_blocks}
-        self.windows, self.pools = list(groups), list(map(LruBlockPool, groups.values()))
-        cache = CacheManager(
-            [CacheGroup(pool, block_size, w) for pool, w in zip(self.pools, groups, strict=True)]
-        )
-        self.scheduler = TokenBudgetScheduler(cache, POLICIES[policy], seqs, budget)
-        self.requests, self.outputs, self.reasons, self.updates = {}, {}, {}, {}
-        self.in_flight, self.admitted, self.num_computed = [], [], 0
-        self._slots, self._rows = {}, {}
+    def __init__(
+        self,
+        num_blocks=64,
+        block_size=4,
+        groups=None,
+        policy="fcfs",
+        seqs=8,
+        budget=64,
+        host_blocks=0,
+        **options,
+    ):
+        """`groups` gives each cache group's number of blocks, by its window.
 
-    def add(self, prompt, max_tokens=1, priority=0, salt="", **sampling):
+        The `options` are the scheduler's.
+        """
+        self.block_size, self.max_num_seqs, self.budget = block_size, seqs, budget
+        self.host_blocks, self.options = host_blocks, options
+        self.groups = [
+            empty_group(index, count, block_size, window, host_blocks)
+            for index, (window, count) in enumerate((groups or {None: num_blocks}).items())
+        ]
+        self.windows = [group.window for group in self.groups]
+        self.pools = [group.pool for group in self.groups]
+        cache = CacheManager(self.groups)
+        self.scheduler = TokenBudgetScheduler(cache, POLICIES[policy], seqs, budget, **options)
+        self.requests, self.outputs, self.reasons, self.updates = {}, {}, {}, {}
+        self.in_flight, self.admitted, self.moves, self.num_computed = [], [], [], 0
+        self._slots, self._host, self._rows = {}, {}, {}
+        self._adapter_in_slot, self._adapter_slot_of_row = {-1: None}, {}
+
+    def add(self, prompt, max_tokens=1, priority=0, salt="", adapter=None, **sampling):
         request_id = len(self.requests)
         request = Request(
             request_id=request_id,
             prompt_token_ids=list(prompt),
             max_tokens=max_tokens,
-            sampling=SamplingSpec(seed=request_id, **sampling),  # plans carry no request id
+            sampling=SamplingSpec(**sampling),
             priority=priority,
             cache_salt=salt,
+            adapter=adapter and Adapter("they all have one name", "", adapter),
         )
         self.scheduler.add(request)
         self.requests[request_id], self.outputs[request_id] = request, []
@@ -80,15 +125,19 @@ class Harness:
             busy = {chunk.row for earlier in self.in_flight for chunk in earlier.chunks}
             for admission in plan.admissions:
                 assert admission.row in set(range(self.max_num_seqs)) - busy
-                self.admitted.append(admission.sampling.seed)
+                self._load_adapter(admission, busy)
+                self.admitted.append(admission.request_id)
             self.in_flight.append(plan)
         return plan
 
     def finish(self):
         """A step runs as late as it can, so a block that was reused or shared too early shows."""
         plan = self.in_flight.pop(0)
+        for move in plan.moves:
+            self._move(move)
         for new in plan.admissions:
-            self._rows[new.row] = _Row(new.sampling.seed, new.token_ids, [[] for _ in self.pools])
+            tables = [[] for _ in self.pools]
+            self._rows[new.row] = _Row(new.request_id, new.token_ids, tables, new.adapter_slot)
         results = [self._compute(chunk) for chunk in plan.chunks]
         for chunk in plan.chunks:  # after all of the writes, as they may land in any order
             self._check_cache(self._rows[chunk.row], chunk)
@@ -109,12 +158,37 @@ class Harness:
             self.step(depth)
         raise AssertionError("some request never finishes")
 
+    def _load_adapter(self, admission, busy_rows):
+        """As early as a runner could, so that a slot that was taken too soon shows."""
+        slot = self._adapter_slot_of_row[admission.row] = admission.adapter_slot
+        assert slot in (range(self.options["max_adapters"]) if admission.adapter else [-1])
+        if self._adapter_in_slot.get(slot) != admission.adapter:
+            assert slot not in {self._adapter_slot_of_row[row] for row in busy_rows}
+            assert admission.adapter not in self._adapter_in_slot.values()
+            self._adapter_in_slot[slot] = admission.adapter
+
+    def _move(self, move):
+        assert 0 <= move.slot < self.host_blocks
+        self.moves.append(move)
+        for offset in range(self.block_size):
+            device, host = (move.group, move.block, offset), (move.group, move.slot, offset)
+            if move.to_host:
+                self._host[host] = self._slots.get(device)
+            else:
+                self._slots[device] = self._host[host]
+
     def _compute(self, chunk):
         row = self._rows[chunk.row]
+        request = self.requests[row.request_id]
+        assert self._adapter_in_slot[row.adapter_slot] == request.adapter
         for table, blocks in zip(row.tables, chunk.new_blocks, strict=True):
             table += blocks
-            assert len(table) == -(-chunk.end // self.block_size)
-        assert chunk.token_ids or not self.requests[row.request_id].sampling.needs_history
+            spare = len(table) - -(-chunk.end // self.block_size)
+            assert spare == 0 or (spare > 0 and self.options.get("speculator"))
+        if not chunk.token_ids:
+            assert row.sampled is not None
+            assert not request.sampling.needs_history
+            assert self.options.get("num_batches", 1) == 1
         row.token_ids[chunk.start : chunk.end] = chunk.token_ids or [row.sampled]
         self.num_computed += chunk.num_tokens
         for position in range(chunk.start, chunk.end):
@@ -123,8 +197,19 @@ class Harness:
         row.sampled = next_token(row.token_ids[: chunk.end])
         if POISON in row.token_ids[: chunk.end]:
             return ChunkResult(error="NaN")
+        if chunk.num_drafts:
+            return self._check_drafts(row, chunk)
         scores = [TokenScore(token, 0.0, 1, [], []) for token in chunk.scored_token_ids]
         return ChunkResult([row.sampled] * chunk.samples, prompt_scores=scores)
+
+    def _check_drafts(self, row, chunk):
+        assert chunk.samples
+        row.sampled, drawn = None, []  # the device cannot tell which draw is the last that counts
+        for end, draft in enumerate([*chunk.draft_token_ids, None], chunk.end - chunk.num_drafts):
+            drawn.append(next_token(row.token_ids[:end]))
+            if drawn[-1] != draft:
+                break
+        return ChunkResult(drawn)
 
     def _check_cache(self, row, chunk):
         for group, window in enumerate(self.windows):
@@ -137,9 +222,9 @@ class Harness:
         return group, row.tables[group][position // self.block_size], position % self.block_size
 
     def _content(self, row, position):
-        prefix, salt = row.token_ids[: position + 1], self.requests[row.request_id].cache_salt
-        is_private = salt is None or POISON in prefix
-        return row.request_id if is_private else salt, prefix
+        prefix, request = row.token_ids[: position + 1], self.requests[row.request_id]
+        is_private = request.cache_salt is None or POISON in prefix
+        return row.request_id if is_private else request.cache_salt, request.adapter, prefix
 
     def _take(self, update):
         request = self.requests[update.request_id]

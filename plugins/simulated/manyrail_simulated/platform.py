@@ -23,6 +23,7 @@ class SimulatedPlatform(sdk.Platform):
         token_buckets=TOKEN_BUCKETS,
         static_shapes=True,
         steps_in_flight=2,
+        host_cache_bytes=256 << 20,
     )
     emulated = True
 

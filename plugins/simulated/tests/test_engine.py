@@ -88,7 +88,7 @@ def test_it_gives_the_tokens_of_transformers(open_llm, variant):
 
 def test_preemption_with_steps_in_flight_changes_no_token(open_llm):
     prompts = [prompt[:123] for prompt in PROMPTS[-4:]]  # each will need a second block
-    with open_llm(num_kv_blocks=4) as llm:
+    with open_llm(num_kv_blocks=4, host_cache_bytes=0) as llm:
         assert_transformers_agrees("llama", generate(llm, prompts=prompts))
         assert llm._core.scheduler.stats().num_preemptions > 0
 
