@@ -59,15 +59,31 @@ def post(server):
         ("best_of", 2),
         ("suffix", "x"),
         ("use_beam_search", True),
-        ("response_format", {"type": "json_object"}),
-        ("guided_regex", "a+"),
-        ("structured_outputs", {"choice": ["a"]}),
+        ("response_format", {"type": "xml"}),
+        ("response_format", {"type": "json_schema"}),
+        ("response_format", {"type": "json_schema", "json_schema": {"schema": {"type": "x"}}}),
+        ("guided_regex", "a("),
+        ("guided_json", "{"),
+        ("guided_choice", []),
+        ("guided_grammar", "start: nothing"),
+        ("structured_outputs", {"choice": ["a"], "regex": "a"}),
+        ("structured_outputs", {"regex": "a", "whitespace_pattern": " "}),
+        ("logits_processors", ["os.system"]),
+        ("lora_path", "adapter"),
     ],
     ids=lambda value: ascii(value)[:24],
 )
 def test_a_bad_or_unsupported_field_is_refused_by_name(post, field, value):
     reply = post("/v1/completions", {"prompt": "hi", "max_tokens": 2} | {field: value})
     assert (reply.status_code, reply.json()["error"]["param"]) == (400, field)
+    if field.startswith(("guided", "response")):
+        assert reply.json()["error"]["message"].startswith(field)
+
+
+def test_two_spellings_of_structured_output_conflict(post):
+    body = {"prompt": "hi", "guided_regex": "a", "response_format": {"type": "json_object"}}
+    error = post("/v1/completions", body).json()["error"]
+    assert error["message"] == "give response_format or guided_regex, not both"
 
 
 def test_harmless_fields_are_accepted(post):
@@ -102,21 +118,55 @@ KEYS = st.sampled_from(
         "name",
         "arguments",
         "tool_calls",
+        "json",
+        "regex",
+        "choice",
+        "grammar",
+        "properties",
+        "required",
         "1",
         "\ud800",
     ]
 )
 VALUES = st.recursive(
-    SCALARS | st.sampled_from(["user", "text", "none"]),
+    SCALARS | st.sampled_from(["user", "text", "none", "required", "object", "f"]),
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(KEYS, inner, max_size=3),
     max_leaves=6,
 )
 MESSAGES = st.lists(
     st.fixed_dictionaries(
         {"role": st.sampled_from(["user", "assistant", "tool", "\ud800"])},
-        optional={"content": VALUES, "tool_calls": VALUES},
+        optional={"content": VALUES, "tool_calls": VALUES, "tool_call_id": VALUES},
     ),
     max_size=2,
+)
+# Right on the outside, so that what is wrong lies deeper than the first check.
+FUNCTIONS = st.fixed_dictionaries(
+    {"name": st.just("f") | SCALARS},
+    optional={
+        "parameters": st.dictionaries(KEYS, VALUES, max_size=2),
+        **dict.fromkeys(["arguments", "description", "strict"], VALUES),
+    },
+)
+TOOL = st.fixed_dictionaries(
+    {"type": st.just("function"), "function": FUNCTIONS}, optional={"id": VALUES}
+)
+CALLING = st.fixed_dictionaries(
+    {"role": st.just("assistant"), "tool_calls": st.lists(TOOL, min_size=1, max_size=2)}
+)
+SHAPED = st.fixed_dictionaries(
+    {
+        "tools": st.lists(TOOL, min_size=1, max_size=2),
+        "tool_choice": st.sampled_from(["none", "auto", "required"]) | TOOL,
+    },
+    optional={
+        "stream": st.just(True),
+        "messages": st.builds(lambda call, rest: [call, *rest], CALLING, MESSAGES),
+        "structured_outputs": st.dictionaries(KEYS, VALUES, max_size=1),
+        "response_format": VALUES.map(
+            lambda schema: {"type": "json_schema", "json_schema": {"schema": schema}}
+        ),
+    },
 )
 
 
@@ -153,3 +203,9 @@ def test_no_field_can_cause_a_server_error(server, post, path):
     assert after.get("choices", after) == before.get("choices", before)
     server.wait_until_idle()
     assert "Traceback" not in server.log
+
+
+@settings(max_examples=150)
+@given(changes=SHAPED)
+def test_no_tool_or_schema_can_cause_a_server_error(post, changes):
+    check_no_server_error(post, "/v1/chat/completions", changes)

@@ -1,6 +1,8 @@
 import json
+from typing import Literal
 
 import openai
+import pydantic
 import pytest
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
@@ -8,8 +10,15 @@ from manyrail import LLM, SamplingParams
 from tests.server.sockets import events
 from tests.support.checkpoints import BOS, SMOLLM
 from tests.support.server import running_server
+from tests.tools.support import STRICT_TOOLS, check_calls, named
 
 HELLO = [{"role": "user", "content": "안녕 🙂"}]
+
+
+@pytest.fixture(scope="module")
+def real():
+    with running_server(SMOLLM) as server, server.client() as client:
+        yield client
 
 
 def chat(client, **options):
@@ -46,7 +55,7 @@ def test_the_clients_own_accumulator_gets_the_plain_reply(client):
         assert [e.bytes for e in mine.logprobs.content] == [e.bytes for e in plain.logprobs.content]
 
 
-def test_a_real_model_streams_korean_and_emoji():
+def test_a_real_model_streams_korean_and_emoji(real):
     messages = [
         {"role": "user", "content": "Repeat."},
         {"role": "assistant", "content": "안녕하세요 🙂 안녕하세요 🙂 안녕하세요 🙂"},
@@ -57,10 +66,9 @@ def test_a_real_model_streams_korean_and_emoji():
         expected = llm.chat(messages, params, **continuing)[0].outputs[0].text
     options = {"model": SMOLLM, "messages": messages, "temperature": 0, "max_tokens": 24}
     options |= {"logprobs": True, "extra_body": continuing | {"min_tokens": 24}}
-    with running_server(SMOLLM) as server, server.client() as client:
-        (plain,) = chat(client, **options).choices
-        with client.chat.completions.stream(**options | {"logprobs": False}) as stream:
-            pieces = [event.delta for event in stream if event.type == "content.delta"]
+    (plain,) = chat(real, **options).choices
+    with real.chat.completions.stream(**options | {"logprobs": False}) as stream:
+        pieces = [event.delta for event in stream if event.type == "content.delta"]
 
     assert "안녕하세요 🙂" in expected
     assert plain.message.content == "".join(pieces) == expected
@@ -68,6 +76,42 @@ def test_a_real_model_streams_korean_and_emoji():
     raw = [bytes(entry.bytes) for entry in plain.logprobs.content]
     assert b"".join(raw).decode(errors="replace") == expected
     assert any("\ufffd" in piece.decode(errors="replace") for piece in raw)
+
+
+class Address(pydantic.BaseModel):
+    city: Literal["Oslo", "Lima", "São Paulo"]
+
+
+class Person(pydantic.BaseModel):
+    name: str = pydantic.Field(max_length=20)
+    age: int
+    home: Address
+
+
+def test_a_real_model_fills_in_a_pydantic_model(real):
+    messages = [{"role": "user", "content": "Ada is 36 and lives in Lima. Give that as JSON."}]
+    (choice,) = real.chat.completions.parse(
+        model=SMOLLM, messages=messages, response_format=Person, temperature=0, max_tokens=100
+    ).choices
+    assert choice.message.parsed == Person(name="Ada", age=36, home=Address(city="Lima"))
+
+
+def test_a_real_model_makes_a_streamed_call_and_uses_its_result(real):
+    messages = [{"role": "user", "content": "What is the temperature in Lima?"}]
+    options = {"model": SMOLLM, "temperature": 0, "max_tokens": 60, "parallel_tool_calls": False}
+    options["tools"] = [openai.pydantic_function_tool(Address, name="get_temperature")]
+    with real.chat.completions.stream(
+        messages=messages, tool_choice="required", **options
+    ) as stream:
+        (choice,) = stream.get_final_completion().choices
+    (call,) = choice.message.tool_calls
+    assert (choice.finish_reason, call.function.name) == ("tool_calls", "get_temperature")
+    assert call.function.parsed_arguments == Address(city="Lima")
+
+    messages += [choice.message, {"role": "tool", "tool_call_id": call.id, "content": "23 degrees"}]
+    with real.chat.completions.stream(messages=messages, tool_choice="none", **options) as stream:
+        answer = "".join(event.delta for event in stream if event.type == "content.delta")
+    assert "23" in answer
 
 
 def test_messages_as_clients_send_them(server):
@@ -91,12 +135,27 @@ def test_max_tokens_defaults_to_the_rest_of_the_context(client):
     assert (reply.usage.total_tokens, reply.choices[0].finish_reason) == (1024, "length")
 
 
-def test_tools_are_never_dropped_silently(client):
+def test_tools_are_never_dropped_silently(client, server):
     tools = [{"type": "function", "function": {"name": "look_up"}}]
-    with pytest.raises(openai.BadRequestError, match="tool calls are not supported"):
-        chat(client, messages=HELLO, tools=tools)
     with pytest.raises(openai.BadRequestError, match="no place for tools"):
-        chat(client, messages=HELLO, tools=tools, tool_choice="none")
+        chat(client, messages=HELLO, tools=tools)
+    body = {"messages": HELLO, "tools": tools, "tool_choice": "none"}
+    tokens = server.post("/tokenize", body).json()["tokens"]
+    assert "look_up" in server.post("/detokenize", {"tokens": tokens}).json()["prompt"]
+    assert chat(client, **body, max_tokens=1).usage.prompt_tokens == len(tokens)
+
+
+def test_named_calls_stream_as_they_come_plain(client):
+    options = {"model": "tiny", "messages": HELLO, "n": 3, "seed": 2, "max_tokens": 300}
+    options |= {"tools": STRICT_TOOLS, "tool_choice": named("set")}
+    with client.chat.completions.stream(**options) as stream:
+        joined = stream.get_final_completion().choices
+    for mine, plain in zip(joined, chat(client, **options).choices, strict=True):
+        (ours,), (theirs,) = mine.message.tool_calls, plain.message.tool_calls
+        check_calls([ours, theirs])
+        assert ours.function.arguments == theirs.function.arguments
+        assert (mine.finish_reason, plain.finish_reason) == ("stop", "stop")
+        assert plain.message.content is None
 
 
 def test_the_models_defaults_and_its_templates_errors(tiny_copy):

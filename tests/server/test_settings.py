@@ -52,3 +52,38 @@ def test_origins_as_a_json_list():
 )
 def test_flags_with_several_values(given, meant):
     assert spread_values(given.split()) == meant.split()
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        "lora-modules: a=x=y",
+        "lora-modules: [a=x=y]",
+        "lora-modules: {a: x=y}",
+        "lora-modules:\n  - name: a\n    path: x=y",
+        """lora-modules: ['{"name": "a", "path": "x=y"}']""",
+        """lora-modules: '[{"name": "a", "path": "x=y"}]'""",
+    ],
+)
+def test_adapters_as_people_write_them(tmp_path, lines):
+    (tmp_path / "c.yaml").write_text(lines)
+    (module,) = server_settings(config=tmp_path / "c.yaml", enable_lora=True).lora_modules
+    assert (module.name, module.path) == ("a", "x=y")
+
+
+@pytest.mark.parametrize(
+    ("given", "reason"),
+    [
+        ({"lora_modules": ["a=x"], "enable_lora": False}, "needs enable_lora"),
+        ({"lora_modules": ["x"]}, "NAME=PATH"),
+        ({"lora_modules": ["a="]}, "a name and a path"),
+        ({"lora_modules": ["a=x", "a=y"]}, "'a' is already served"),
+        ({"lora_modules": ["m=x"]}, "'m' is already served"),
+        ({"lora_modules": ['{"name": "a"']}, "not valid JSON"),
+        ({"lora_modules": ['{"name": "a", "paht": "x"}']}, "did you mean 'lora_modules.path'"),
+        ({"tool_call_parser": "llama3"}, "did you mean 'llama3_json'"),
+    ],
+)
+def test_bad_adapters_and_parsers(given, reason):
+    with pytest.raises(SettingsError, match=reason):
+        server_settings(**{"enable_lora": True} | given)

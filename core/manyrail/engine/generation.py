@@ -1,6 +1,8 @@
 """Assembles a user's request from the updates of its samples."""
 
+import logging
 import time
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -17,6 +19,9 @@ from manyrail.sdk.scheduling import Request, RequestUpdate
 from manyrail.sdk.step import TokenScore
 from manyrail.text.detokenizer import Detokenizer
 from manyrail.text.tokenizer import Tokenizer
+from manyrail.text.tools.reader import ReplyReader
+
+logger = logging.getLogger(__name__)
 
 
 class Progress(NamedTuple):
@@ -32,6 +37,7 @@ class Progress(NamedTuple):
 class _Sample:
     output: CompletionOutput
     detokenizer: Detokenizer | None
+    reader: ReplyReader | None = None
 
 
 class Generation:
@@ -62,6 +68,14 @@ class Generation:
             num_cached_tokens=0,
         )
 
+    def read_with(
+        self, new_reader: Callable[[CompletionOutput], ReplyReader], marker_ids: Collection[int]
+    ) -> None:
+        """Sets reasoning and tool calls apart from the text. Call it before the first update."""
+        for sample in self._unfinished.values():
+            sample.detokenizer = self._new_detokenizer(marker_ids)
+            sample.reader = new_reader(sample.output)
+
     def apply(self, update: RequestUpdate) -> Progress:
         """Adds to an unfinished sample. A stop string may end it before the scheduler knows."""
         sample, now = self._unfinished[update.request_id], update.time
@@ -77,38 +91,44 @@ class Generation:
                 output.logprobs.append(self._position_logprobs(update.scores[position]))
                 output.cumulative_logprob += update.scores[position].logprob
             stops = update.finish_reason == "stop" and position == len(update.token_ids) - 1
-            if stop := self._write(sample, token_id, stops):
-                output.finish_reason, output.stop_reason = "stop", stop
+            if self._write(sample, token_id, stops):
                 break
         if output.finish_reason is not None:
             self._finish(update.request_id, now)
         return Progress(update, self.output, output, len(output.token_ids) - num_before)
 
     def _new_sample(self, index: int) -> _Sample:
-        params, output, detokenizer = self.params, CompletionOutput(index), None
-        if params.logprobs is not None:
+        output = CompletionOutput(index)
+        if self.params.logprobs is not None:
             output.logprobs, output.cumulative_logprob = [], 0.0
-        if self._tokenizer is not None:
-            detokenizer = Detokenizer(
-                self._tokenizer,
-                params.stop or (),
-                params.skip_special_tokens,
-                params.include_stop_str_in_output,
-            )
-        return _Sample(output, detokenizer)
+        return _Sample(output, self._new_detokenizer())
 
-    def _write(self, sample: _Sample, token_id: int, is_stop_token: bool) -> str | None:
-        """Adds a token's text, and returns the stop string that it completes, if any."""
+    def _new_detokenizer(self, kept_ids: Collection[int] = ()) -> Detokenizer | None:
+        params = self.params
+        return self._tokenizer and Detokenizer(
+            self._tokenizer,
+            params.stop or (),
+            params.skip_special_tokens,
+            params.include_stop_str_in_output,
+            kept_ids,
+        )
+
+    def _write(self, sample: _Sample, token_id: int, is_stop_token: bool) -> bool:
+        """Adds a token's text, and returns whether that text ends the sample."""
         if not sample.detokenizer or (is_stop_token and not self.params.include_stop_str_in_output):
-            return None
-        may_stop = len(sample.output.token_ids) > self.params.min_tokens
-        sample.output.text += sample.detokenizer.push(token_id, may_stop)
-        return sample.detokenizer.stop
+            return False
+        output = sample.output
+        may_stop = len(output.token_ids) > self.params.min_tokens
+        if not _add_text(sample, sample.detokenizer.push(token_id, may_stop)):
+            return True
+        if ends := bool(sample.detokenizer.stop or (sample.reader and sample.reader.is_over)):
+            output.finish_reason, output.stop_reason = "stop", sample.detokenizer.stop
+        return ends
 
     def _finish(self, request_id: int, now: float) -> None:
         sample = self._unfinished.pop(request_id)
         if sample.detokenizer is not None:
-            sample.output.text += sample.detokenizer.flush()
+            _add_text(sample, sample.detokenizer.flush(), is_last=True)
         if not self._unfinished:
             self.output.finished, self.output.metrics.finished_time = True, now
 
@@ -131,3 +151,21 @@ class Generation:
         entries = [(score.rank, (score.token_id, score.logprob)), *enumerate(top, 1)]
         spell = self._tokenizer.token_text if self._tokenizer else lambda _: None
         return {token: Logprob(logprob, rank, spell(token)) for rank, (token, logprob) in entries}
+
+
+def _add_text(sample: _Sample, text: str, is_last: bool = False) -> bool:
+    """Returns whether that worked. A plugin's parser that raises fails its own sample alone."""
+    if sample.reader is None:
+        sample.output.text += text
+        return True
+    try:
+        sample.reader.feed(text)
+        if is_last:
+            sample.reader.finish()
+    except Exception as error:
+        logger.warning("The tool parser failed", exc_info=error)
+        sample.reader, sample.detokenizer = None, None
+        sample.output.finish_reason = "error"
+        sample.output.stop_reason = f"the tool parser failed: {error!r:.500}"
+        return False
+    return True

@@ -11,12 +11,14 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 from tqdm.auto import tqdm
 
 from manyrail.engine.assets import load_assets, open_model
+from manyrail.engine.chat import Chat, ChatOptions
 from manyrail.engine.core import EngineCore
 from manyrail.engine.generation import Generation
 from manyrail.engine.intake import Intake
 from manyrail.engine.logs import ensure_logging
 from manyrail.engine.outputs import RequestOutput
 from manyrail.engine.params import LoRARequest, Prompt, SamplingParams
+from manyrail.engine.parsers import check_parsers
 from manyrail.engine.settings import EngineSettings
 from manyrail.sdk.errors import EngineError, RequestError, SettingsError
 from manyrail.text.messages import Message
@@ -41,10 +43,12 @@ class LLM:
         checked = EngineSettings.from_values({"model": model, **settings})
         if checked.data_parallel_size > 1:
             raise SettingsError("data_parallel_size is for AsyncLLM and the server, not for LLM")
+        check_parsers(checked)
         source = open_model(checked)
         self._assets = load_assets(checked, source)
         self._core: EngineCore | None = EngineCore(checked, source, self._assets.description)
         self._intake = Intake(checked, self._assets, self._core.info.max_model_len)
+        self._chat = Chat(checked, self._assets, self._intake)
         self._turn = threading.Lock()
 
     def generate(
@@ -64,14 +68,9 @@ class LLM:
         """
         is_one = isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable)
         batch: list[Any] = [prompts] if is_one else list(prompts)
-        params = _one_for_each("sampling_params", sampling_params, len(batch))
-        priorities = _one_for_each("priority", 0 if priority is None else priority, len(batch))
-        adapters = _one_for_each("lora_request", lora_request, len(batch))
-        requests = list(zip(batch, params, priorities, adapters, strict=True))
+        requests = _requests(batch, sampling_params, priority, lora_request)
         generations = _each("prompt", requests, lambda request: self._intake.accept(*request))
-        with self._turn:
-            self._run(generations, use_tqdm)
-        return [generation.output for generation in generations]
+        return self._complete(generations, use_tqdm)
 
     def chat(
         self,
@@ -85,31 +84,35 @@ class LLM:
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
         tools: Sequence[Mapping[str, Any]] | None = None,
+        tool_choice: str | Mapping[str, Any] | None = None,
+        parallel_tool_calls: bool = True,
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
-        """Answers one conversation, or a list of them. Otherwise as `generate`."""
-        template = self._assets.template_for(chat_template)
+        """Answers one conversation, or a list of them. Otherwise as `generate`.
+
+        With a `tool_choice`, as in OpenAI's API, calls are parsed into each output's `tool_calls`.
+        Without, `tools` only go into the prompt.
+        """
+        options = ChatOptions(
+            template=self._assets.template_for(chat_template),
+            tools=tools,
+            tool_choice=tool_choice,
+            parallel_tool_calls=parallel_tool_calls,
+            add_generation_prompt=add_generation_prompt,
+            continue_final_message=continue_final_message,
+            variables=chat_template_kwargs,
+        )
         is_batch = isinstance(messages, list | tuple) and bool(messages)
         is_batch = is_batch and isinstance(messages[0], list | tuple)
         conversations: Sequence[Any] = messages if is_batch else [messages]
 
-        def render(conversation: Sequence[Message]) -> Prompt:
-            text = template.render(
-                conversation,
-                tools=tools,
-                add_generation_prompt=add_generation_prompt,
-                continue_final_message=continue_final_message,
-                variables=chat_template_kwargs,
-            )
-            return self._intake.text_prompt(text, add_special_tokens=False, name="messages")
+        def accept(request: tuple[Any, ...]) -> Generation:
+            turn = self._chat.render(request[0], options)
+            prompt = self._intake.text_prompt(turn.prompt, False, "messages")
+            return self._chat.accept_all(turn, [prompt], *request[1:])[0]
 
-        return self.generate(
-            _each("conversation", conversations, render),
-            sampling_params,
-            use_tqdm=use_tqdm,
-            lora_request=lora_request,
-            priority=priority,
-        )
+        requests = _requests(conversations, sampling_params, priority, lora_request)
+        return self._complete(_each("conversation", requests, accept), use_tqdm)
 
     def get_default_sampling_params(self) -> SamplingParams:
         """What the model's generation config asks for."""
@@ -149,6 +152,11 @@ class LLM:
             raise EngineError("this LLM has been closed")
         return self._core
 
+    def _complete(self, generations: list[Generation], use_tqdm: bool) -> list[RequestOutput]:
+        with self._turn:
+            self._run(generations, use_tqdm)
+        return [generation.output for generation in generations]
+
     def _run(self, generations: list[Generation], use_tqdm: bool) -> None:
         core = self._open_core()
         owners = {r.request_id: owner for owner in generations for r in owner.requests}
@@ -172,8 +180,8 @@ def _step(core: EngineCore, owners: dict[int, Generation]) -> int:
     for update in core.step():
         owner = owners[update.request_id]
         sample = owner.apply(update).sample
-        if update.finish_reason == "error":
-            logger.warning("Request %s failed: %s", owner.output.request_id, update.stop_reason)
+        if sample.finish_reason == "error":
+            logger.warning("Request %s failed: %s", owner.output.request_id, sample.stop_reason)
         if sample.finished():
             core.abort(update.request_id)  # it knows nothing of stop strings
             num_finished += 1
@@ -190,6 +198,18 @@ def _each(kind: str, items: Sequence[Any], convert: Callable[[Any], T]) -> list[
             where = f"{kind} {index}: " * (len(items) > 1)
             raise RequestError(f"{where}{error}", error.param) from None
     return results
+
+
+def _requests(
+    prompts: Sequence[Any], params: object, priority: object, lora_request: object
+) -> list[tuple[Any, ...]]:
+    """Each prompt with its parameters, its priority and its adapter."""
+    columns = (
+        _one_for_each("sampling_params", params, len(prompts)),
+        _one_for_each("priority", 0 if priority is None else priority, len(prompts)),
+        _one_for_each("lora_request", lora_request, len(prompts)),
+    )
+    return list(zip(prompts, *columns, strict=True))
 
 
 def _one_for_each(name: str, value: Any, count: int) -> list[Any]:

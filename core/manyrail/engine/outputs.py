@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from manyrail.sdk.scheduling import FinishReason
+from manyrail.text.tools.reader import ToolCall
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,6 +30,10 @@ class CompletionOutput:
     finish_reason: FinishReason | None = None
     stop_reason: int | str | None = None
     """The stop string or stop token that ended it, or the message of an "error"."""
+    reasoning: str | None = None
+    """In chat, with a `reasoning_parser`: what the model thought, which `text` then leaves out."""
+    tool_calls: list[ToolCall] = field(default_factory=list)
+    """In chat, with a `tool_choice`: the calls, which `text` then leaves out."""
 
     def finished(self) -> bool:
         return self.finish_reason is not None

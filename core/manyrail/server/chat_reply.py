@@ -1,10 +1,36 @@
 """Replies to `/v1/chat/completions`."""
 
+from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import asdict, dataclass, field
+from functools import cached_property
 
-from manyrail.engine.outputs import PositionLogprobs
+from manyrail.engine.outputs import CompletionOutput, PositionLogprobs
 from manyrail.server.reply import Delta, Json, Reply, finite
 from manyrail.server.schemas import ChatBody
+
+
+@dataclass
+class _Sent:
+    """How many characters of a choice's reasoning, and of each call's arguments, have gone out."""
+
+    reasoning: int = 0
+    arguments: list[int] = field(default_factory=list)
+
+    def new_reasoning(self, sample: CompletionOutput) -> str:
+        text = (sample.reasoning or "")[self.reasoning :]
+        self.reasoning += len(text)
+        return text
+
+    def new_calls(self, sample: CompletionOutput) -> Iterator[Json]:
+        """Clients join up every string that comes under one index, so the id and name go once."""
+        for index, call in enumerate(sample.tool_calls):
+            arguments = call.function.arguments
+            if index == len(self.arguments):
+                yield {"index": index, **asdict(call)}
+            elif more := arguments[self.arguments[index] :]:
+                yield {"index": index, "function": {"arguments": more}}
+        self.arguments = [len(call.function.arguments) for call in sample.tool_calls]
 
 
 class ChatReply(Reply[ChatBody]):
@@ -25,8 +51,28 @@ class ChatReply(Reply[ChatBody]):
         self._opened = True
         yield from super().chunks()
 
+    @cached_property
+    def _sent(self) -> defaultdict[int, _Sent]:
+        return defaultdict(_Sent)
+
+    def _finish_reason(self, sample: CompletionOutput) -> str | None:
+        """As OpenAI's: a call that the request named ends with a plain "stop"."""
+        has_chosen = sample.tool_calls and isinstance(self.body.tool_choice, str)
+        return (
+            "tool_calls" if has_chosen and sample.finish_reason == "stop" else sample.finish_reason
+        )
+
+    def _message(self, delta: Delta, streamed: bool) -> Json:
+        sent, sample = self._sent[delta.index], delta.sample
+        message: Json = {} if streamed else {"role": "assistant"}
+        if self.body.include_reasoning and (reasoning := sent.new_reasoning(sample)):
+            message["reasoning"] = reasoning
+        if calls := list(sent.new_calls(sample) if streamed else map(asdict, sample.tool_calls)):
+            message["tool_calls"] = calls
+        return message | {"content": (delta.text or None) if sample.tool_calls else delta.text}
+
     def _content(self, delta: Delta, streamed: bool) -> Json:
-        message = ({} if streamed else {"role": "assistant"}) | {"content": delta.text}
+        message = self._message(delta, streamed)
         logprobs = None
         if delta.logprobs is not None:
             logprobs = {"content": list(map(self._position, delta.token_ids, delta.logprobs))}

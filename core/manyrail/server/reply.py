@@ -84,12 +84,15 @@ class Reply(ABC, Generic[BodyT]):
     def _content(self, delta: Delta, streamed: bool) -> Json:
         """The fields of a choice that depend on the route."""
 
+    def _finish_reason(self, sample: CompletionOutput) -> str | None:
+        return sample.finish_reason
+
     def _envelope(self, kind: str, deltas: list[Delta], streamed: bool) -> Json:
         choices = [
             {
                 "index": delta.index,
                 **self._content(delta, streamed),
-                "finish_reason": delta.sample.finish_reason,
+                "finish_reason": self._finish_reason(delta.sample),
                 "stop_reason": delta.sample.stop_reason,
                 **({"token_ids": delta.token_ids} if self.body.return_token_ids else {}),
             }

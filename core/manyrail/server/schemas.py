@@ -146,6 +146,8 @@ class CompletionBody(GenerationBody):
 class Conversation(Body):
     messages: Any
     tools: list[dict[str, Any]] | None = None
+    tool_choice: Any = "auto"
+    parallel_tool_calls: bool = True
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     add_special_tokens: bool = False
@@ -157,7 +159,7 @@ class ChatBody(GenerationBody, Conversation):
     max_completion_tokens: int | None = None
     logprobs: bool = False
     top_logprobs: int | None = None
-    tool_choice: Any = "auto"
+    include_reasoning: bool = True
 
 
 class TokenizeBody(Conversation):

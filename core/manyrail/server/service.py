@@ -2,9 +2,11 @@
 
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from manyrail.engine import validation
+from manyrail.engine.chat import Chat, ChatOptions, Turn
 from manyrail.engine.client import EngineClient
 from manyrail.engine.generation import Generation
 from manyrail.engine.params import LoRARequest, PromptDict
@@ -22,6 +24,7 @@ class Service:
     def __init__(self, client: EngineClient, settings: ServerSettings) -> None:
         self._client, self._intake, self._assets = client, client.intake, client.assets
         self._settings, self._names = settings, settings.model_names()
+        self._chat = Chat(client.settings, self._assets, self._intake)
         self._adapters = self._check_adapters()
         self._created = int(time.time())
         self.routes: dict[str, Callable[[object], Reply[Any]]] = {
@@ -67,7 +70,8 @@ class Service:
     def chat(self, fields: object) -> ChatReply:
         body = schemas.ChatBody.read(fields)
         name, sampling = self.model_name(body.model), body.sampling_fields()
-        _refuse_unsupported_chat(body)
+        if body.echo:
+            raise RequestError("echo is not supported for chat", "echo")
         if body.top_logprobs and not body.logprobs:
             raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
         self._check_logprobs("top_logprobs", body.top_logprobs or 0)
@@ -78,8 +82,9 @@ class Service:
                 "max_completion_tokens", limit, 0, None
             )
         self._check_count(1, body)
-        prompt = self._prompt(self._render(body), body, "messages")
-        generations = self._accept(body, [prompt], {"max_tokens": None} | sampling)
+        turn = self._render(body)
+        prompt = self._prompt(turn.prompt, body, "messages")
+        generations = self._accept(body, [prompt], {"max_tokens": None} | sampling, turn)
         return ChatReply(body, name, generations, self._assets.tokenizer)
 
     def tokenize(self, fields: object) -> dict[str, Any]:
@@ -89,7 +94,7 @@ class Service:
             raise RequestError("give either prompt or messages", "prompt")
         is_chat = body.prompt is None
         asked = "add_special_tokens" in body.model_fields_set
-        text = self._render(body) if is_chat else body.prompt
+        text = self._render(body).prompt if is_chat else body.prompt
         token_ids = self._intake.encode(text, body.add_special_tokens if asked else not is_chat)
         spell = self._assets.require_tokenizer("prompt").backend.id_to_token
         return {
@@ -119,7 +124,11 @@ class Service:
         return adapters
 
     def _accept(
-        self, body: schemas.GenerationBody, prompts: list[PromptDict], sampling: dict[str, Any]
+        self,
+        body: schemas.GenerationBody,
+        prompts: list[PromptDict],
+        sampling: dict[str, Any],
+        turn: Turn | None = None,
     ) -> list[Generation]:
         structure = read_structure(body)
         params = self._intake.default_params(**sampling, structured_outputs=structure.params)
@@ -130,8 +139,9 @@ class Service:
                 prompt["prompt_token_ids"] = prompt["prompt_token_ids"][-kept:]
                 prompt.pop("prompt", None)
         adapter = self._adapters.get(body.model or "")
+        accept = partial(self._chat.accept_all, turn) if turn else self._intake.accept_all
         with structure.naming_errors():
-            generations = self._intake.accept_all(prompts, params, body.priority, adapter)
+            generations = accept(prompts, params, body.priority, adapter)
         if (count := sum(map(_count_logprobs, generations))) > self._settings.max_reply_logprobs:
             raise RequestError(
                 f"the reply could hold {count} logprobs; the limit is "
@@ -164,15 +174,18 @@ class Service:
     def _ids(self, name: str, values: object) -> list[int]:
         return validation.check_token_ids(name, values, self._assets.description.vocab_size)
 
-    def _render(self, body: schemas.Conversation) -> str:
+    def _render(self, body: schemas.Conversation) -> Turn:
         effort = {"reasoning_effort": body.reasoning_effort} if body.reasoning_effort else {}
-        return self._assets.template_for().render(
-            body.messages,
+        options = ChatOptions(
+            template=self._assets.template_for(),
             tools=body.tools,
+            tool_choice=body.tool_choice,
+            parallel_tool_calls=body.parallel_tool_calls,
             add_generation_prompt=body.add_generation_prompt,
             continue_final_message=body.continue_final_message,
             variables=effort | body.chat_template_kwargs,
         )
+        return self._chat.render(body.messages, options)
 
     def _check_logprobs(self, name: str, count: int) -> None:
         """The engine would refuse it too, but under another field's name."""
@@ -200,12 +213,3 @@ def _split_prompts(prompt: object) -> list[Any]:
     """Text, token ids, or a list of either."""
     is_batch = isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list)
     return prompt if isinstance(prompt, list) and is_batch else [prompt]
-
-
-def _refuse_unsupported_chat(body: schemas.ChatBody) -> None:
-    if body.echo:
-        raise RequestError("echo is not supported for chat", "echo")
-    if body.tool_choice != "none" and (body.tools or body.tool_choice != "auto"):
-        raise RequestError(
-            'tool calls are not supported; tool_choice must be "none"', "tool_choice"
-        )

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from manyrail.engine.config_file import merge_config_file
+from manyrail.engine.parsers import check_parsers
 from manyrail.engine.settings import EngineSettings
 from manyrail.engine.typed import from_values, normalize_keys, setting, unknown_name
 from manyrail.sdk.errors import SettingsError
@@ -71,6 +72,7 @@ def read_settings(given: Mapping[str, Any]) -> tuple[ServerSettings, EngineSetti
         )
     server = replace(server, served_model_name=server.served_model_name or (engine.model,))
     check_modules(server.lora_modules, server.served_model_name, engine.enable_lora)
+    check_parsers(engine)
     return server, engine
 
 

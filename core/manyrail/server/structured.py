@@ -1,11 +1,11 @@
 """Brings every spelling of structured output to the engine's one."""
 
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from manyrail.engine import validation
+from manyrail.engine.chat import renamed
 from manyrail.engine.params import StructuredOutputsParams
 from manyrail.sdk.errors import RequestError
 from manyrail.server.schemas import GenerationBody
@@ -23,15 +23,10 @@ class Structure(NamedTuple):
 
     @contextmanager
     def naming_errors(self) -> Iterator[None]:
-        """The engine knows only its own spelling, which the user may never have heard of."""
         try:
             yield
         except RequestError as error:
-            if self.field == _OURS or not (error.param or "").startswith(_OURS):
-                raise
-            message, count = re.subn(rf"{_OURS}(\.\w+)?", self.field, str(error), count=1)
-            message = message if count else f"{self.field}: {message}"
-            raise RequestError(message, self.field) from None
+            raise error if self.field == _OURS else renamed(error, self.field) from None
 
 
 def read_structure(body: GenerationBody) -> Structure:

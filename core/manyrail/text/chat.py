@@ -21,6 +21,22 @@ _GENERATION_TAG = re.compile(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})")
 _DEVELOPER_ROLE = re.compile(r"""['"]developer['"]""")
 _RESERVED_VARIABLES = {"messages", "tools", "add_generation_prompt"}
 
+_QUESTION = {"role": "user", "content": "Hello"}
+_TRIAL_TOOL = {
+    "type": "function",
+    "function": {
+        "name": "f",
+        "description": "A tool.",
+        "parameters": {"type": "object", "properties": {}, "required": []},
+    },
+}
+_TRIAL_CALL = {"id": "a" * 9, "type": "function", "function": {"name": "f", "arguments": {}}}
+_TRIAL_ROUND = [
+    _QUESTION,
+    {"role": "assistant", "tool_calls": [_TRIAL_CALL]},
+    {"role": "tool", "name": "f", "tool_call_id": _TRIAL_CALL["id"], "content": "1"},
+]
+
 
 class ChatTemplate:
     """A Jinja template, run in a sandbox with the helpers that models' templates rely on."""
@@ -59,13 +75,32 @@ class ChatTemplate:
             )
         _check_tools(tools)
         _check_variables(variables)
-        turns = normalize_messages(messages, bool(_DEVELOPER_ROLE.search(self.source)))
+        turns = self.normalize(messages)
         context = {"documents": None, **self._special_tokens, **(variables or {})}
         context |= {"tools": tools or None, "add_generation_prompt": add_generation_prompt}
         self._check_nothing_is_dropped(turns, context)
         if continue_final_message:
             return self._run_to_final_message(turns, context)
         return self._run(turns, context)
+
+    def normalize(self, messages: Sequence[Message]) -> list[dict[str, Any]]:
+        return normalize_messages(messages, bool(_DEVELOPER_ROLE.search(self.source)))
+
+    def shows_tools(self, variables: Mapping[str, Any] | None) -> bool:
+        """Any other fault is left for the real rendering to report."""
+        try:
+            self.render([_QUESTION], tools=[_TRIAL_TOOL], variables=variables)
+        except RequestError as error:
+            return error.param != "tools"
+        return True
+
+    def shows_calls(self, with_tools: bool, variables: Mapping[str, Any] | None) -> bool:
+        """Whether it can render an earlier call and its result."""
+        try:
+            self.render(_TRIAL_ROUND, tools=[_TRIAL_TOOL] * with_tools, variables=variables)
+        except RequestError:
+            return False
+        return True
 
     def _run_to_final_message(self, turns: list[dict[str, Any]], context: dict[str, Any]) -> str:
         end = _marker()

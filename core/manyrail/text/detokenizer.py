@@ -1,7 +1,7 @@
 """Turns a growing list of tokens into text that never has to be taken back."""
 
 import codecs
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import partial
 
 from manyrail.text.tokenizer import Tokenizer
@@ -16,9 +16,11 @@ class Detokenizer:
         stops: Sequence[str] = (),
         skip_special_tokens: bool = True,
         include_stop: bool = False,
+        kept_ids: Collection[int] = (),
     ) -> None:
         self._tokenizer, self._stops, self._include_stop = tokenizer, stops, include_stop
         self._skipped = tokenizer.special_ids if skip_special_tokens else frozenset()
+        self._kept_ids = kept_ids  # special, but a parser needs them
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._held = ""
         # Where in the held text each stop could still begin. These only ever move forward, so no
@@ -29,7 +31,7 @@ class Detokenizer:
 
     def push(self, token_id: int, may_stop: bool = True) -> str:
         """Returns the text that this token makes final."""
-        if token_id in self._skipped:
+        if token_id in self._skipped and token_id not in self._kept_ids:
             return ""
         text = self._held + self._utf8.decode(self._tokenizer.token_bytes(token_id))
         if may_stop and (found := self._first_stop(text)):

@@ -1,5 +1,6 @@
 """Brings chat messages, as clients send them, into the form that templates expect."""
 
+import dataclasses
 import json
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -62,6 +63,8 @@ def _text_part(part: object, where: str) -> str:
 
 
 def _tool_call(call: object, where: str) -> dict[str, Any]:
+    if dataclasses.is_dataclass(call) and not isinstance(call, type):  # from one of our outputs
+        call = dataclasses.asdict(call)
     function = call.get("function") if isinstance(call, Mapping) else None
     if not (isinstance(call, Mapping) and isinstance(function, Mapping) and function.get("name")):
         raise RequestError(f"{where} has a tool call without a function's name", "messages")

@@ -1,0 +1,185 @@
+"""From a conversation to a generation whose reply is parsed: one path, offline and online."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from manyrail.engine import validation
+from manyrail.engine.assets import ModelAssets
+from manyrail.engine.generation import Generation
+from manyrail.engine.intake import Intake
+from manyrail.engine.outputs import CompletionOutput
+from manyrail.engine.params import SamplingParams, StructuredOutputsParams
+from manyrail.engine.parsers import check_parsers
+from manyrail.engine.settings import EngineSettings
+from manyrail.sdk.errors import RequestError
+from manyrail.sdk.tools import ToolParser
+from manyrail.text.chat import ChatTemplate
+from manyrail.text.grammar import PARAM, piece
+from manyrail.text.messages import Message
+from manyrail.text.tools import plain, reasoning
+from manyrail.text.tools.grammar import ReplyGrammar
+from manyrail.text.tools.offer import Offer, Tool, read_offer
+from manyrail.text.tools.parsers import BareJson
+from manyrail.text.tools.reader import ReplyReader
+
+
+@dataclass(frozen=True, kw_only=True)
+class ChatOptions:
+    """As the user gave them."""
+
+    template: ChatTemplate
+    tools: Sequence[Tool] | None
+    tool_choice: object
+    """None hands the tools to the template and no more: calls stay in the text."""
+    parallel_tool_calls: object = True
+    add_generation_prompt: bool
+    continue_final_message: bool
+    variables: Mapping[str, Any] | None
+
+
+@dataclass(frozen=True)
+class Turn:
+    """A prompt, and what may follow it."""
+
+    prompt: str
+    offer: Offer
+    thinking: reasoning.Thinking
+
+
+class Chat:
+    def __init__(self, settings: EngineSettings, assets: ModelAssets, intake: Intake) -> None:
+        self._settings, self._assets, self._intake = settings, assets, intake
+        self._parser = check_parsers(settings)
+
+    def render(self, messages: Sequence[Message], options: ChatOptions) -> Turn:
+        turns, tools, offer = options.template.normalize(messages), options.tools, Offer("none", {})
+        final = turns[-1]["content"] if options.continue_final_message else None
+        if options.tool_choice is not None:
+            offer = read_offer(tools, options.tool_choice, options.parallel_tool_calls)
+            turns, tools = self._make_room(turns, offer, options)
+        prompt = options.template.render(
+            turns,
+            tools=tools,
+            add_generation_prompt=options.add_generation_prompt,
+            continue_final_message=options.continue_final_message,
+            variables=options.variables,
+        )
+        is_parsed = self._settings.reasoning_parser is not None
+        return Turn(prompt, offer, reasoning.thinking_after(prompt, final) if is_parsed else "over")
+
+    def accept_all(
+        self,
+        turn: Turn,
+        prompts: Iterable[object],
+        params: SamplingParams | None,
+        priority: object,
+        lora_request: object,
+    ) -> list[Generation]:
+        """As `Intake.accept_all`, for the turn's prompt once it has been tokenized."""
+        params = self._intake.default_params() if params is None else params
+        if not isinstance(params, SamplingParams):
+            validation.refuse("sampling_params", "a SamplingParams", params)
+        parser = self._parser_for(turn.offer, params)
+        markers = (reasoning.OPEN, reasoning.CLOSE) * (turn.thinking != "over")
+        marker_ids = self._token_ids([*markers, *(parser.markers if parser else ())])
+        if not (markers or parser):
+            return self._intake.accept_all(prompts, params, priority, lora_request)
+        if (structure := params.structured_outputs) is not None:
+            self._intake.accept_all([], params)  # alone first, so that it is blamed for its faults
+        whole = _whole_reply(turn, structure, parser, marker_ids)
+        try:
+            generations = self._intake.accept_all(
+                prompts, replace(params, structured_outputs=whole), priority, lora_request
+            )
+        except RequestError as error:
+            raise renamed(error, "tools") if parser else error from None
+        for generation in generations:
+            generation.read_with(lambda output: _reader(output, turn, parser), marker_ids.values())
+        return generations
+
+    def _make_room(
+        self, turns: plain.Turns, offer: Offer, options: ChatOptions
+    ) -> tuple[plain.Turns, Sequence[Tool] | None]:
+        """What the template has no place for goes into the messages' text."""
+        template, tools, layout = options.template, options.tools, _layout(self._parser)
+        is_native = bool(tools) and template.shows_tools(options.variables)
+        if offer.mode == "auto" and not is_native:
+            raise RequestError(
+                'tool_choice cannot be "auto": the chat template has no place for tools, so the '
+                'model was not taught when to call one; "required" and a named tool still work',
+                "tool_choice",
+            )
+        has_calls = any("tool_calls" in turn or turn["role"] == "tool" for turn in turns)
+        if has_calls and not template.shows_calls(is_native, options.variables):
+            turns = plain.spell_out_calls(turns, layout)
+        if tools and not is_native:
+            return plain.describe_tools(turns, tools, layout if offer.is_forced else None), None
+        return turns, tools
+
+    def _parser_for(self, offer: Offer, params: SamplingParams) -> type[ToolParser] | None:
+        if offer.mode == "none":
+            return None
+        if params.detokenize is False:
+            raise RequestError("tool calls need detokenize to be true", "detokenize")
+        if offer.is_forced:
+            return self._parser if self._parser and self._parser.layout else BareJson
+        if not self._settings.enable_auto_tool_choice:
+            raise RequestError(
+                'tool_choice "auto" needs enable_auto_tool_choice and a tool_call_parser to be set',
+                "tool_choice",
+            )
+        return self._parser
+
+    def _token_ids(self, markers: Sequence[str]) -> dict[str, int]:
+        """Of the markers that are one token."""
+        find = self._assets.require_tokenizer("messages").backend.token_to_id
+        return {marker: found for marker in markers if (found := find(marker)) is not None}
+
+
+def renamed(error: RequestError, field: str) -> RequestError:
+    """The intake knows a grammar only as `structured_outputs`, which the user may not have sent."""
+    message = re.sub(rf"{PARAM}(\.\w+)?", field, str(error), count=1)
+    return RequestError(message, field if error.param == PARAM else error.param)
+
+
+def _whole_reply(
+    turn: Turn,
+    structure: StructuredOutputsParams | None,
+    parser: type[ToolParser] | None,
+    marker_ids: Mapping[str, int],
+) -> StructuredOutputsParams | None:
+    """`structure` is for an answer: not for the reasoning before it, nor for calls in its place."""
+    grammar, offer = ReplyGrammar(marker_ids), turn.offer
+    if offer.is_forced:
+        reply = grammar.calls(offer, _layout(parser))
+    elif structure is None and not offer.is_strict:
+        return None
+    elif parser and not parser.layout:
+        raise RequestError(
+            'this tool_call_parser has no layout, so tool_choice "auto" cannot go with strict '
+            "tools or structured output",
+            "tool_choice",
+        )
+    elif structure is not None:
+        calls = f" | {grammar.calls(offer, _layout(parser))}" if parser else ""
+        reply = f"({grammar.rule(piece(structure))}{calls})"
+    else:
+        reply = grammar.text_or_calls(offer, _layout(parser), parser.markers if parser else ())
+    thought = grammar.reasoning(turn.thinking == "open") if turn.thinking != "over" else ""
+    return StructuredOutputsParams(grammar=grammar.source(f"{thought} {reply}"))
+
+
+def _layout(parser: type[ToolParser] | None) -> plain.Layout:
+    return parser.layout if parser and parser.layout else BareJson.layout
+
+
+def _reader(output: CompletionOutput, turn: Turn, parser: type[ToolParser] | None) -> ReplyReader:
+    thinks = turn.thinking != "over"
+    return ReplyReader(
+        output,
+        reasoning.ReasoningParser(turn.thinking == "open") if thinks else None,
+        parser(turn.offer.schemas) if parser else None,
+        turn.offer.is_parallel,
+    )

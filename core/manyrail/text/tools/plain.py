@@ -1,0 +1,65 @@
+"""Writes tools, calls and results as ordinary text, for templates that have no place for them."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from manyrail.sdk.errors import RequestError
+from manyrail.text.tools.offer import Tool
+
+Layout = tuple[str, str, str, str]
+Turns = list[dict[str, Any]]
+
+
+def describe_tools(turns: Turns, tools: Sequence[Tool], layout: Layout | None) -> Turns:
+    """Adds to the opening message, since some templates have no system role either.
+
+    With a layout, the model is also asked for a call.
+    """
+    lines = ["These tools exist:", *(_json(tool["function"], "tools") for tool in tools)]
+    if layout is not None:
+        lines.append(f"Answer with a call, as {layout[0]}NAME{layout[1]}{{...}}{layout[3]}")
+    first, text = turns[0], "\n".join(lines)
+    if first["role"] in ("system", "developer"):
+        return [first | {"content": f"{first['content']}\n\n{text}"}, *turns[1:]]
+    if first["role"] == "user":
+        return [first | {"content": f"{text}\n\n{first['content']}"}, *turns[1:]]
+    return [{"role": "user", "content": text}, *turns]
+
+
+def spell_out_calls(turns: Turns, layout: Layout) -> Turns:
+    """Calls read as the model would write them. Results come from the user, in one turn."""
+    names: dict[str, str] = {}
+    plain: Turns = []
+    follows_result = False
+    for turn in map(dict, turns):
+        if calls := turn.pop("tool_calls", None):
+            names |= {_id(call.get("id")): call["function"]["name"] for call in calls}
+            turn["content"] = "\n".join(filter(None, [turn["content"], _written(calls, layout)]))
+        if is_result := turn["role"] == "tool":
+            name = names.get(_id(turn.get("tool_call_id")), "The tool")
+            turn = {"role": "user", "content": f"{name} returned: {turn['content']}"}
+        if follows_result and turn["role"] == "user":  # some templates insist that roles alternate
+            plain[-1]["content"] += f"\n\n{turn['content']}"
+        else:
+            plain.append(turn)
+        follows_result = is_result
+    return plain
+
+
+def _written(calls: Sequence[Tool], layout: Layout) -> str:
+    before, middle, between, after = layout
+    functions = [call["function"] for call in calls]
+    parts = [f"{f['name']}{middle}{_json(f['arguments'], 'messages')}" for f in functions]
+    return before + between.join(parts) + after
+
+
+def _id(value: object) -> str:
+    return value if isinstance(value, str) else ""
+
+
+def _json(value: object, param: str) -> str:
+    try:
+        return json.dumps(value, ensure_ascii=False)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise RequestError(f"{param} cannot be written as JSON: {error}", param) from None
