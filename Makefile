@@ -5,7 +5,7 @@ PEERS ?= $(HOME)/.cache/manyrail/peers
 BIN := .venv/bin
 KERNEL_SOURCES := $(wildcard kernels_cpu/manyrail_kernels_cpu/csrc/*)
 
-.PHONY: install run test lint lanes bench bench-peers bench-server bench-growth bench-perplexity clean
+.PHONY: install run test lint lanes bench bench-peers bench-server bench-perplexity clean
 
 install: .venv/.installed
 
@@ -27,8 +27,8 @@ lint: install
 	$(BIN)/lint-imports
 
 # The longest come first, for `make --jobs`.
-lanes: lane-emulated lane-compile lane-install lane-simulated lane-cpu lane-lm-eval lane-gguf lane-reference \
-	lane-formats lane-self-test lane-new-plugin lane-workflows lane-deploy
+lanes: lane-emulated lane-compile lane-install lane-simulated lane-cpu lane-lm-eval lane-gguf lane-ray \
+	lane-parallel lane-structured lane-reference lane-formats lane-self-test lane-new-plugin lane-workflows lane-deploy
 
 lane-ipex: # it makes an environment of its own
 	PYTHON=$(PYTHON) lanes/ipex.sh
@@ -52,12 +52,12 @@ bench-peers: install
 bench-server: install
 	$(BIN)/python -m benchmarks.server $(MODEL)
 
-bench-growth: install
-	$(BIN)/python -m benchmarks.growth
-
 bench-perplexity: install
 	PYTHON=$(BIN)/python benchmarks/build_llama_cpp.sh $(PEERS)/llama.cpp $(MODEL)
 	$(BIN)/python -m benchmarks.perplexity $(PEERS)/llama.cpp
+
+bench-%: install
+	$(BIN)/python -m benchmarks.$*
 
 clean:
 	rm -rf .venv .venv-* reports build dist *.egg-info kernels_cpu/manyrail_kernels_cpu/*.so
