@@ -240,6 +240,11 @@ def test_each_seat_takes_its_own_device(machine, first, taken):
 
 
 @each_vendor
+def test_a_cluster_is_asked_for_gpus(machine):
+    assert machine.entry.resource == "GPU"
+
+
+@each_vendor
 def test_too_few_devices_are_counted(machine):
     machine.runtime.device_count.return_value = 2
     with pytest.raises(sdk.PlatformError, match=r"3 processes .* GPU each, but torch sees only 2"):

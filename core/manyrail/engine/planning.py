@@ -31,7 +31,7 @@ class RankReport:
     """Each cache group's window, and the size of its blocks on this rank."""
     cache_budget: int
     memory: Memory | None
-    host_free: int = 0
+    host_free: int
     """Its share of its machine's free memory."""
 
 

@@ -91,6 +91,7 @@ class Rank:
                 settings, memory, can.cache_memory_share, model_bytes, reserve
             ),
             memory=memory,
+            host_free=sdk.host_memory().free // placement.num_seats,
         )
 
     @torch.inference_mode()

@@ -55,6 +55,7 @@ def entry_for(vendor: Vendor) -> PlatformEntry:
         emulate=partial(_create, vendor, True),
         options=GpuOptions,
         place=partial(_place, vendor),
+        resource="GPU",
     )
 
 
