@@ -7,6 +7,7 @@ from pathlib import Path
 import psutil
 
 from manyrail import LLM
+from tests.server.sockets import ENDLESS, read_all, start_request
 from tests.support.server import is_gone, wait_for
 
 RANK_MODULE = "manyrail.engine.executors.rank_loop"
@@ -50,6 +51,24 @@ def wait_until_gone(processes):
 def listening_addresses(processes):
     found = (c for process in processes for c in process.net_connections("inet"))
     return {c.laddr.ip for c in found if c.status == psutil.CONN_LISTEN}
+
+
+def start_endless(server):
+    """A plain and a streamed request, both known to have reached the engine."""
+    requests = [start_request(server, ENDLESS | {"n": 100, "stream": s}) for s in (False, True)]
+    gauges = ("num_requests_running", "num_requests_waiting")
+    wait_for(lambda: sum(map(server.metric, gauges)) > 100, "both requests to arrive")
+    return requests
+
+
+def assert_requests_fail(server, requests, error):
+    """Those of `start_endless`. The server then exits."""
+    plain, streamed = map(read_all, requests)
+    assert plain.startswith("HTTP/1.1 503")
+    assert error in plain
+    assert error in streamed.partition('data: {"error"')[2]
+    assert server.process.wait(120) == 1
+    assert error in server.log
 
 
 class Rig:

@@ -9,6 +9,7 @@ import pytest
 from manyrail import LLM, SamplingParams, StructuredOutputsParams
 from manyrail.engine.executors import driver
 from manyrail.sdk.errors import EngineError
+from tests.lora.support import assert_matches_peft, run_each, write_adapter
 from tests.parallel.processes import SMALL, Rig, folder_of, listening_addresses, start
 from tests.support.checkpoints import random_model, write_checkpoint
 from tests.support.compare import (
@@ -42,6 +43,7 @@ def rig(tmp_path_factory):
 @pytest.fixture(scope="module")
 def started(model, rig):
     tight = {"num_kv_blocks": 16, "max_num_batched_tokens": 48, "speculative_config": NGRAM}
+    tight |= {"enable_lora": True, "host_cache_bytes": "1M"}
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PYTHONPATH", rig.env["PYTHONPATH"])
         llm, ranks = start(model, 2, 2, rank_timeout=120, **tight, **rig.settings())
@@ -73,6 +75,27 @@ def test_they_give_the_tokens_of_one_process_and_of_transformers(split, whole, m
         largest, is_greedy = difference(oracle, result)
         assert is_greedy
         assert largest < TOLERANCE
+
+
+def test_each_rank_holds_about_a_quarter_of_the_weights(split, whole):
+    (total,), held = whole._core.info.rank_weight_bytes, split._core.info.rank_weight_bytes
+    assert held == pytest.approx([total / 4] * 4, rel=0.05)
+
+
+def test_adapters_in_one_batch_are_as_in_peft(split, model, tmp_path):
+    base = load_oracle(model)
+    requests = [write_adapter(tmp_path / f"adapter{seed}", base, seed) for seed in range(2)]
+    assert_matches_peft(base, [*requests, None], run_each(split, [*requests, None]))
+
+
+def test_an_evicted_prefix_comes_back_from_each_ranks_host_memory(split):
+    prompt, params = random_prompt(100), greedy(logprobs=2)
+    (cold,) = run(split, prompt, params)
+    run(split, random_prompt(245, seed=1))
+    before = stats(split).num_restored_tokens
+    (restored,) = run(split, prompt, params)
+    assert stats(split).num_restored_tokens - before == restored.num_cached_tokens == 96
+    assert bits(restored) == bits(cold)
 
 
 def test_batched_and_preempted_is_alone_to_the_bit(split):
