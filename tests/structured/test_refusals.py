@@ -48,7 +48,7 @@ REFUSED = [
     ({"choice": ["a", 1]}, "takes text, not int"),
     ({"choice": ["a" * 1000] * 300}, "max_grammar_length"),
     ({"grammar": ""}, "Empty grammar"),
-    ({"grammar": 'start: "a"\n  | missing'}, r"2\(\d+\): .*missing"),
+    ({"grammar": 'start: word\nword: "a" | missing'}, r"2\(\d+\): .*missing"),
     ({"grammar": "start: <nothing>"}, "unknown special token"),
     ({"grammar": "start: <[301]>"}, "301"),
     ({"grammar": "root ::= missing"}, "GBNF: .*missing"),

@@ -9,8 +9,8 @@ import tokenizers
 from manyrail.checkpoints.source import ModelSource
 from manyrail.engine.params import StructuredOutputsParams as Wanted
 from manyrail.text.detokenizer import Detokenizer
-from manyrail.text.grammar import literal_piece, to_lark
-from manyrail.text.grammar_matching import Compiler, GrammarError, Vocabulary
+from manyrail.text.grammar.lark import literal_piece, to_lark
+from manyrail.text.grammar.matching import Compiler, GrammarError, Vocabulary
 from manyrail.text.loading import load_tokenizer
 from manyrail.text.tokenizer import Tokenizer
 from tests.gguf.support import metadata, write

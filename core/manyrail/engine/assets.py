@@ -16,7 +16,7 @@ from manyrail.text.loading import load_tokenizer
 from manyrail.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
-    from manyrail.text.grammar_matching import Vocabulary
+    from manyrail.text.grammar.matching import Vocabulary
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class ModelAssets:
 
     def vocabulary(self) -> "Vocabulary":
         """The tokens as grammars see them. It takes a moment to build."""
-        from manyrail.text.grammar_matching import Vocabulary
+        from manyrail.text.grammar.matching import Vocabulary
 
         tokenizer = self.require_tokenizer("structured_outputs")
         return Vocabulary.of(tokenizer, self.description.vocab_size, self.eos_token_ids)

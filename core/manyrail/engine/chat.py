@@ -16,7 +16,7 @@ from manyrail.engine.settings import EngineSettings
 from manyrail.sdk.errors import RequestError
 from manyrail.sdk.tools import ToolParser
 from manyrail.text.chat import ChatTemplate
-from manyrail.text.grammar import PARAM, piece
+from manyrail.text.grammar.lark import PARAM, piece
 from manyrail.text.messages import Message
 from manyrail.text.tools import plain, reasoning
 from manyrail.text.tools.grammar import ReplyGrammar

@@ -18,7 +18,7 @@ from manyrail.sdk.step import NO_TOKEN_LEFT, ChunkMasks, SamplingSpec, StepPlan
 if TYPE_CHECKING:
     from llguidance import LLMatcher
 
-    from manyrail.text.grammar_guide import Guide
+    from manyrail.text.grammar.guide import Guide
 
 logger = logging.getLogger(__name__)
 
@@ -124,8 +124,8 @@ class _GuideMaker:
         self._compile: Callable[[str], LLMatcher] | None = None
 
     def __call__(self, sampling: SamplingSpec) -> Guide:
-        from manyrail.text.grammar_guide import Guide
-        from manyrail.text.grammar_matching import Compiler
+        from manyrail.text.grammar.guide import Guide
+        from manyrail.text.grammar.matching import Compiler
 
         if self._compile is None:
             assets = load_assets(self._settings, self._source)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, TypedDict
 
-from manyrail.text.grammar import StructuredOutputsParams as StructuredOutputsParams
+from manyrail.text.grammar.lark import StructuredOutputsParams as StructuredOutputsParams
 
 
 @dataclass(frozen=True)

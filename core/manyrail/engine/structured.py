@@ -9,7 +9,7 @@ from manyrail.engine.assets import ModelAssets
 from manyrail.engine.params import SamplingParams
 from manyrail.engine.settings import EngineSettings
 from manyrail.sdk.errors import RequestError
-from manyrail.text.grammar import PARAM, kind_of, to_lark
+from manyrail.text.grammar.lark import PARAM, kind_of, to_lark
 
 _NUM_REMEMBERED = 64
 _POSITION = re.compile(r"^(at )?\d+\(\d+\): ")
@@ -66,8 +66,8 @@ class GrammarCheck:
             )
 
     def _fault_of(self, grammar: str) -> str | None:
-        from manyrail.text.grammar_matching import GrammarError
-        from manyrail.text.grammar_trial import Trials
+        from manyrail.text.grammar.matching import GrammarError
+        from manyrail.text.grammar.trial import Trials
 
         with self._starting:
             if self._trials is None:

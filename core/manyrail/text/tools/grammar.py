@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from manyrail.text.grammar import json_piece, literal_piece
+from manyrail.text.grammar.lark import json_piece, literal_piece
 from manyrail.text.tools import reasoning
 from manyrail.text.tools.offer import Offer
 from manyrail.text.tools.plain import Layout

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from manyrail.sdk.errors import RequestError
-from manyrail.text.grammar_gbnf import gbnf_to_lark, is_gbnf
-from manyrail.text.grammar_schema import read_schema
+from manyrail.text.grammar.gbnf import gbnf_to_lark, is_gbnf
+from manyrail.text.grammar.schema import read_schema
 
 if TYPE_CHECKING:
     from manyrail.text.tokenizer import Tokenizer

@@ -13,7 +13,7 @@ import threading
 import weakref
 from contextlib import suppress
 
-from manyrail.text.grammar_matching import Compiler, GrammarError, Vocabulary
+from manyrail.text.grammar.matching import Compiler, GrammarError, Vocabulary
 
 _MAX_CHILDREN = 4
 _STACK_BYTES = 1 << 20  # well under the engine's, so that what passes here fits there

@@ -6,7 +6,7 @@ import numpy as np
 from llguidance import LLMatcher
 
 from manyrail.sdk.step import SamplingSpec
-from manyrail.text.grammar_matching import cause_of
+from manyrail.text.grammar.matching import cause_of
 
 
 class Guide:
