@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 _CORE_PACKAGES = ("checkpoints", "execution", "models", "reference", "scheduling", "sdk")
-_CORE_MODULES = ("core", "memory", "negotiation", "platforms", "settings", "startup")
+_CORE_MODULES = ("core", "memory", "negotiation", "planning", "platforms", "rank", "settings")
 _TORCH_NAMESPACES = {
     "torch": torch,
     "torch.Tensor": torch.Tensor,
