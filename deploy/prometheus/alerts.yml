@@ -9,6 +9,13 @@ groups:
         annotations:
           summary: The server cannot be scraped. Read its log.
 
+      - alert: ManyrailReplicaDown
+        # A replica does not come back by itself, so there is nothing to wait for.
+        expr: vllm:replica_up == 0
+        labels: {severity: critical}
+        annotations:
+          summary: Replica {{ $labels.engine }} is lost. Read the log, and restart the server.
+
       - alert: ManyrailStalled
         # No token in 5 minutes, though there was work throughout.
         expr: |

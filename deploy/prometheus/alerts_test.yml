@@ -31,6 +31,20 @@ tests:
             exp_annotations:
               summary: The server cannot be scraped. Read its log.
 
+  - name: a lost replica, beside one that lives
+    interval: 1m
+    input_series:
+      - {series: 'vllm:replica_up{instance="bad",engine="0"}', values: 1x20}
+      - {series: 'vllm:replica_up{instance="bad",engine="1"}', values: 1 1 1 0x17}
+    alert_rule_test:
+      - {alertname: ManyrailReplicaDown, eval_time: 2m, exp_alerts: []}
+      - alertname: ManyrailReplicaDown
+        eval_time: 3m
+        exp_alerts:
+          - exp_labels: {instance: bad, engine: "1", severity: critical}
+            exp_annotations:
+              summary: Replica 1 is lost. Read the log, and restart the server.
+
   - name: a stalled server, beside an idle one and a busy one
     interval: 1m
     input_series:

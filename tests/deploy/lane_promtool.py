@@ -30,9 +30,9 @@ def has_numbers(query):
 
 def test_every_panel_has_numbers_to_draw(tiny, tmp_path):
     series = defaultdict(list)
-    with running_server(tiny, "--speculative-config", SPECULATION) as server:
+    with running_server(tiny, "--speculative-config", SPECULATION, "-dp", 2) as server:
         for _ in range(3):
-            body = {"prompt": [9] * 40, "max_tokens": 8, "allowed_token_ids": [9]}
+            body = {"prompt": [[9] * 40, [8] + [9] * 40], "max_tokens": 8, "allowed_token_ids": [9]}
             server.post("/v1/completions", body).raise_for_status()
             scrape_into(series, server)
 

@@ -69,14 +69,16 @@ class Server:
         return self.request("POST", path, json=body, **options)
 
     def metric(self, name, **labels):
+        """The sum of the samples that have these labels."""
         families = text_string_to_metric_families(self.get("/metrics").text)
-        (value,) = [
+        values = [
             sample.value
             for family in families
             for sample in family.samples
             if sample.name == f"vllm:{name}" and labels.items() <= sample.labels.items()
         ]
-        return value
+        assert values, f"no {name} with {labels}"
+        return sum(values)
 
     def wait_until_idle(self):
         """No request is left, and every block is back in the pool."""

@@ -7,17 +7,15 @@ from collections.abc import AsyncGenerator
 from dataclasses import replace
 from typing import Any, Self
 
-from manyrail.engine import wire
 from manyrail.engine.client import EngineClient, Stream
 from manyrail.engine.logs import ensure_logging
 from manyrail.engine.outputs import RequestOutput
 from manyrail.engine.params import LoRARequest, Prompt, SamplingParams
 from manyrail.engine.settings import EngineSettings
-from manyrail.sdk.errors import EngineError
 
 
 class AsyncLLM:
-    """A model, loaded in a child process; this process never imports torch.
+    """A model, loaded in a child process for each replica; this process never imports torch.
 
     It takes the arguments of `LLM`, and blocks until the model is loaded.
     """
@@ -59,16 +57,15 @@ class AsyncLLM:
                 self._client.abort(stream)
 
     async def reset_prefix_cache(self) -> bool:
-        self._client.send(wire.ResetPrefixCache())
+        self._client.reset_prefix_cache()
         return True
 
     async def check_health(self) -> None:
-        """Raises `EngineError` if the engine has died or been closed."""
-        if self._client.error is not None:
-            raise EngineError(str(self._client.error))
+        """Raises `EngineError` if the engine has been closed, or its last replica has died."""
+        self._client.check_health()
 
     def close(self) -> None:
-        """Ends the engine's process. Unfinished requests raise `EngineError`."""
+        """Ends the engine's processes. Unfinished requests raise `EngineError`."""
         self._client.close()
 
     shutdown = close

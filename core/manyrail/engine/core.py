@@ -20,7 +20,7 @@ from manyrail.scheduling.scheduler import TokenBudgetScheduler
 from manyrail.scheduling.speculation import Speculator
 from manyrail.sdk.discovery import Plugins, discover
 from manyrail.sdk.scheduling import Request, RequestUpdate, Scheduler, SchedulerStats
-from manyrail.sdk.step import StepResult
+from manyrail.sdk.step import StepPlan, StepResult
 
 logger = logging.getLogger(__name__)
 
@@ -45,6 +45,8 @@ class EngineCore:
         if settings.scheduling_policy not in policies:
             raise unknown_name("scheduling_policy", settings.scheduling_policy, policies)
         self._settings, self._policy = settings, policies[settings.scheduling_policy]
+        self.on_plan: Callable[[StepPlan], None] = lambda _: None
+        """Called before each step runs."""
         with ExitStack() as parts:
             self._guides = parts.enter_context(closing(Guides(settings, source, model)))
             # A draft model loads first, since the target's cache takes all the memory that is left.
@@ -110,6 +112,7 @@ class EngineCore:
 
     def _run(self) -> list[RequestUpdate]:
         if plan := self.scheduler.schedule():
+            self.on_plan(plan)
             self.executor.forward(plan)
             self._in_flight.append(self.executor.sample(self._guides.masks(plan)))
             if len(self._in_flight) < self.info.steps_in_flight:

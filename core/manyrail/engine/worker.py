@@ -3,18 +3,17 @@
 import gc
 import logging
 import os
-import shutil
-import signal
 import sys
-import threading
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
 from manyrail.checkpoints.families import describe_model
 from manyrail.checkpoints.source import ModelSource
 from manyrail.engine import wire
+from manyrail.engine.children import live_with_parent
 from manyrail.engine.logs import ensure_logging
 from manyrail.engine.outbox import Outbox
+from manyrail.engine.suspects import SuspectLog
 from manyrail.sdk.errors import ManyrailError
 
 if TYPE_CHECKING:
@@ -23,15 +22,11 @@ if TYPE_CHECKING:
 logger = logging.getLogger("manyrail.engine.worker")
 
 
-def main(folder: Path) -> NoReturn:
-    # Service managers signal every process at once. Stopping is for the front to do, once drained.
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    threading.Thread(target=_exit_with_parent, args=(folder,), daemon=True).start()
-    ensure_logging()
+def main(replica: int, folder: Path) -> NoReturn:
+    live_with_parent(folder)
     channel = wire.Channel(folder, is_engine=True)
     try:
-        _serve(_start(channel), channel)
+        _serve(_start(channel, replica), channel, SuspectLog(folder))
     except Exception as error:
         if not isinstance(error, ManyrailError):
             logger.exception("The engine failed")
@@ -40,40 +35,34 @@ def main(folder: Path) -> NoReturn:
     os._exit(1)
 
 
-def _exit_with_parent(folder: Path) -> None:
-    """Standard input is a pipe from the parent, which closes however the parent ends."""
-    while os.read(0, 1):
-        pass
-    shutil.rmtree(folder, ignore_errors=True)
-    os._exit(0)
-
-
-def _start(channel: wire.Channel) -> "EngineCore":
+def _start(channel: wire.Channel, replica: int) -> "EngineCore":
     from manyrail.engine.core import EngineCore  # torch loads while the front finds the model
 
     while (start := channel.receive(wire.HEARTBEAT_SECONDS)) is None:
         pass
+    ensure_logging(f"[replica {replica}] " if start.settings.data_parallel_size > 1 else "")
     source = ModelSource(
         Path(start.folder), start.repo_id, Path(start.gguf) if start.gguf else None
     )
-    core = EngineCore(start.settings, source, describe_model(source))
+    core = EngineCore(start.settings, source, describe_model(source), replica=replica)
     gc.freeze()  # or each full collection would walk all of torch in mid-step
     channel.send(wire.Ready(core.info))
     return core
 
 
-def _serve(core: "EngineCore", channel: wire.Channel) -> NoReturn:
-    outbox = Outbox()
+def _serve(core: "EngineCore", channel: wire.Channel, suspects: SuspectLog) -> NoReturn:
+    outbox, core.on_plan = Outbox(), suspects.note
     while True:
         timeout = 0 if core.has_work() else wire.HEARTBEAT_SECONDS
         while (command := channel.receive(timeout)) is not None:
-            _obey(core, outbox, command)
+            _obey(core, outbox, suspects, command)
             timeout = 0
         if report := outbox.report(core.step(), core.stats()):
             channel.send(report)
+            suspects.clear(update.request_id for update in report.updates)
 
 
-def _obey(core: "EngineCore", outbox: Outbox, command: wire.Command) -> None:
+def _obey(core: "EngineCore", outbox: Outbox, suspects: SuspectLog, command: wire.Command) -> None:
     match command:
         case wire.Submit():
             for request in command.requests():
@@ -82,6 +71,7 @@ def _obey(core: "EngineCore", outbox: Outbox, command: wire.Command) -> None:
                     outbox.hold([request.request_id])
         case wire.Abort(request_ids):
             outbox.forget(request_ids)
+            suspects.clear(request_ids)
             for request_id in request_ids:
                 core.abort(request_id)
         case wire.ResetPrefixCache():
@@ -89,4 +79,4 @@ def _obey(core: "EngineCore", outbox: Outbox, command: wire.Command) -> None:
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    main(int(sys.argv[1]), Path(sys.argv[2]))

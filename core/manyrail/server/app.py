@@ -14,7 +14,6 @@ from starlette.exceptions import HTTPException
 from starlette.types import Receive, Scope, Send
 
 import manyrail
-from manyrail.engine import wire
 from manyrail.engine.client import EngineClient, Stream
 from manyrail.sdk.errors import ManyrailError
 from manyrail.server.admission import Admission
@@ -150,8 +149,7 @@ def _add_operator_routes(app: FastAPI, front: _Front, metrics: Metrics) -> None:
 
     @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:
-        if client.error is not None:
-            raise ApiError(503, str(client.error))
+        client.check_health()
         if client.seconds_silent > front.settings.engine_timeout:
             raise ApiError(
                 503, f"the engine has made no progress for {client.seconds_silent:.0f} s"
@@ -167,7 +165,7 @@ def _add_operator_routes(app: FastAPI, front: _Front, metrics: Metrics) -> None:
         return Response(metrics.render(), media_type=CONTENT_TYPE_LATEST)
 
     async def reset_prefix_cache() -> Response:
-        client.send(wire.ResetPrefixCache())
+        client.reset_prefix_cache()
         return Response()
 
     if front.settings.enable_reset_prefix_cache:

@@ -42,6 +42,11 @@ def run_batch(
             service = Service(client, settings)
             lines = (line for line in all_lines() if not results.has(line))
             asyncio.run(_Run(client, service, results, counts, bar).work_through(lines))
+    if counts["lost"]:
+        raise EngineError(
+            f"{counts['lost']} of the requests were lost with a replica, and the rest are in "
+            f"{target}; run the same command again for those"
+        )
     return counts
 
 
@@ -80,7 +85,8 @@ class _Run:
             try:
                 answer = await self._answer(line)
             except EngineError:  # not this line's fault: it stays unwritten, for the next run
-                raise
+                self._client.check_health()
+                self._counts["lost"] += 1
             except Exception as error:
                 self._results.add(line, as_api_error(error))
                 self._counts["failed"] += 1

@@ -1,21 +1,21 @@
-"""Starts a server. The web stack is imported only once the engine's process is under way."""
+"""Starts a server. The web stack is imported only once the engine's processes are under way."""
 
 import contextlib
 import socket
 
 from manyrail.engine.client import EngineClient
-from manyrail.engine.process import EngineProcess
+from manyrail.engine.replicas import Replicas
 from manyrail.engine.settings import EngineSettings
 from manyrail.sdk.errors import SettingsError
 from manyrail.server.settings import ServerSettings
 
 
 def serve(settings: ServerSettings, engine: EngineSettings) -> None:
-    """Returns after draining. Raises `EngineError` if the engine dies."""
-    with _bind(settings) as listener, contextlib.closing(EngineProcess()) as process:
+    """Returns after draining. Raises `EngineError` if the last replica dies."""
+    with _bind(settings) as listener, contextlib.closing(Replicas(engine)) as replicas:
         from manyrail.server.lifecycle import run_server
 
-        with contextlib.closing(EngineClient(engine, process)) as client:
+        with contextlib.closing(EngineClient(engine, replicas)) as client:
             run_server(client, settings, listener)
 
 

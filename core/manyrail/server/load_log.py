@@ -39,8 +39,8 @@ def _totals(client: EngineClient, metrics: Metrics) -> tuple[float, ...]:
     stats = client.stats
     return (
         time.monotonic(),
-        metrics.prompt_tokens,
-        metrics.generation_tokens,
+        sum(tally.prompt_tokens for tally in metrics.tallies),
+        sum(tally.generation_tokens for tally in metrics.tallies),
         stats.num_queried_tokens,
         stats.num_cached_tokens,
         stats.num_preemptions,

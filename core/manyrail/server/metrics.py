@@ -1,9 +1,8 @@
 """Prometheus metrics, under the names that vLLM's dashboards, autoscalers and gateways read."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import product
-from typing import Any
 
 from prometheus_client import CollectorRegistry, Histogram, ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -11,6 +10,8 @@ from prometheus_client.registry import Collector
 
 from manyrail.engine.client import EngineClient
 from manyrail.engine.generation import Progress
+from manyrail.engine.replicas import Replica
+from manyrail.sdk.scheduling import SchedulerStats
 
 _LABELS = ("model_name", "engine")
 _SECONDS = [round(m * 10.0**e, 4) for e, m in product(range(-3, 4), (1, 1.5, 2.5, 4, 6))]
@@ -26,88 +27,115 @@ _HISTOGRAMS = {
     "request_prompt_tokens": "Tokens in a sequence's prompt.",
     "request_generation_tokens": "Tokens that a sequence generated.",
 }
+_FROM_STATS: dict[str, tuple[str, Callable[[SchedulerStats], int]]] = {
+    "prefix_cache_queries": ("Prompt tokens looked up.", lambda s: s.num_queried_tokens),
+    "prefix_cache_hits": ("Prompt tokens found in the cache.", lambda s: s.num_cached_tokens),
+    "num_preemptions": ("Sequences that gave their blocks up.", lambda s: s.num_preemptions),
+    "host_cache_restored_tokens": ("Tokens back from the host.", lambda s: s.num_restored_tokens),
+    "spec_decode_num_drafts": ("Runs of guesses checked.", lambda s: s.num_drafts),
+    "spec_decode_num_draft_tokens": ("Tokens guessed.", lambda s: s.num_draft_tokens),
+    "spec_decode_num_accepted_tokens": ("Guesses kept.", lambda s: s.num_accepted_tokens),
+}
+_GAUGES: dict[str, tuple[str, Callable[[Replica], float]]] = {
+    "num_requests_running": ("Sequences running.", lambda r: r.stats.num_running),
+    "num_requests_waiting": ("Sequences waiting.", lambda r: r.stats.num_waiting),
+    "kv_cache_usage_perc": ("Blocks in use, from 0 to 1.", lambda r: r.stats.cache_usage),
+    "replica_up": ("1 while the replica lives, and then 0.", lambda r: r.is_alive),
+}
 
 
 class Metrics(Collector):
-    """Listens to a client. Gauges and counters are read from the totals when they are scraped."""
+    """Listens to a client. Gauges and counters are read from the totals when they are scraped.
+
+    The label `engine` is a replica's index.
+    """
 
     def __init__(self, client: EngineClient, model_name: str, prefix: str) -> None:
-        self._client, self._prefix, self._labels = client, prefix, (model_name, "0")
-        self.prompt_tokens = self.generation_tokens = 0
-        self._finished = dict.fromkeys(["stop", "length", "abort", "error"], 0)
+        self._client, self._model_name, self._prefix = client, model_name, prefix
         self.errors = Counter(dict.fromkeys([400, 429, 500, 503], 0))
         """Requests that got an error instead of a reply, by status."""
-        self._token_times: dict[int, tuple[float, float]] = {}  # each sequence's first and latest
+        self._labels = [(model_name, str(replica.index)) for replica in client.replicas]
         self._registry = CollectorRegistry()
-        self._registry.register(self)
         ProcessCollector(registry=self._registry)
-        self._histograms = {
-            name: Histogram(
-                prefix + name,
-                text,
-                _LABELS,
-                buckets=_SECONDS if name.endswith("_seconds") else _TOKENS,
-                registry=self._registry,
-            ).labels(*self._labels)
-            for name, text in _HISTOGRAMS.items()
-        }
-        client.on_progress = self._record
+        histograms = {name: self._histogram(name, text) for name, text in _HISTOGRAMS.items()}
+        self.tallies = [
+            Tally({name: histogram.labels(*labels) for name, histogram in histograms.items()})
+            for labels in self._labels
+        ]
+        self._registry.register(self)
+        client.on_progress = lambda progress, replica: self.tallies[replica].record(progress)
 
     def render(self) -> bytes:
         return generate_latest(self._registry)
 
     def collect(self) -> Iterator[Metric]:
-        stats = self._client.stats
-        yield self._gauge("num_requests_running", "Sequences running.", stats.num_running)
-        yield self._gauge("num_requests_waiting", "Sequences waiting.", stats.num_waiting)
-        yield self._gauge("kv_cache_usage_perc", "Blocks in use, from 0 to 1.", stats.cache_usage)
-        for name, text, value in (
-            ("prompt_tokens", "Prompt tokens taken in.", self.prompt_tokens),
-            ("generation_tokens", "Tokens generated.", self.generation_tokens),
-            ("prefix_cache_queries", "Prompt tokens looked up.", stats.num_queried_tokens),
-            ("prefix_cache_hits", "Prompt tokens found in the cache.", stats.num_cached_tokens),
-            ("num_preemptions", "Sequences that gave their blocks up.", stats.num_preemptions),
-            ("host_cache_restored_tokens", "Tokens back from the host.", stats.num_restored_tokens),
-            ("spec_decode_num_drafts", "Runs of guesses checked.", stats.num_drafts),
-            ("spec_decode_num_draft_tokens", "Tokens guessed.", stats.num_draft_tokens),
-            ("spec_decode_num_accepted_tokens", "Guesses kept.", stats.num_accepted_tokens),
-        ):
-            counter = CounterMetricFamily(self._prefix + name, text, labels=_LABELS)
-            counter.add_metric(self._labels, value)
-            yield counter
-        yield self._counts("request_success", "Sequences ended.", "finished_reason", self._finished)
-        yield self._counts(
-            "request_errors", "Requests answered by an error.", "status", self.errors
-        )
-        yield self._cache_config()
+        replicas, gauge, counter = self._client.replicas, GaugeMetricFamily, CounterMetricFamily
+        for name, (text, read) in _GAUGES.items():
+            yield self._by_replica(gauge, name, text, map(read, replicas))
+        for name, (text, count) in _FROM_STATS.items():
+            yield self._by_replica(counter, name, text, (count(r.stats) for r in replicas))
+        taken_in = (tally.prompt_tokens for tally in self.tallies)
+        yield self._by_replica(counter, "prompt_tokens", "Prompt tokens taken in.", taken_in)
+        generated = (tally.generation_tokens for tally in self.tallies)
+        yield self._by_replica(counter, "generation_tokens", "Tokens generated.", generated)
+        yield from (self._finished(), self._errors(), self._cache_config())
 
-    def _gauge(self, name: str, text: str, value: float) -> Metric:
-        gauge = GaugeMetricFamily(self._prefix + name, text, labels=_LABELS)
-        gauge.add_metric(self._labels, value)
-        return gauge
+    def _histogram(self, name: str, text: str) -> Histogram:
+        edges = _SECONDS if name.endswith("_seconds") else _TOKENS
+        return Histogram(self._prefix + name, text, _LABELS, buckets=edges, registry=self._registry)
 
-    def _counts(self, name: str, text: str, label: str, counts: Mapping[Any, int]) -> Metric:
-        counter = CounterMetricFamily(self._prefix + name, text, labels=(*_LABELS, label))
-        for value, count in counts.items():
-            counter.add_metric((*self._labels, str(value)), count)
+    def _by_replica(
+        self,
+        kind: type[GaugeMetricFamily] | type[CounterMetricFamily],
+        name: str,
+        text: str,
+        values: Iterable[float],
+    ) -> Metric:
+        family = kind(self._prefix + name, text, labels=_LABELS)
+        for labels, value in zip(self._labels, values, strict=True):
+            family.add_metric(labels, value)
+        return family
+
+    def _finished(self) -> Metric:
+        name, names = self._prefix + "request_success", (*_LABELS, "finished_reason")
+        counter = CounterMetricFamily(name, "Sequences ended.", labels=names)
+        for labels, tally in zip(self._labels, self.tallies, strict=True):
+            for reason, count in tally.finished.items():
+                counter.add_metric((*labels, reason), count)
+        return counter
+
+    def _errors(self) -> Metric:
+        """Most of these never reached a replica."""
+        name, names = self._prefix + "request_errors", ("model_name", "status")
+        counter = CounterMetricFamily(name, "Requests answered by an error.", labels=names)
+        for status, count in self.errors.items():
+            counter.add_metric((self._model_name, str(status)), count)
         return counter
 
     def _cache_config(self) -> Metric:
-        info = self._client.info
-        labels = {
-            "engine": "0",
-            "block_size": str(info.block_size),
-            "num_gpu_blocks": str(info.num_blocks),
-            "cache_dtype": info.cache_dtype,
-            "enable_prefix_caching": str(self._client.settings.enable_prefix_caching),
-        }
-        gauge = GaugeMetricFamily(
-            self._prefix + "cache_config_info", "The cache.", labels=[*labels]
-        )
-        gauge.add_metric([*labels.values()], 1)
+        gauge = GaugeMetricFamily(self._prefix + "cache_config_info", "The cache.")
+        for replica in self._client.replicas:
+            labels = {
+                "engine": str(replica.index),
+                "block_size": str(replica.info.block_size),
+                "num_gpu_blocks": str(replica.info.num_blocks),
+                "cache_dtype": replica.info.cache_dtype,
+                "enable_prefix_caching": str(self._client.settings.enable_prefix_caching),
+            }
+            gauge.add_sample(gauge.name, labels, 1)
         return gauge
 
-    def _record(self, progress: Progress) -> None:
+
+class Tally:
+    """What one replica's sequences have come to."""
+
+    def __init__(self, histograms: Mapping[str, Histogram]) -> None:
+        self.prompt_tokens = self.generation_tokens = 0
+        self.finished = dict.fromkeys(["stop", "length", "abort", "error"], 0)
+        self._histograms = histograms
+        self._token_times: dict[int, tuple[float, float]] = {}  # each sequence's first and latest
+
+    def record(self, progress: Progress) -> None:
         now, reason = progress.update.time, progress.sample.finish_reason
         self.generation_tokens += progress.num_new_tokens
         if reason in ("abort", "error"):  # these would only skew the latencies
@@ -115,7 +143,7 @@ class Metrics(Collector):
         else:
             self._record_token(progress, now)
         if reason is not None:
-            self._finished[reason] += 1
+            self.finished[reason] += 1
         if reason in ("stop", "length"):
             self._record_end(progress, now)
 

@@ -1,0 +1,272 @@
+"""What the front does when replicas end. The engines are puppets, so each case is exact."""
+
+import asyncio
+import contextlib
+import json
+import queue
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from manyrail import EngineError, RequestError, SamplingParams
+from manyrail.engine import replicas, wire
+from manyrail.engine.children import describe_exit
+from manyrail.engine.client import EngineClient
+from manyrail.engine.settings import EngineSettings
+from manyrail.engine.suspects import SuspectLog, read_suspects
+from manyrail.sdk.scheduling import RequestUpdate, SchedulerStats
+from manyrail.server.batch import run_batch
+from manyrail.server.settings import read_settings
+from tests.support.server import wait_for
+
+KILLED, CRASHED = describe_exit(-9), describe_exit(-11)
+
+
+def admit(log, request_ids):
+    log.note(SimpleNamespace(admissions=[SimpleNamespace(request_id=i) for i in request_ids]))
+
+
+class Puppet:
+    """Stands in for `EngineProcess`. It is idle, and says so, until it is told what to do."""
+
+    pid, is_silent, is_stopped, is_closed = 0, False, False, False
+
+    def __init__(self, folder, info):
+        self.folder, self.info, self.events, self.commands = folder, info, queue.Queue(), []
+
+    @property
+    def request_ids(self):
+        submitted = (each for each in self.commands if isinstance(each, wire.Submit))
+        return [request.request_id for each in submitted for request in each.requests()]
+
+    def answer(self, request_ids, finish_reason="length"):
+        updates = [RequestUpdate(i, [7], finish_reason=finish_reason) for i in request_ids]
+        self.events.put(wire.Report(updates, SchedulerStats()))
+
+    def die(self, fate, reading=()):
+        admit(SuspectLog(self.folder), reading)
+        self.events.put(EngineError(fate))
+
+    def load(self, settings, source):
+        self.events.put(wire.Ready(self.info))
+
+    def send(self, command):
+        self.commands.append(command)
+
+    def receive(self, timeout):
+        try:
+            event = self.events.get(timeout=timeout / 20)
+        except queue.Empty:
+            return None if self.is_silent else wire.Report([], SchedulerStats())
+        if isinstance(event, Exception):
+            raise event
+        return event
+
+    def is_suspended(self):
+        return self.is_stopped
+
+    def stop(self):
+        self.events.put(EngineError(KILLED))
+
+    def close(self):
+        self.is_closed = True
+
+
+@pytest.fixture
+def puppets(llm, tmp_path, monkeypatch):
+    made = []
+
+    def make(index):
+        info = replace(llm._core.info, max_model_len=100 - index)
+        made.append(Puppet(Path(tempfile.mkdtemp(dir=tmp_path)), info))
+        return made[-1]
+
+    monkeypatch.setattr(replicas, "EngineProcess", make)
+    return made
+
+
+@pytest.fixture
+def play(tiny, puppets):
+    def run(scene, size=2, **settings):
+        given = {"model": tiny, "data_parallel_size": size, **settings}
+        with contextlib.closing(EngineClient(EngineSettings.from_values(given))) as client:
+            asyncio.run(asyncio.wait_for(scene(client, *puppets), 60))
+
+    return run
+
+
+async def until(condition):
+    while not condition():
+        await asyncio.sleep(0.002)
+
+
+async def ask(client, num_prompts=1, n=1):
+    """A request that has been sent. Awaiting it gives each sample's tokens."""
+    generations = client.intake.accept_all(["a"] * num_prompts, SamplingParams(n=n))
+
+    async def run():
+        with client.running(generations, streamed=False) as stream:
+            await stream.finish()
+        return [sample.token_ids for each in generations for sample in each.output.outputs]
+
+    task = asyncio.create_task(run())
+    await asyncio.sleep(0)
+    return task
+
+
+def test_prompts_part_and_samples_stay_together(play):
+    async def scene(client, first, second):
+        request = await ask(client, num_prompts=2, n=3)
+        assert (first.request_ids, second.request_ids) == ([0, 1, 2], [3, 4, 5])
+        first.answer([0])
+        request.cancel()
+        await asyncio.wait([request])
+        assert second.commands[-1] == wire.Abort([3, 4, 5])
+
+    play(scene)
+
+
+def test_a_prompt_must_fit_every_replica(play):
+    async def scene(client, *_):
+        with pytest.raises(RequestError, match="context length is 99"):
+            client.intake.accept({"prompt_token_ids": [1] * 99}, None)
+
+    play(scene)
+
+
+@pytest.mark.parametrize("fate", [KILLED, CRASHED])
+def test_the_waiting_move_and_the_started_fail(play, fate, caplog):
+    async def scene(client, first, second):
+        started, other, waiting = [await ask(client, n=2) for _ in range(3)]
+        first.answer([0], finish_reason=None)
+        first.die(fate, reading=[0, 1])
+        with pytest.raises(EngineError, match=r"replica 0: was .* because it had started"):
+            await started
+        later = await ask(client)
+        assert second.request_ids == [2, 3, 4, 5, 6]
+        moved, original = second.commands[1], first.commands[1]
+        assert list(moved.requests()) == list(original.requests())  # seeds included
+        second.answer(second.request_ids)
+        assert [await other, await waiting, await later] == [[[7], [7]], [[7], [7]], [[7]]]
+        assert client.error is None
+        await until(lambda: first.is_closed)
+
+    play(scene)
+    assert f"Lost replica 0: {fate}. Serving goes on with 1 of 2" in caplog.text
+    assert "1 moved and 1 failed" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("size", "fate", "is_read", "left", "message"),
+    [
+        (2, CRASHED, True, 1, "may be the cause"),
+        (4, CRASHED, True, 2, "may be the cause"),
+        (4, KILLED, True, 2, "may be the cause"),
+        (4, CRASHED, False, 1, "moved 2 times"),
+    ],
+)
+def test_a_poisonous_request_does_not_take_every_replica(play, size, fate, is_read, left, message):
+    async def scene(client, *puppets):
+        poison = await ask(client)
+        while victim := next((p for p in puppets if p.request_ids and not p.is_closed), None):
+            victim.die(fate, reading=[0] * is_read)
+            await until(lambda: victim.is_closed)
+            await asyncio.sleep(0)
+        with pytest.raises(EngineError, match=message):
+            await poison
+        assert len(client.replicas.alive()) == left
+
+    play(scene, size)
+
+
+def test_a_prompt_that_a_killed_replica_was_reading_moves(play):
+    async def scene(client, first, second):
+        request = await ask(client)
+        first.die(KILLED, reading=[0])
+        await until(lambda: second.request_ids)
+        second.answer([0])
+        assert await request == [[7]]
+
+    play(scene)
+
+
+def test_when_all_die_at_once_nobody_is_left_waiting(play):
+    async def scene(client, *puppets):
+        requests = [await ask(client) for _ in range(6)]
+        for puppet in puppets:
+            puppet.die(KILLED)
+        for request in [*requests, await ask(client)]:
+            with pytest.raises(EngineError, match="killed"):
+                await request
+
+    play(scene, 3)
+
+
+@pytest.mark.parametrize(("is_stopped", "limit"), [(True, "rank_timeout"), (False, "step_timeout")])
+def test_a_stalled_replica_is_given_up_unless_it_is_the_last(play, caplog, is_stopped, limit):
+    async def scene(client, first, second):
+        request = await ask(client)
+        first.is_silent, first.is_stopped = True, is_stopped
+        await until(lambda: second.request_ids)
+        second.is_silent, second.is_stopped = True, is_stopped
+        await until(lambda: client.seconds_silent > 3)
+        second.answer([0])
+        assert await request == [[7]]
+
+    play(scene, rank_timeout=0.5, step_timeout=1)
+    assert f"({limit})" in caplog.text
+
+
+def test_a_slow_replica_gets_no_more_until_it_answers(play):
+    async def scene(client, first, second):
+        first.is_silent = True
+        await until(lambda: len(client.replicas.answering()) == 1)
+        requests = [await ask(client), await ask(client)]
+        assert client.seconds_silent == 0
+        first.is_silent = False
+        await until(lambda: len(client.replicas.answering()) == 2)
+        requests.append(await ask(client))
+        assert (first.request_ids, second.request_ids) == ([2], [0, 1])
+
+    play(scene, rank_timeout=0.5)
+
+
+def test_a_replica_may_die_before_there_is_a_loop(tiny, puppets):
+    settings = EngineSettings.from_values({"model": tiny, "data_parallel_size": 2})
+    with contextlib.closing(EngineClient(settings)) as client:
+        puppets[0].die(KILLED)
+        wait_for(lambda: puppets[0].is_closed, "the replica to be cleared away")
+        asyncio.run(ask(client))
+        assert puppets[1].request_ids == [0]
+
+
+def test_a_batch_goes_on_and_leaves_what_was_lost_for_the_next_run(
+    tiny, puppets, tmp_path, monkeypatch
+):
+    def send(puppet, command):
+        request_ids = [request.request_id for request in command.requests()]
+        if puppet is not puppets[0]:
+            puppet.answer(request_ids)
+        else:
+            puppet.die(CRASHED, reading=request_ids * (not puppet.commands))
+            puppet.commands.append(command)
+
+    monkeypatch.setattr(Puppet, "send", send)
+    source, target = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
+    line = {"method": "POST", "url": "/v1/completions", "body": {"prompt": "a"}}
+    source.write_text("".join(json.dumps(line | {"custom_id": f"{i}"}) + "\n" for i in range(9)))
+    with pytest.raises(EngineError, match="1 of the requests were lost with a replica"):
+        run_batch(source, target, *read_settings({"model": tiny, "data_parallel_size": 2}))
+    assert [json.loads(row)["error"] for row in target.read_text().splitlines()] == [None] * 8
+
+
+def test_a_shorter_list_of_suspects_replaces_a_longer_one(tmp_path):
+    log = SuspectLog(tmp_path)
+    assert read_suspects(tmp_path) == set()
+    admit(log, [1000, 2000, 3])
+    log.clear([1000, 2000])
+    admit(log, [4])
+    assert read_suspects(tmp_path) == {3, 4}
