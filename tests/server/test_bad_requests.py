@@ -1,27 +1,23 @@
-import json
-
-import httpx
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from manyrail.server import schemas
-from tests.server.sockets import events
-
-CHAT = {"messages": [{"role": "user", "content": "hi"}], "max_tokens": 2}
-VALID = {
-    "/v1/completions": ({"prompt": "hi", "max_tokens": 2}, schemas.CompletionBody),
-    "/v1/chat/completions": (CHAT, schemas.ChatBody),
-    "/tokenize": ({"prompt": "hi"}, schemas.TokenizeBody),
-    "/detokenize": ({"tokens": [1]}, schemas.DetokenizeBody),
-}
+from tests.server.fuzz import (
+    EDGES,
+    MESSAGES,
+    VALID,
+    VALUES,
+    check_no_server_error,
+    check_shaped_requests,
+    posting,
+)
 
 
 @pytest.fixture(scope="module")
 def post(server):
-    """Sends what `json=` would refuse to: NaN and lone surrogates."""
-    with httpx.Client(base_url=server.url, timeout=120) as http:
-        yield lambda path, body: http.post(path, content=json.dumps(body))
+    with posting(server) as send:
+        yield send
 
 
 @pytest.mark.parametrize(
@@ -99,87 +95,8 @@ def test_a_body_that_is_not_a_json_object(server, content):
     assert server.post("/v1/completions", content=content).status_code == 400
 
 
-EDGES = [0, 1, -1, 2, 20, 300, 301, 2**31, 2**63, 2**64, 10**400, 1e-320, 1e308, "", "\ud800", "\0"]
-SCALARS = st.one_of(
-    st.sampled_from(EDGES),
-    st.none(),
-    st.booleans(),
-    st.integers(-2, 40),
-    st.floats(),
-    st.text(max_size=8),
-)
-KEYS = st.sampled_from(
-    [
-        "role",
-        "content",
-        "type",
-        "text",
-        "function",
-        "name",
-        "arguments",
-        "tool_calls",
-        "json",
-        "regex",
-        "choice",
-        "grammar",
-        "properties",
-        "required",
-        "1",
-        "\ud800",
-    ]
-)
-VALUES = st.recursive(
-    SCALARS | st.sampled_from(["user", "text", "none", "required", "object", "f"]),
-    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(KEYS, inner, max_size=3),
-    max_leaves=6,
-)
-MESSAGES = st.lists(
-    st.fixed_dictionaries(
-        {"role": st.sampled_from(["user", "assistant", "tool", "\ud800"])},
-        optional={"content": VALUES, "tool_calls": VALUES, "tool_call_id": VALUES},
-    ),
-    max_size=2,
-)
-# Right on the outside, so that what is wrong lies deeper than the first check.
-FUNCTIONS = st.fixed_dictionaries(
-    {"name": st.just("f") | SCALARS},
-    optional={
-        "parameters": st.dictionaries(KEYS, VALUES, max_size=2),
-        **dict.fromkeys(["arguments", "description", "strict"], VALUES),
-    },
-)
-TOOL = st.fixed_dictionaries(
-    {"type": st.just("function"), "function": FUNCTIONS}, optional={"id": VALUES}
-)
-CALLING = st.fixed_dictionaries(
-    {"role": st.just("assistant"), "tool_calls": st.lists(TOOL, min_size=1, max_size=2)}
-)
-SHAPED = st.fixed_dictionaries(
-    {
-        "tools": st.lists(TOOL, min_size=1, max_size=2),
-        "tool_choice": st.sampled_from(["none", "auto", "required"]) | TOOL,
-    },
-    optional={
-        "stream": st.just(True),
-        "messages": st.builds(lambda call, rest: [call, *rest], CALLING, MESSAGES),
-        "structured_outputs": st.dictionaries(KEYS, VALUES, max_size=1),
-        "response_format": VALUES.map(
-            lambda schema: {"type": "json_schema", "json_schema": {"schema": schema}}
-        ),
-    },
-)
-
-
 def fields_of(path):
     return sorted({*VALID[path][1].model_fields, *schemas._UNSUPPORTED})
-
-
-def check_no_server_error(post, path, changes):
-    reply = post(path, VALID[path][0] | changes)
-    assert reply.status_code in (200, 400, 404), (changes, reply.text)
-    streamed = "event-stream" in reply.headers["content-type"]
-    bodies = events(reply) if streamed else [json.loads(reply.text, parse_constant=pytest.fail)]
-    assert all(("error" in body) == (reply.status_code != 200) for body in bodies), changes
 
 
 @pytest.mark.parametrize("path", VALID)
@@ -205,7 +122,5 @@ def test_no_field_can_cause_a_server_error(server, post, path):
     assert "Traceback" not in server.log
 
 
-@settings(max_examples=150)
-@given(changes=SHAPED)
-def test_no_tool_or_schema_can_cause_a_server_error(post, changes):
-    check_no_server_error(post, "/v1/chat/completions", changes)
+def test_no_tool_or_schema_can_cause_a_server_error(server):
+    check_shaped_requests(server, 150)

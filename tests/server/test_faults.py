@@ -126,8 +126,6 @@ def test_a_failure_to_start_is_one_clear_line(tiny_copy):
 
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert "cannot listen on 127.0.0.1" in last_words("--port", taken.getsockname()[1])
-    assert "tool_call_parser='hermes' is not supported" in last_words(
-        "--tool-call-parser", "hermes"
-    )
+    assert "did you mean 'hermes'" in last_words("--tool-call-parser", "hermse")
     (tiny_copy / "model.safetensors").write_bytes(b"torn")
     assert "model.safetensors" in last_words()

@@ -16,6 +16,9 @@ _LEAVES = [
     {"enum": ["rot", "grün", "青", 3, None]},
     {"const": "tab\tand\\slash"},
 ]
+_WORDS = " | ".join(f'"{i}" item' for i in range(2500))
+TOO_WIDE = f'start: "ab" /[cd]/ "e" item\nitem: "." | {_WORDS}'
+"""A grammar that compiles, and exceeds llguidance's limits a few tokens in."""
 
 
 def constrained(options=None, **kind):

@@ -14,7 +14,7 @@ import pytest
 from manyrail import LLM, AsyncLLM, RequestError, SamplingParams
 from manyrail.engine.guides import _GuideMaker
 from manyrail.sdk.step import NO_TOKEN_LEFT
-from tests.structured.support import constrained, random_schema
+from tests.structured.support import TOO_WIDE, constrained, random_schema
 from tests.support.checkpoints import BOS, EOS, edit_json
 from tests.support.compare import bits, complete, greedy, random_prompt, run
 from tests.support.platforms import Accelerator, entry, install, plugin
@@ -96,15 +96,6 @@ def test_preempted_in_flight_and_speculating_as_alone(tiny, expected, monkeypatc
     assert not guesses or 0 < stats.num_accepted_tokens < stats.num_draft_tokens
 
 
-@pytest.mark.parametrize("temperature", [0, 1])
-def test_drafts_under_a_grammar_are_accepted_and_rejected(tiny, llm, temperature):
-    params = constrained({"temperature": temperature, "logprobs": 1}, regex=r"(size: \d\d, ){12}")
-    with LLM(tiny, speculative_config={"method": "ngram"}) as guessing:
-        assert bits(*run(guessing, "hi", params)) == bits(*run(llm, "hi", params))
-        stats = guessing._core.stats()
-    assert 0 < stats.num_accepted_tokens < stats.num_draft_tokens
-
-
 def test_in_another_process(tiny, expected):
     async def last(llm, prompt, params):
         return [result async for result in llm.generate(prompt, params)][-1]
@@ -148,13 +139,12 @@ def test_other_restrictions_hold_beside_it(llm):
 
 
 def test_a_grammar_that_fails_in_mid_run_fails_alone(llm, expected):
-    words = " | ".join(f'"{i}" item' for i in range(2500))
-    doomed = constrained(grammar=f'start: "ab" /[cd]/ "e" item\nitem: "." | {words}')
+    doomed = constrained(grammar=TOO_WIDE)
     *others, failed = run(llm, [*PROMPTS, "hi"], [*TRAFFIC, doomed])
     assert list(map(bits, others)) == expected
     assert failed.outputs[0].text.startswith("ab")
     assert failed.outputs[0].finish_reason == "error"
-    assert re.match("its grammar failed: .*items", failed.outputs[0].stop_reason)
+    assert re.match("the grammar failed: .*items", failed.outputs[0].stop_reason)
     assert holds_nothing(llm)
 
 

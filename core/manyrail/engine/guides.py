@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from manyrail.checkpoints.description import ModelDescription
 from manyrail.checkpoints.source import ModelSource
 from manyrail.engine.assets import load_assets
+from manyrail.engine.outputs import GRAMMAR_FAILED
 from manyrail.engine.settings import EngineSettings
 from manyrail.sdk.scheduling import Request, RequestUpdate
 from manyrail.sdk.step import NO_TOKEN_LEFT, ChunkMasks, SamplingSpec, StepPlan
@@ -62,7 +63,7 @@ class Guides:
                 logger.warning("Request %d's grammar failed: %r", request.request_id, error)
             else:
                 self._guides[request.request_id] = future.result()
-            ready.append((request, f"its grammar does not compile: {error}" if error else None))
+            ready.append((request, f"the grammar does not compile: {error}" if error else None))
         for request, _ in ready:
             del self._compiling[request.request_id]
         return ready
@@ -95,7 +96,7 @@ class Guides:
                 guide.advance(update.token_ids)
                 continue
             if guide.fault and update.stop_reason == NO_TOKEN_LEFT:
-                update.stop_reason = f"its grammar failed: {guide.fault}"
+                update.stop_reason = GRAMMAR_FAILED + guide.fault
             self.forget(update.request_id)
 
     def forget(self, request_id: int) -> None:

@@ -5,6 +5,9 @@ from dataclasses import dataclass, field
 from manyrail.sdk.scheduling import FinishReason
 from manyrail.text.tools.reader import ToolCall
 
+GRAMMAR_FAILED = "the grammar failed: "
+"""How the `stop_reason` begins of a sample whose grammar could not be followed to its end."""
+
 
 @dataclass(frozen=True, slots=True)
 class Logprob:

@@ -11,7 +11,14 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, TypeVar
 
 from manyrail.engine.generation import Generation
-from manyrail.engine.outputs import CompletionOutput, Logprob, PositionLogprobs, RequestOutput
+from manyrail.engine.outputs import (
+    GRAMMAR_FAILED,
+    CompletionOutput,
+    Logprob,
+    PositionLogprobs,
+    RequestOutput,
+)
+from manyrail.sdk.step import NO_TOKEN_LEFT
 from manyrail.server.errors import ApiError
 from manyrail.server.schemas import GenerationBody
 from manyrail.text.tokenizer import Tokenizer
@@ -106,7 +113,7 @@ class Reply(ABC, Generic[BodyT]):
             if cursor.ended or not (sample.finished() or len(sample.token_ids) > seen):
                 continue
             if sample.finish_reason == "error":
-                raise ApiError(500, str(sample.stop_reason))
+                raise self._failure(str(sample.stop_reason))
             if self._awaits_prompt_logprobs(cursor):
                 continue
             delta = Delta(
@@ -121,6 +128,14 @@ class Reply(ABC, Generic[BodyT]):
             cursor.num_tokens, cursor.num_characters = len(sample.token_ids), len(sample.text)
             cursor.started, cursor.ended = True, sample.finished()
             yield delta
+
+    def _failure(self, reason: str) -> ApiError:
+        """Clients retry a 500, which cannot help where the request's own rules left no token."""
+        spec = self.generations[0].requests[0].sampling
+        rules_may_clash = spec.grammar and (spec.allowed_token_ids or spec.bad_token_sequences)
+        if reason == NO_TOKEN_LEFT and rules_may_clash:
+            return ApiError(400, "allowed_token_ids or bad_words left the grammar no token")
+        return ApiError(400 if reason.startswith(GRAMMAR_FAILED) else 500, reason)
 
     def _awaits_prompt_logprobs(self, cursor: _Cursor) -> bool:
         """They come with the first sample, which another may overtake."""
