@@ -192,9 +192,12 @@ struct Edits {
     const auto [first, end] = std::equal_range(rows, rows + count, index);
     if (!mask && first == end) return row;
     thread_local std::vector<float> copy;
-    copy.assign(row.logits, row.logits + row.size);
-    for (Index id = 0; mask && id < row.size; ++id) {
-      if (!(mask[id / 32] >> id % 32 & 1)) copy[id] = -kInfinity;
+    copy.resize(row.size);
+    Words lane_bits;
+    for (Index lane = 0; lane < kLanes; ++lane) lane_bits[lane] = 1u << lane;
+    for (Index i = 0; i < row.size; i += kLanes) {
+      const std::uint32_t bits = mask ? mask[i / 32] >> i % 32 : ~0u;
+      store(&copy[i], (lane_bits & bits) != 0 ? row.at(i) : splat(-kInfinity), row.size - i);
     }
     for (Index e = first - rows; e < end - rows; ++e) {
       const float x = copy[ids[e]] + bias[e];
