@@ -9,6 +9,17 @@ python=$VENV/bin/python
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 
+# need PACKAGE...: from Debian.
+need() {
+    dpkg --status "$@" &>/dev/null && return
+    if ((EUID)); then
+        echo "This lane needs: sudo apt-get install $*" >&2
+        exit 1
+    fi
+    apt-get update -qq
+    apt-get install -qq --no-install-recommends "$@"
+}
+
 # conform REPORT_NAME ARGUMENT...
 conform() {
     local report=$REPORTS/$1

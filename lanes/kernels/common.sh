@@ -12,17 +12,6 @@ export PYTHONPATH=$scratch/site
 compiler=${CXX:-g++}
 headers=$("$python" -c "import sysconfig; print(sysconfig.get_path('include'))")
 
-# need PACKAGE...: from Debian.
-need() {
-    dpkg --status "$@" &>/dev/null && return
-    if ((EUID)); then
-        echo "This lane needs: sudo apt-get install $*" >&2
-        exit 1
-    fi
-    apt-get update -qq
-    apt-get install -qq --no-install-recommends "$@"
-}
-
 # build ISA FLAG...: with setup.py's flags and then these. A warning is an error.
 build() {
     local flags objects

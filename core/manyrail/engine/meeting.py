@@ -29,21 +29,22 @@ class Meeting:
             raise EngineError("ranks need a rendezvous, to find one another")
         self._store = _open_store(url, serves=placement.rank == 0)
 
-        def join(name: str, rank: int, size: int) -> sdk.Collectives:
+        def join(name: str, rank: int, size: int, one_machine: bool) -> sdk.Collectives:
             group = RankGroup(
                 rank=rank,
                 size=size,
                 store=distributed.PrefixStore(name, self._store),
                 address=placement.address,
-                one_machine=url.startswith("file://"),
+                one_machine=one_machine,
                 backend=backend,
             )
             return build(sdk.Collectives, group)
 
-        if shard.size > 1:
-            self.peers = join(f"stage {shard.stage}", shard.rank, shard.size)
+        if shard.size > 1:  # no executor spreads a stage over machines
+            self.peers = join(f"stage {shard.stage}", shard.rank, shard.size, one_machine=True)
         if shard.num_stages > 1:
-            self.stages = join(f"share {shard.rank}", shard.stage, shard.num_stages)
+            is_local = url.startswith("file://")
+            self.stages = join(f"share {shard.rank}", shard.stage, shard.num_stages, is_local)
 
     def close(self) -> None:
         for collectives in filter(None, (self.peers, self.stages)):

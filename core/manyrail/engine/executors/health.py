@@ -74,4 +74,6 @@ class Health:
             if rank.beat is not None and rank.beat.busy_in
         ]
         where = "; ".join(places) or "none of them is at work"
-        return EngineError(f"no rank has got further for {step_timeout:g} s (step_timeout): {where}")
+        return EngineError(
+            f"no rank has got further for {step_timeout:g} s (step_timeout): {where}"
+        )

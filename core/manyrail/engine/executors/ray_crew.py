@@ -1,9 +1,12 @@
 """The `ray` backend. Ray finds the machines and starts the ranks there, but carries no step."""
 
 import contextlib
+import logging
 import os
 import shutil
 import socket
+import threading
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -19,12 +22,20 @@ from manyrail.engine.settings import EngineSettings
 from manyrail.sdk.discovery import Plugins
 from manyrail.sdk.errors import EngineError
 
+logger = logging.getLogger(__name__)
+
 _THREADS = "OMP_NUM_THREADS"
 _STOP_SECONDS = 2.0
+_TICK_SECONDS = 0.5
+_LEASE_TIMEOUTS = 3  # so many times `rank_timeout`: the driver must be the first to give up
 
 
 class Keeper(RankProcesses):
     """An actor that holds one stage's devices, and whose children are that stage's ranks."""
+
+    def __init__(self, lease_seconds: float) -> None:
+        super().__init__()
+        self._lease_seconds, self._unasked_seconds = lease_seconds, 0.0
 
     def locate(self) -> tuple[str, int]:
         """Its node's address, and a port that is free there."""
@@ -38,6 +49,19 @@ class Keeper(RankProcesses):
         # Ray's own value is the number of CPUs reserved. The seats share the whole node out.
         env = {name: value for name, value in os.environ.items() if name != _THREADS}
         self.start(lines, news, folder, env | ({_THREADS: threads} if threads else {}))
+        threading.Thread(target=self._exit_when_forgotten, daemon=True).start()
+
+    def vitals(self) -> list[Vitals]:
+        self._unasked_seconds = 0
+        return super().vitals()
+
+    def _exit_when_forgotten(self) -> None:
+        """On a node that is cut off, Ray would leave the ranks their devices for minutes."""
+        while self._unasked_seconds < self._lease_seconds:
+            time.sleep(_TICK_SECONDS)
+            self._unasked_seconds += _TICK_SECONDS
+        logger.error("Ending the ranks: no word from their engine for %g s", self._lease_seconds)
+        os._exit(1)  # they follow their parent
 
 
 class RayCrew(Crew):
@@ -49,7 +73,9 @@ class RayCrew(Crew):
         self._reservation = ray_cluster.Reservation(settings, plugins, replica)
         try:
             with _as_engine_errors():
-                self._place(self._reservation.wait_for_seats())
+                seats = self._reservation.wait_for_seats()
+                self._hire_keepers(_LEASE_TIMEOUTS * settings.rank_timeout)
+                self._place(seats)
         except BaseException:
             self.stop()
             raise
@@ -78,7 +104,9 @@ class RayCrew(Crew):
                     self._asked[stage] = keeper.vitals.remote()
                 except ray.exceptions.RayError as error:
                     cause = type(error).__name__
-                    self._known[stage] = self._all(f"was lost with its Ray node or worker ({cause})")
+                    self._known[stage] = self._all(
+                        f"was lost with its Ray node or worker ({cause})"
+                    )
         return [vitals for stage in self._known for vitals in stage]
 
     def stop(self) -> None:
@@ -89,12 +117,14 @@ class RayCrew(Crew):
         if self._folder is not None:
             shutil.rmtree(self._folder, ignore_errors=True)
 
-    def _place(self, seats: Sequence[tuple[int, int]]) -> None:
+    def _hire_keepers(self, lease_seconds: float) -> None:
         group, actor = self._reservation.group, ray.remote(Keeper)
         for stage in range(group.bundle_count):
             strategy = PlacementGroupSchedulingStrategy(group, stage)
             options = self._reservation.actor_options | {"scheduling_strategy": strategy}
-            self._keepers.append(actor.options(**options).remote())
+            self._keepers.append(actor.options(**options).remote(lease_seconds))
+
+    def _place(self, seats: Sequence[tuple[int, int]]) -> None:
         located = ray.get([k.locate.remote() for k in self._keepers], timeout=self._timeout)
         addresses, here = [address for address, _ in located], ray.util.get_node_ip_address()
         if set(addresses) == {here}:  # one machine after all, so nothing needs to listen outside

@@ -1,0 +1,120 @@
+"""A Ray cluster of two nodes: this process's network namespace, and one more, joined by veth."""
+
+import contextlib
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import psutil
+
+from tests.support.server import is_gone, wait_for
+
+HEAD, WORKER = "10.0.0.1", "10.0.0.2"
+ADDRESS = f"{HEAD}:6379"
+LINK = "manyrail0"
+
+
+class Node:
+    """`enter` is the start of a command that runs in its namespace."""
+
+    def __init__(self, address, namespace, enter=()):
+        self.address, self.namespace, self.enter = address, namespace, list(enter)
+
+    def ip(self, arguments):
+        command = [*self.enter, "ip", "-json", *arguments.split()]
+        return json.loads(subprocess.check_output(command) or "[]")
+
+    def check_isolated(self):
+        """It may reach itself and the other node, which may reach no more."""
+        ways_out = {link.get("ifname", "lo") for link in self.ip("link show up")} - {"lo", LINK}
+        for family in ("-4", "-6"):
+            routes = self.ip(f"{family} route show table all")
+            ways_out |= {str(r) for r in routes if r["dst"] == "default" or "gateway" in r}
+        if ways_out:
+            raise RuntimeError(f"there is a way out, so run lanes/ray.sh: {sorted(ways_out)}")
+
+    def processes(self):
+        found = []
+        for process in psutil.process_iter():
+            with contextlib.suppress(OSError):  # it has ended
+                if _namespace_of(process.pid) == self.namespace:
+                    found.append(process)
+        return found
+
+    def listening_addresses(self, processes):
+        """psutil sees only the sockets of its own namespace."""
+        table = subprocess.check_output([*self.enter, "ss", "-Hltnp"], text=True).splitlines()
+        rows = [row for row in table if any(f"pid={each.pid}," in row for each in processes)]
+        return {row.split()[3].rpartition(":")[0] for row in rows}
+
+    @contextlib.contextmanager
+    def running_ray(self, *flags):
+        self.check_isolated()
+        ray = [sys.executable, "-m", "ray.scripts.scripts", "start", "--block", *flags]
+        ray += ["--node-ip-address", self.address, "--num-cpus", "2", "--disable-usage-stats"]
+        ray += ["--object-store-memory", str(80 << 20)]
+        env = os.environ | {"PYTHONUNBUFFERED": "1"}
+        with tempfile.NamedTemporaryFile() as log:
+            started = psutil.Popen([*self.enter, *ray], stdout=log, stderr=log, env=env)
+
+            def is_up():
+                text = Path(log.name).read_text()
+                assert started.poll() is None, text
+                return "Ray runtime started" in text
+
+            try:
+                wait_for(is_up, f"Ray to start on {self.address}", 300)
+                yield
+            finally:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    kill([started, *started.children(recursive=True)])
+                started.wait()
+
+
+def kill(processes):
+    """All are stopped first, so that none has time for last words."""
+    for end in (psutil.Process.suspend, psutil.Process.kill):
+        for process in processes:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                end(process)
+    wait_for(lambda: all(map(is_gone, processes)), "killed processes to end")
+
+
+@contextlib.contextmanager
+def two_nodes():
+    head = Node(HEAD, _namespace_of(os.getpid()))
+    head.check_isolated()  # before anything is changed
+    with subprocess.Popen(["unshare", "--net", "cat"], stdin=subprocess.PIPE) as holder:
+        wait_for(lambda: _namespace_of(holder.pid) != head.namespace, "a second namespace")
+        enter = ["nsenter", "--net", "--target", str(holder.pid)]
+        worker = Node(WORKER, _namespace_of(holder.pid), enter)
+        head.ip(f"link add {LINK} type veth peer name {LINK} netns {holder.pid}")
+        try:
+            for node in (head, worker):
+                node.ip(f"address add {node.address}/30 dev {LINK}")
+                node.ip(f"link set {LINK} up")
+                node.ip("link set lo up")
+            yield head, worker
+        finally:
+            kill(worker.processes())
+            # A namespace goes some time after its last process, and the link with it.
+            subprocess.run(["ip", "link", "delete", LINK], capture_output=True)
+
+
+@contextlib.contextmanager
+def ray_cluster(worker_resources=None):
+    with two_nodes() as (head, worker):
+        worker.check_isolated()  # since the head could go out through it
+        resources = json.dumps(worker_resources or {})
+        with (
+            head.running_ray("--head", "--port", "6379", "--include-dashboard=false"),
+            worker.running_ray("--address", ADDRESS, "--resources", resources),
+        ):
+            yield head, worker
+
+
+def _namespace_of(pid):
+    return Path(f"/proc/{pid}/ns/net").readlink()

@@ -1,0 +1,96 @@
+"""Every way for a rank to be lost, offline and in a server. `lanes/parallel.sh` runs this."""
+
+import psutil
+import pytest
+
+from manyrail import LLM
+from manyrail.sdk.errors import EngineError
+from tests.parallel.processes import (
+    SMALL,
+    assert_requests_fail,
+    folder_of,
+    listening_addresses,
+    ranks_below,
+    start,
+    start_endless,
+    wait_until_gone,
+)
+from tests.support.compare import bits, greedy, random_prompt, run
+from tests.support.server import is_gone, running_server
+
+PROMPT = random_prompt(20)
+STUCK = r"no rank has got further for 4 s \(step_timeout\): .*rank 1 is in "
+
+
+@pytest.mark.parametrize(
+    ("fault", "error"),
+    [
+        ("crash", "^rank 1 failed: OSError: the device fell off the bus$"),
+        ("hang", STUCK + "_hang"),
+        ("spin", STUCK + "_spin"),
+    ],
+)
+def test_a_rank_that_fails_in_a_step_is_named_and_all_end(tiny, rig, fault, error):
+    llm, ranks = start(tiny, 2, step_timeout=4, **rig.settings())
+    with llm:
+        rig.in_next_step(ranks[1], fault)
+        with pytest.raises(EngineError, match=error):
+            run(llm, PROMPT)
+        assert all(map(is_gone, ranks))
+
+
+def test_a_rank_that_hangs_while_loading_ends_the_start(tiny, rig):
+    rig.while_loading(1, "hang")
+    with pytest.raises(EngineError, match=STUCK + "_hang"):
+        start(tiny, 2, step_timeout=4, **rig.settings())
+    assert ranks_below() == []
+
+
+def test_a_slow_rank_is_not_taken_for_a_lost_one(tiny, rig):
+    rig.while_loading(0, "slow load")  # for longer than either timeout
+    llm, (rank,) = start(tiny, rank_timeout=2, step_timeout=7, **rig.settings())
+    with llm, LLM(tiny, **SMALL) as local:
+        for fault in ("long call", "long wait"):  # for longer than `rank_timeout`
+            rig.in_next_step(rank, fault)
+            assert bits(*run(llm, PROMPT)) == bits(*run(local, PROMPT))
+
+
+def test_on_gloo_ranks_listen_on_loopback_alone_and_a_killed_one_is_named(tiny):
+    llm, ranks = start(tiny, 2, platform_options={"cpu.shared_memory": False})
+    with llm, LLM(tiny, **SMALL) as local:
+        assert listening_addresses(ranks) == {"127.0.0.1"}
+        assert bits(*run(llm, PROMPT, greedy(30))) == bits(*run(local, PROMPT, greedy(30)))
+        ranks[0].kill()
+        with pytest.raises(EngineError, match=r"^rank 0 was killed \(signal 9\)"):
+            run(llm, PROMPT)
+        assert all(map(is_gone, ranks))
+
+
+@pytest.mark.parametrize(
+    ("flag", "fault", "error"),
+    [
+        ("-tp", psutil.Process.kill, "rank 1 was killed (signal 9)"),
+        ("-pp", psutil.Process.suspend, "rank 1 has been silent for 3 s (rank_timeout)"),
+    ],
+    ids=["killed", "stopped"],
+)
+def test_a_server_fails_its_requests_and_leaves_no_process(tiny, flag, fault, error):
+    with running_server(tiny, flag, 2, "--max-num-seqs", 2, "--rank-timeout", 3) as server:
+        requests, ranks = start_endless(server), ranks_below(server.process.pid)
+        everyone = psutil.Process(server.process.pid).children(recursive=True)
+        folder = folder_of(ranks[0])
+        fault(ranks[1])
+        assert_requests_fail(server, requests, error)
+        assert all(map(is_gone, everyone))
+        assert not folder.exists()
+
+
+@pytest.mark.parametrize("victim", ["rank", "engine", "front"])
+def test_whichever_process_of_an_idle_server_dies_the_others_follow(tiny, victim):
+    with running_server(tiny, "-pp", 2) as server:
+        front, ranks = psutil.Process(server.process.pid), ranks_below(server.process.pid)
+        everyone, folder = [front, *front.children(recursive=True)], folder_of(ranks[0])
+        {"rank": ranks[0], "engine": server.engine, "front": front}[victim].kill()
+        wait_until_gone(everyone)
+        assert server.process.wait() == (-9 if victim == "front" else 1)
+        assert not folder.exists()
