@@ -46,6 +46,19 @@ def run_each(llm, requests, prompt=None, params=SCORED):
     return llm.generate(prompts, params, use_tqdm=False, lora_request=requests)
 
 
+def record_logits(llm, monkeypatch):
+    """A list that gains the logits that each step samples from."""
+    steps, runner = [], llm._core.executor.rank.runner
+    sample = runner.sample
+
+    def record(step, masks):
+        steps.append(step.logits.clone())
+        return sample(step, masks)
+
+    monkeypatch.setattr(runner, "sample", record)
+    return steps
+
+
 def assert_matches_peft(base, requests, results):
     for request, result in zip(requests, results, strict=True):
         largest, is_greedy = difference(with_adapter(base, request), result)

@@ -10,6 +10,7 @@ from tests.lora.support import (
     ATTENTION,
     assert_matches_peft,
     engine,
+    record_logits,
     run_each,
     with_adapter,
     write_adapter,
@@ -35,9 +36,7 @@ def test_a_batch_of_two_adapters_and_the_base_matches_peft_and_shares_no_block(
 
 def test_the_logits_themselves_match_peft(adapted, base, adapters, monkeypatch):
     """Logprobs would hide an error that every token's logit shares."""
-    runner, steps = adapted._core.executor.rank.runner, []
-    sample = runner.sample
-    monkeypatch.setattr(runner, "sample", lambda *a: steps.append(a[0].logits.clone()) or sample(*a))
+    steps = record_logits(adapted, monkeypatch)
     requests, prompt = [adapters[0], None, adapters[1]], random_prompt(15, seed=9)
     run_each(adapted, requests, prompt, greedy(1))
     for request, found in zip(requests, steps[0][:3], strict=True):

@@ -1,5 +1,6 @@
 """Adapters under traffic: slots, the prefix cache, preemption, capture, and files that change."""
 
+import re
 import shutil
 from dataclasses import replace
 
@@ -13,6 +14,7 @@ from tests.lora.support import SCORED, assert_matches_peft, engine, run_each, wr
 from tests.parallel.threads import split_llm
 from tests.quantization.support import projections, save, small_model
 from tests.quantization.test_stored import GPTQ, GROUPS, UP, gptq_layer, weight
+from tests.structured.support import constrained
 from tests.support.checkpoints import random_model
 from tests.support.compare import bits, greedy, random_prompt, record_plans, stats
 from tests.support.platforms import Accelerator, entry, install, plugin
@@ -54,8 +56,10 @@ def test_a_batch_has_the_bits_of_each_alone(tiny, mixed, alone, settings):
         assert all_bits(llm, mixed[::-1]) == alone[::-1]
 
 
-def test_preemption_changes_no_bit(tiny, mixed, alone):
-    with engine(tiny, num_kv_blocks=7, max_model_len=64, max_loras=2) as llm:
+@pytest.mark.parametrize("host_cache_bytes", [0, 2**20], ids=["recomputed", "from-the-host"])
+def test_preemption_changes_no_bit(tiny, mixed, alone, host_cache_bytes):
+    tight = {"num_kv_blocks": 7, "max_model_len": 64, "max_loras": 2}
+    with engine(tiny, host_cache_bytes=host_cache_bytes, **tight) as llm:
         assert all_bits(llm, mixed) == alone
         assert stats(llm).num_preemptions
 
@@ -74,6 +78,17 @@ def test_speculation_changes_no_bit(tiny, mixed, alone):
         plans = record_plans(llm, patch)
         assert all_bits(llm, mixed) == alone
     assert any(chunk.num_drafts for plan in plans for chunk in plan.chunks)
+
+
+def test_accepted_and_rejected_drafts_under_a_grammar_change_no_bit(tiny, adapted, adapters):
+    params = constrained({"max_tokens": 40, "seed": 1, "logprobs": 2}, regex="(ab[cd]){12}")
+    drafting = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1}
+    requests = [adapters[0], adapters[1]]
+    with engine(tiny, speculative_config=drafting) as llm:
+        results = run_each(llm, requests, params=params)
+        assert 0 < stats(llm).num_accepted_tokens < stats(llm).num_draft_tokens
+    assert [*map(bits, results)] == all_bits(adapted, requests, params)
+    assert all(re.fullmatch("(ab[cd]){12}", result.outputs[0].text) for result in results)
 
 
 @pytest.mark.parametrize("settings", [{}, {"quantization": "int4"}], ids=["dense", "int4"])
