@@ -37,7 +37,8 @@ def with_adapter(base, request):
     if request is None:
         return base
     with warnings.catch_warnings(action="ignore"):
-        return peft.PeftModel.from_pretrained(copy.deepcopy(base), request.lora_path).eval()
+        model, path = copy.deepcopy(base), request.lora_path
+        return peft.PeftModel.from_pretrained(model, path, torch_device="cpu").eval()
 
 
 def run_each(llm, requests, prompt=None, params=SCORED):

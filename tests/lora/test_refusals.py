@@ -92,6 +92,7 @@ def test_experts(checkpoint, tmp_path):
     ("changes", "reason"),
     [
         ({"peft_type": "IA3"}, "peft_type is 'IA3', but only LORA is supported"),
+        ({"peft_type": None}, "has no peft_type"),
         ({"alora_invocation_tokens": [1, 2]}, "alora_invocation_tokens is not supported"),
         ({"use_something_new": True}, "use_something_new is not supported"),
         ({"r": 8}, "but this model needs (8, 100) at rank 8"),

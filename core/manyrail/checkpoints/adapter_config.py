@@ -57,7 +57,9 @@ class _ByModule:
 
 
 def _refuse_unsupported(config: Config, keys: list[str]) -> None:
-    if (kind := config.get("peft_type")) != "LORA":
+    if not (kind := config.get("peft_type")):
+        raise CheckpointError('its configuration has no peft_type, which must be "LORA"')
+    if kind != "LORA":
         raise CheckpointError(f"peft_type is {kind!r}, but only LORA is supported")
     if (bias := config.get("bias", "none")) != "none":
         raise CheckpointError(f"bias={bias!r} is not supported")
