@@ -24,6 +24,8 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
+      - name: Let the Ray lane make its namespaces
+        run: sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0
       - name: Lint, test, and run every lane that needs no special hardware
         run: .ci/run
       - uses: actions/upload-artifact@v4

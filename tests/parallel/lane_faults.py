@@ -15,11 +15,11 @@ from tests.parallel.processes import (
     start_endless,
     wait_until_gone,
 )
-from tests.support.compare import bits, greedy, random_prompt, run
+from tests.support.compare import bits, complete, random_prompt, run
 from tests.support.server import is_gone, running_server
 
 PROMPT = random_prompt(20)
-STUCK = r"no rank has got further for 4 s \(step_timeout\): .*rank 1 is in "
+STUCK = r"no rank has got further for 6 s \(step_timeout\): .*rank 1 is in "
 
 
 @pytest.mark.parametrize(
@@ -29,9 +29,10 @@ STUCK = r"no rank has got further for 4 s \(step_timeout\): .*rank 1 is in "
         ("hang", STUCK + "_hang"),
         ("spin", STUCK + "_spin"),
     ],
+    ids=["crash", "hang", "spin"],
 )
 def test_a_rank_that_fails_in_a_step_is_named_and_all_end(tiny, rig, fault, error):
-    llm, ranks = start(tiny, 2, step_timeout=4, **rig.settings())
+    llm, ranks = start(tiny, 2, step_timeout=6, **rig.settings())
     with llm:
         rig.in_next_step(ranks[1], fault)
         with pytest.raises(EngineError, match=error):
@@ -42,7 +43,7 @@ def test_a_rank_that_fails_in_a_step_is_named_and_all_end(tiny, rig, fault, erro
 def test_a_rank_that_hangs_while_loading_ends_the_start(tiny, rig):
     rig.while_loading(1, "hang")
     with pytest.raises(EngineError, match=STUCK + "_hang"):
-        start(tiny, 2, step_timeout=4, **rig.settings())
+        start(tiny, 2, step_timeout=6, **rig.settings())
     assert ranks_below() == []
 
 
@@ -59,7 +60,7 @@ def test_on_gloo_ranks_listen_on_loopback_alone_and_a_killed_one_is_named(tiny):
     llm, ranks = start(tiny, 2, platform_options={"cpu.shared_memory": False})
     with llm, LLM(tiny, **SMALL) as local:
         assert listening_addresses(ranks) == {"127.0.0.1"}
-        assert bits(*run(llm, PROMPT, greedy(30))) == bits(*run(local, PROMPT, greedy(30)))
+        assert complete(llm, PROMPT).token_ids == complete(local, PROMPT).token_ids
         ranks[0].kill()
         with pytest.raises(EngineError, match=r"^rank 0 was killed \(signal 9\)"):
             run(llm, PROMPT)

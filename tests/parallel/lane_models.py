@@ -51,5 +51,4 @@ def test_ranks_give_one_processs_tokens_and_hold_their_share(model, ranks, stage
     share = share_of(oracle, ranks, stages)
     assert split.weight_bytes == pytest.approx([share] * ranks * stages, rel=0.02)
     saved = [whole.resident_bytes[0] - used for used in split.resident_bytes]
-    print(f"\n{model} {ranks} x {stages}: {whole[1:]} -> {split[1:]}")
     assert min(saved) > 0.8 * (share_of(oracle, 1, 1) - share)

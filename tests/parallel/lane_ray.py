@@ -21,14 +21,15 @@ from tests.parallel.processes import (
 )
 from tests.support.checkpoints import random_model, write_checkpoint
 from tests.support.compare import greedy, run
-from tests.support.server import running_server, wait_for
+from tests.support.server import running_server
 
 PROMPTS = ["Tides are", "the rise and fall of sea levels, caused by the Moon", "!"]
 SCRIPT = """
 import json, sys
 from manyrail import LLM, SamplingParams
 
-llm = LLM(sys.argv[1], distributed_executor_backend="ray", dtype="float32", **json.loads(sys.argv[3]))
+settings = json.loads(sys.argv[3])
+llm = LLM(sys.argv[1], distributed_executor_backend="ray", dtype="float32", **settings)
 params = SamplingParams(temperature=0, max_tokens=40, ignore_eos=True)
 (result,) = llm.generate(sys.argv[2], params, use_tqdm=False)
 print(json.dumps([result.outputs[0].text]), flush=True)

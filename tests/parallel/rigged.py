@@ -36,9 +36,8 @@ def _spin():
 
 def _hold_the_interpreter():
     """One native call that works for some seconds and lets no other thread run."""
-    started = time.monotonic()
-    sum(range(10**6))
-    sum(range(int(10**6 * 4 / (time.monotonic() - started))))
+    is_over = (time.monotonic() + 4).__lt__
+    any(map(is_over, iter(time.monotonic, None)))
 
 
 def _load_slowly():

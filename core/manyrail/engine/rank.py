@@ -13,6 +13,7 @@ from manyrail.checkpoints.description import ModelDescription
 from manyrail.checkpoints.opening import open_weights
 from manyrail.checkpoints.source import ModelSource
 from manyrail.checkpoints.weights import Weights
+from manyrail.engine.adapters import check_room_for_adapters
 from manyrail.engine.info import EngineInfo
 from manyrail.engine.meeting import Meeting
 from manyrail.engine.memory import cache_budget, step_bytes
@@ -60,6 +61,7 @@ class Rank:
         platform, suppliers = open_platform(plugins, entry, settings.platform_options, placement)
         can, before = platform.capabilities, platform.memory()
         weights, agreed = _open_weights(settings, source, model, can)
+        check_room_for_adapters(settings, model, agreed.dtype, before)
         backend = _attention_backend(settings, agreed, platform)
         build = KernelBuilder(platform, suppliers, getattr(torch, agreed.dtype), backend)
         self._meeting = meeting = Meeting(placement, shard, build, can.collectives)
