@@ -42,7 +42,7 @@ NUM_TOKENS = 21 + 30 + 37 + 48 + 4 * 59
         ("llama", 1, {"kv_cache_dtype": "int8"}),
         ("llama", 1, {"kv_cache_dtype": "fp8"}),
         ("qwen2-windowed", 2, {"max_model_len": 128}),
-        ("mistral", 1, {}),
+        ("mistral", 1, {"num_kv_blocks": 7}),  # its windows are small
     ],
     ids=str,
 )
@@ -52,9 +52,10 @@ def test_preempted_requests_give_the_same_bits_and_compute_nothing_twice(
     if depth > 1:
         install(monkeypatch, plugin([entry("test", lambda: Accelerator(steps_in_flight=depth))]))
         settings = settings | {"platform": "test"}
+    settings = {"num_kv_blocks": 8} | settings
 
     def generate(size):
-        with LLM(checkpoint(variant), num_kv_blocks=8, host_cache_bytes=size, **settings) as llm:
+        with LLM(checkpoint(variant), host_cache_bytes=size, **settings) as llm:
             plans = record_plans(llm, monkeypatch)
             results = list(map(bits, run(llm, PROMPTS, PARAMS)))
             assert stats(llm).num_preemptions > 0

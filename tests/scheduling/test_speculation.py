@@ -3,6 +3,7 @@ from hypothesis import strategies as st
 
 from manyrail.scheduling.ngram import NgramProposer
 from manyrail.scheduling.sequence import Sequence
+from manyrail.scheduling.speculation import Speculator
 from manyrail.sdk.scheduling import Request
 
 
@@ -31,3 +32,15 @@ def test_the_longest_and_then_latest_match_is_continued(tokens, shortest):
     for token in tokens:
         sequence.token_ids.append(token)
         assert guess(proposer, sequence, 5) == by_brute_force(sequence.token_ids, shortest, 4, 5)
+
+
+def test_guesses_that_a_grammar_forbids_become_rare():
+    asked = []
+    speculator = Speculator(NgramProposer(1, 1), 4, 12, lambda *_: asked.append(1) or 0)
+    sequence = Sequence(Request(request_id=0, prompt_token_ids=[7], max_tokens=999), (0, 0), [7])
+    for _ in range(200):
+        sequence.num_computed_tokens = len(sequence.token_ids)
+        sequence.token_ids.append(7)
+        speculator.draft([sequence], 512)
+        assert sequence.draft_token_ids == []
+    assert 3 < len(asked) < 20

@@ -83,6 +83,8 @@ class Speculator:
         for sequence, drafts in self._proposer.propose(wanted).items() if wanted else ():
             allowed = self._count_allowed(sequence.request.request_id, drafts)
             sequence.draft_token_ids = drafts[:allowed]
+            if drafts and not allowed:  # no step will check them, but they cost time
+                self.judge(sequence, len(drafts), 0)
 
     def judge(self, sequence: Sequence, num_drafts: int, num_accepted: int) -> None:
         record = self._records.setdefault(sequence, _Record())
