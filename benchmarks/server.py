@@ -31,7 +31,7 @@ def start_up(model: str, repeats: int) -> str:
             speed_over_http(server.url, Workload("first token", 1, 8, 1))
             return time.perf_counter() - start
 
-    ours, torch = _take_turns(first_token, import_torch, repeats)
+    ours, torch = take_turns(first_token, import_torch, repeats)
     return f"launch to first token {ours:.2f} s, `import torch` {torch:.2f} s: {ours / torch:.2f}x"
 
 
@@ -47,7 +47,7 @@ def throughput(model: str, repeats: int) -> str:
     with manyrail.LLM(model) as llm, serving(manyrail_command(model)) as server:
         offline(WARM_UP)
         speed_over_http(server.url, WARM_UP)
-        http, direct = _take_turns(
+        http, direct = take_turns(
             lambda: speed_over_http(server.url, CROWD, stream=True), lambda: offline(CROWD), repeats
         )
     return f"`crowd` streamed {http:.0f} tokens/s, offline {direct:.0f}: {http / direct:.2f}x"
@@ -85,7 +85,7 @@ async def _run_clients(server: Server) -> tuple[int, list[int]]:
     return _SOAK.requests - sum(outcomes), memory
 
 
-def _take_turns(
+def take_turns(
     first: Callable[[], float], second: Callable[[], float], repeats: int
 ) -> tuple[float, float]:
     # Who goes first alternates, so that a drift in the machine's speed favours neither.

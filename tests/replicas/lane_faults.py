@@ -35,7 +35,7 @@ def rig(tmp_path, monkeypatch):
 
 
 def rigged(rig):
-    return "--platform", "rigged", "--platform-options", f"rigged.folder={rig.folder}"
+    return "--platform", "rigged", "--platform-option", f"rigged.folder={rig.folder}"
 
 
 def wait_until_gone(processes):

@@ -68,7 +68,7 @@ def test_a_prefix_is_shared_only_where_the_cache_shares_it(router, fields, share
 
 
 def test_a_popular_prefix_spills_over_and_then_the_load_is_even(router):
-    routes = [router.route(samples(text(0) + [i]), BOTH) for i in range(40)]
+    routes = [router.route(samples([*text(0), i]), BOTH) for i in range(40)]
     assert routes[:3] == [0, 0, 0]
     assert Counter(routes) == {0: 20, 1: 20}
 

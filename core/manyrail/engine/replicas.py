@@ -148,7 +148,7 @@ class Replicas:
                 on_loss(Loss(replica.index, self._name_in(reason, replica), suspects))
 
     def _check_for_stall(self, replica: Replica) -> None:
-        """A replica is given up only if another can take its place. Otherwise it may yet recover."""
+        """A replica is given up only if another can take its place; the last may yet recover."""
         silence, settings = replica.seconds_silent, self._settings
         if silence <= settings.rank_timeout or not self.answering():
             return
