@@ -6,8 +6,7 @@ import time
 from statistics import median
 from typing import Any
 
-from manyrail import LLM, SamplingParams
-from manyrail.engine.params import StructuredOutputsParams
+from manyrail import LLM, SamplingParams, StructuredOutputsParams
 
 _MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _QUESTION = [{"role": "user", "content": "Describe an invented person and two friends, as JSON."}]

@@ -96,17 +96,21 @@ def test_a_real_model_fills_in_a_pydantic_model(real):
     assert choice.message.parsed == Person(name="Ada", age=36, home=Address(city="Lima"))
 
 
+class Place(pydantic.BaseModel):
+    city: str
+
+
 def test_a_real_model_makes_a_streamed_call_and_uses_its_result(real):
     messages = [{"role": "user", "content": "What is the temperature in Lima?"}]
     options = {"model": SMOLLM, "temperature": 0, "max_tokens": 60, "parallel_tool_calls": False}
-    options["tools"] = [openai.pydantic_function_tool(Address, name="get_temperature")]
+    options["tools"] = [openai.pydantic_function_tool(Place, name="get_temperature")]
     with real.chat.completions.stream(
         messages=messages, tool_choice="required", **options
     ) as stream:
         (choice,) = stream.get_final_completion().choices
     (call,) = choice.message.tool_calls
     assert (choice.finish_reason, call.function.name) == ("tool_calls", "get_temperature")
-    assert call.function.parsed_arguments == Address(city="Lima")
+    assert call.function.parsed_arguments == Place(city="Lima")
 
     messages += [choice.message, {"role": "tool", "tool_call_id": call.id, "content": "23 degrees"}]
     with real.chat.completions.stream(messages=messages, tool_choice="none", **options) as stream:

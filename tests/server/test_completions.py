@@ -165,34 +165,3 @@ def test_a_prompt_is_cut_only_when_asked(server):
     assert kept(3) == [197, 198, 199]
     assert len(kept(-1)) == 1000
     assert len(kept(-1, max_tokens=32000)) == 1023
-
-
-WORD = {"enum": ["né"]}
-
-
-@pytest.mark.parametrize(
-    "spelling",
-    [
-        {"response_format": {"type": "json_schema", "json_schema": {"name": "w", "schema": WORD}}},
-        {"structured_outputs": {"json": WORD, "regex": None, "disable_any_whitespace": False}},
-        {"structured_outputs": {"regex": '"né"'}, "response_format": {"type": "text"}},
-        {"structured_outputs": {"choice": ['"né"']}},
-        {"structured_outputs": {"grammar": 'start: /"né"/'}},
-        {"guided_json": '{"enum": ["né"]}'},
-        {"guided_regex": '"né"'},
-        {"guided_choice": ['"né"']},
-        {"guided_grammar": 'root ::= ["] "né" ["]'},
-    ],
-    ids=lambda spelling: ascii(spelling)[2:32],
-)
-def test_every_spelling_of_structured_output(server, spelling):
-    body = {"prompt": "a", "messages": [{"role": "user", "content": "a"}]} | spelling
-    assert server.post("/v1/completions", body).json()["choices"][0]["text"] == '"né"'
-    (choice,) = server.post("/v1/chat/completions", body).json()["choices"]
-    assert (choice["message"]["content"], choice["finish_reason"]) == ('"né"', "stop")
-
-
-def test_json_object(server):
-    closing = server.post("/tokenize", {"prompt": "}"}).json()["tokens"][-1]
-    body = {"prompt": "a", "response_format": {"type": "json_object"}, "logit_bias": {closing: 100}}
-    assert server.post("/v1/completions", body).json()["choices"][0]["text"] == "{}"

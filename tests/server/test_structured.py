@@ -33,7 +33,8 @@ KINDS = [
 
 
 def spellings(kind, value):
-    yield {"structured_outputs": {kind: value}}
+    unset = {"regex": None, "disable_any_whitespace": False}  # as a client dumps vLLM's class
+    yield {"structured_outputs": unset | {kind: value}, "response_format": {"type": "text"}}
     if kind == "json_object":
         yield {"response_format": {"type": "json_object"}}
     else:

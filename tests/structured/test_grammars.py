@@ -53,6 +53,8 @@ LANGUAGES = [
     (Wanted(json_object=True), ['{"a": [1, {}]}', "{}"], ["[]", " {}", "{} ", "1"]),
     (Wanted(json_object=True), ["{" + " " * 24 + "}"], ["{" + " " * 25 + "}"]),
     (Wanted(json='\ufeff{"type": "null"}', json_object=False), ["null"], ["{}"]),
+    (Wanted(json={"items": {"const": 1}, "uniqueItems": False}), ["[1,1]"], ["[2]"]),
+    (Wanted(json={"type": "object", "propertyNames": {"type": "string"}}), ['{"a":1}'], ["1"]),
     (Wanted(json={}), ["1", "[]"], ["one"]),
     (Wanted(json=record(const={"const": {"minimum": 1}})), ['{"const":{"minimum":1}}'], ["{}"]),
     (Wanted(json={"type": "integer", "minimum": -(2**63), "maximum": 2**63}), ["-7"], ["9" * 19]),

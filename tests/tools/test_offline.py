@@ -159,6 +159,10 @@ def test_a_template_without_tools_is_told_of_them_in_its_messages(llm):
         f"[user] Lights!\n[assistant] Sure.\n{written}\n{written}\n"
         "[user] set_level returned: dim\n\nThe tool returned: lit\n[assistant] "
     )
+    prompt = ask(llm, {"max_tokens": 1}, talk, tool_choice="none").prompt
+    assert prompt.endswith(
+        "lit\n\nNow answer my question in words, using this result.\n[assistant] "
+    )
     with pytest.raises(RequestError, match="no place for tools"):
         ask(llm, tool_choice="auto")
 
@@ -178,7 +182,11 @@ def with_schema(schema):
         ({"tools": [{"type": "web_search"}]}, "tools", "must be"),
         ({"tools": [named('a"b')]}, "tools", "needs a name"),
         ({"tools": with_schema({"type": "array"})}, "tools", "schema of an object"),
-        ({"tools": with_schema({"properties": {"a": {"type": "x"}}})}, "tools", "^tools"),
+        (
+            {"tools": TOOLS + with_schema({"properties": {"a": {"type": "x"}}})},
+            "tools",
+            r"^tools\.f does not compile: \D*$",
+        ),
         ({"tools": with_schema({"default": object()})}, "tools", "JSON"),
         ({"parallel_tool_calls": "no"}, "parallel_tool_calls", "true or false"),
         ({"sampling": {"detokenize": False}}, "detokenize", "tool calls need"),

@@ -94,10 +94,21 @@ class Chat:
                 prompts, replace(params, structured_outputs=whole), priority, lora_request
             )
         except RequestError as error:
+            if parser and "JSON schema" in str(error):
+                self._check_each_tool(turn.offer)
             raise renamed(error, "tools") if parser else error from None
         for generation in generations:
             generation.read_with(lambda output: _reader(output, turn, parser), marker_ids.values())
         return generations
+
+    def _check_each_tool(self, offer: Offer) -> None:
+        """A fault in the grammar of all the tools does not say whose it is."""
+        for name, schema in offer.schemas.items():
+            alone = SamplingParams(structured_outputs=StructuredOutputsParams(json=dict(schema)))
+            try:
+                self._intake.accept_all([], alone)
+            except RequestError as error:
+                raise renamed(error, f"tools.{name}") from None
 
     def _make_room(
         self, turns: plain.Turns, offer: Offer, options: ChatOptions
@@ -113,7 +124,10 @@ class Chat:
             )
         has_calls = any("tool_calls" in turn or turn["role"] == "tool" for turn in turns)
         if has_calls and not template.shows_calls(is_native, options.variables):
+            must_answer = offer.mode == "none" and turns[-1]["role"] == "tool"
             turns = plain.spell_out_calls(turns, layout)
+            if must_answer and options.add_generation_prompt:
+                turns = plain.ask_for_words(turns)
         if tools and not is_native:
             return plain.describe_tools(turns, tools, layout if offer.is_forced else None), None
         return turns, tools
@@ -140,8 +154,8 @@ class Chat:
 
 def renamed(error: RequestError, field: str) -> RequestError:
     """The intake knows a grammar only as `structured_outputs`, which the user may not have sent."""
-    message = re.sub(rf"{PARAM}(\.\w+)?", field, str(error), count=1)
-    return RequestError(message, field if error.param == PARAM else error.param)
+    message = re.sub(rf"{PARAM}(\.\w+)?", lambda _: field, str(error), count=1)
+    return RequestError(message, field.partition(".")[0] if error.param == PARAM else error.param)
 
 
 def _whole_reply(

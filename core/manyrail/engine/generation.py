@@ -104,8 +104,10 @@ class Generation:
         return _Sample(output, self._new_detokenizer())
 
     def _new_detokenizer(self, kept_ids: Collection[int] = ()) -> Detokenizer | None:
+        if self._tokenizer is None:
+            return None
         params = self.params
-        return self._tokenizer and Detokenizer(
+        return Detokenizer(
             self._tokenizer,
             params.stop or (),
             params.skip_special_tokens,

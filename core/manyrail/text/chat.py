@@ -31,7 +31,7 @@ _TRIAL_TOOL = {
     },
 }
 _TRIAL_CALL = {"id": "a" * 9, "type": "function", "function": {"name": "f", "arguments": {}}}
-_TRIAL_ROUND = [
+_TRIAL_ROUND: list[Message] = [
     _QUESTION,
     {"role": "assistant", "tool_calls": [_TRIAL_CALL]},
     {"role": "tool", "name": "f", "tool_call_id": _TRIAL_CALL["id"], "content": "1"},

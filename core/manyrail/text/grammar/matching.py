@@ -41,7 +41,7 @@ class Vocabulary(NamedTuple):
 class Compiler:
     def __init__(self, vocabulary: Vocabulary, tokenizer: "Tokenizer | None" = None) -> None:
         wrapped = TokenizerWrapper(_Speller(vocabulary, tokenizer))
-        self._tokenizer = LLTokenizer(wrapped, eos_token=vocabulary.eos_ids)  # type: ignore[arg-type]
+        self._tokenizer = LLTokenizer(wrapped, eos_token=vocabulary.eos_ids)
 
     def __call__(self, grammar: str) -> LLMatcher:
         """A matcher at the start of a Lark grammar, which has given its first mask."""

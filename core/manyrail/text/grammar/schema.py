@@ -19,6 +19,7 @@ def read_schema(given: object, name: str) -> _Schema:
     try:
         schema = _parse(given)
         for part in _subschemas(schema):
+            _drop_idle_keywords(part)
             _keep_integers_exact(part)
             _close_narrow_range(part)
             _check_min_properties(part)
@@ -56,6 +57,14 @@ def _subschemas(value: object) -> Iterator[_Schema]:
                 yield from _subschemas(list(child.values()))
             elif keyword not in _DATA_KEYWORDS:
                 yield from _subschemas(child)
+
+
+def _drop_idle_keywords(schema: _Schema) -> None:
+    """Schema generators write these, which rule nothing out, and llguidance would refuse them."""
+    if schema.get("uniqueItems") is False:
+        del schema["uniqueItems"]
+    if schema.get("propertyNames") in (True, {}, {"type": "string"}):
+        del schema["propertyNames"]
 
 
 def _keep_integers_exact(schema: _Schema) -> None:

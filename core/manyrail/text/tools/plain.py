@@ -47,6 +47,12 @@ def spell_out_calls(turns: Turns, layout: Layout) -> Turns:
     return plain
 
 
+def ask_for_words(turns: Turns) -> Turns:
+    """After a result, a model that was not taught tools would otherwise repeat its call."""
+    cue = "Now answer my question in words, using this result."
+    return [*turns[:-1], turns[-1] | {"content": f"{turns[-1]['content']}\n\n{cue}"}]
+
+
 def _written(calls: Sequence[Tool], layout: Layout) -> str:
     before, middle, between, after = layout
     functions = [call["function"] for call in calls]
