@@ -25,11 +25,18 @@ def host_threads() -> int:
 
 def host_memory() -> Memory:
     """Free and total memory, within every cgroup limit that applies."""
-    import psutil
-
-    machine = psutil.virtual_memory()
-    bounds = [Memory(machine.available, machine.total), *_memory_limits()]
+    bounds = [_machine_memory(), *_memory_limits()]
     return Memory(min(bound.free for bound in bounds), min(bound.total for bound in bounds))
+
+
+def _machine_memory() -> Memory:
+    try:
+        import psutil
+    except ImportError:  # a bare checkout on a GPU machine; the page cache then counts as used
+        pages = (os.sysconf(name) for name in ("SC_AVPHYS_PAGES", "SC_PHYS_PAGES"))
+        return Memory(*(count * os.sysconf("SC_PAGE_SIZE") for count in pages))
+    machine = psutil.virtual_memory()
+    return Memory(machine.available, machine.total)
 
 
 def _cpu_quotas() -> Iterator[int]:

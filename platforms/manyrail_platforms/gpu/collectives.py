@@ -2,7 +2,6 @@
 
 import os
 
-import psutil
 from torch import Tensor
 
 from manyrail import sdk
@@ -43,6 +42,8 @@ class Collectives(sdk.Collectives):
 
 
 def _interface_of(address: str) -> str:
+    import psutil  # one rank alone runs without it
+
     for name, entries in psutil.net_if_addrs().items():
         if any(entry.address == address for entry in entries):
             return name
