@@ -15,7 +15,9 @@ def adapters(base, tmp_path_factory):
     folder = tmp_path_factory.mktemp("adapters")
     return [
         write_adapter(folder / "all", base, 0),
-        write_adapter(folder / "usual", base, 1, r=16, target_modules=["q_proj", "v_proj"], spread=0.2),
+        write_adapter(
+            folder / "usual", base, 1, r=16, target_modules=["q_proj", "v_proj"], spread=0.2
+        ),
         write_adapter(folder / "odd", base, 2, r=3, target_modules=["up_proj", "o_proj"]),
     ]
 

@@ -44,7 +44,9 @@ def test_completions_at_once_match_peft(client, base, by_name):
         logprobs = with_adapter(base, request)(torch.tensor([prompt])).logits[0].log_softmax(-1)
         wanted = logprobs[range(39), prompt[1:]].tolist()
         assert reply.model == name
-        assert reply.choices[0].logprobs.token_logprobs[1:40] == pytest.approx(wanted, abs=TOLERANCE)
+        assert reply.choices[0].logprobs.token_logprobs[1:40] == pytest.approx(
+            wanted, abs=TOLERANCE
+        )
 
 
 def test_a_streamed_chat_says_what_the_offline_one_does(client, adapted, by_name):

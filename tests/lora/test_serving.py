@@ -101,7 +101,9 @@ def test_the_base_model_has_the_bits_that_it_has_without_enable_lora(tiny, adapt
 
 def test_blocks_are_shared_by_content_and_not_by_name(adapted, base, adapters, tmp_path):
     def cached(request):
-        return run_each(adapted, [request], random_prompt(40, seed=3), greedy(1))[0].num_cached_tokens
+        return run_each(adapted, [request], random_prompt(40, seed=3), greedy(1))[
+            0
+        ].num_cached_tokens
 
     first, second, _ = adapters
     copy = LoRARequest("copy", 9, str(shutil.copytree(first.lora_path, tmp_path / "copy")))
@@ -148,7 +150,11 @@ def test_an_adapter_that_cannot_be_loaded_fails_alone_and_is_tried_again(
             patch.setattr(llm._core, "add", add_after_the_mishap)
             results = run_each(llm, requests, params=greedy(2))
         failed = results[1].outputs[0]
-        assert [result.outputs[0].finish_reason for result in results] == ["length", "error", "length"]
+        assert [result.outputs[0].finish_reason for result in results] == [
+            "length",
+            "error",
+            "length",
+        ]
         assert "'fickle' could not be loaded" in failed.stop_reason and reason in failed.stop_reason
         assert reason in caplog.text
 

@@ -40,8 +40,10 @@ def _inputs(make: Maker, spec: sdk.LoraSpec, tokens: int) -> list[Tensor]:
     return [x, y, torch.from_numpy(slots).to(make.trial.index_dtype)]
 
 
-def _formula(spec: sdk.LoraSpec, held: list[Updates], x: Tensor, y: Tensor, slots: Tensor) -> Tensor:
-    pairs = [[update and (update.a, update.b) for update in updates] for updates in held]
+def _formula(
+    spec: sdk.LoraSpec, held: list[Updates], x: Tensor, y: Tensor, slots: Tensor
+) -> Tensor:
+    pairs = [[(each.a, each.b) if each else None for each in updates] for updates in held]
     return oracle.adapted(x, y, slots, pairs, spec.outputs)
 
 

@@ -61,7 +61,7 @@ def download_adapter(name: str) -> Path:
 
 
 def read_adapter(folder: Path, model: ModelDescription, max_rank: int) -> StoredAdapter:
-    """The digest is of the very bytes that are returned, whatever happens to the files meanwhile."""
+    """The digest is of the very bytes that are returned, even if the files change meanwhile."""
     if (values := ModelSource(folder).read_json(_CONFIG)) is None:
         raise CheckpointError(f"{folder} has no {_CONFIG}")
     config, targets = AdapterConfig(values), adapter_targets(model)
@@ -103,7 +103,9 @@ def _matrices_by_module(content: bytes) -> dict[str, dict[str, StoredMatrix]]:
                 f"the tensor {name!r} is not supported: only lora_A and lora_B of linear layers are"
             )
         if (dtype := _DTYPES.get(tensor["dtype"])) is None:
-            raise CheckpointError(f"{name!r} is stored as {tensor['dtype']}, which is not supported")
+            raise CheckpointError(
+                f"{name!r} is stored as {tensor['dtype']}, which is not supported"
+            )
         pairs[parts[1]][parts[2]] = StoredMatrix(dtype, tuple(tensor["shape"]), tensor["data"])
     return pairs
 

@@ -37,7 +37,7 @@ def adapter_targets(model: ModelDescription) -> dict[str, Target]:
 
 
 def check_adaptable(source: ModelSource) -> None:
-    """An adapter is trained on the weights as they are stored, and not as a plugin restates them."""
+    """An adapter is trained on the weights as they are stored, not as a plugin restates them."""
     config = source.read_json("config.json") or {}
     translation = translate(config)
     if (translation.convert or translation.rename) and config.get("model_type") != "gemma3":

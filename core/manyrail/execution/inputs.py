@@ -37,7 +37,9 @@ class ForwardInputs(NamedTuple, Generic[Array]):
 class Layout:
     """Where each input lies in the packed array, on the host and on the device alike."""
 
-    def __init__(self, num_tokens: int, num_seqs: int, width: int, num_groups: int, adapted: bool) -> None:
+    def __init__(
+        self, num_tokens: int, num_seqs: int, width: int, num_groups: int, adapted: bool
+    ) -> None:
         self.num_tokens, self._table_shape = num_tokens, (num_seqs, width)
         sizes = [num_tokens, num_tokens, num_tokens * adapted, num_seqs + 1, num_seqs]
         sizes += [num_tokens] * num_groups + [num_seqs * width] * num_groups

@@ -10,6 +10,7 @@ from manyrail import LLM, SamplingParams
 from manyrail_simulated.attention import TOKEN_BUCKETS, Attention
 from manyrail_simulated.platform import SimulatedPlatform
 from manyrail_simulated.stream import Graph, stream
+from tests.lora.support import assert_matches_peft, run_each, write_adapter
 from tests.support.checkpoints import VOCAB_SIZE, random_model, write_checkpoint
 
 # Both sides of each bucket and of a block, and one that takes two steps.
@@ -147,6 +148,17 @@ def test_experts_and_narrow_types_add_no_wait(open_llm, events, settings):
     assert stream.host_waits - before == count(events, "download") == GREEDY.max_tokens
     with open_llm("mixtral", platform="reference", **settings) as reference:
         assert tokens(ours) == tokens(generate(reference, prompts=PROMPTS[:3]))
+
+
+def test_adapters_are_swapped_under_captured_steps_and_wait_only_then(open_llm, events, tmp_path):
+    base = random_model("llama")
+    requests = [None, *(write_adapter(tmp_path / str(seed), base, seed) for seed in range(3))]
+    with open_llm(enable_lora=True, max_loras=2) as llm:
+        assert_matches_peft(base, requests, run_each(llm, requests))
+        events.clear()
+        before = stream.host_waits
+        run_each(llm, [None, requests[-1]])
+    assert stream.host_waits - before == count(events, "download") == count(events, "replay") > 0
 
 
 def test_a_step_starts_before_the_last_one_is_awaited(open_llm, events):
