@@ -28,7 +28,8 @@ lint: install
 
 # The longest come first, for `make --jobs`.
 lanes: lane-emulated lane-compile lane-install lane-simulated lane-cpu lane-lm-eval lane-gguf lane-ray \
-	lane-parallel lane-structured lane-reference lane-formats lane-self-test lane-new-plugin lane-workflows lane-deploy
+	lane-replicas lane-parallel lane-structured lane-reference lane-lora lane-formats lane-self-test \
+	lane-new-plugin lane-workflows lane-deploy
 
 lane-ipex: # it makes an environment of its own
 	PYTHON=$(PYTHON) lanes/ipex.sh
