@@ -18,13 +18,14 @@ LINK = "manyrail0"
 
 
 class Node:
-    """`enter` is the start of a command that runs in its namespace."""
+    """The network namespace of the process `holder`."""
 
-    def __init__(self, address, namespace, enter=()):
-        self.address, self.namespace, self.enter = address, namespace, list(enter)
+    def __init__(self, address, holder):
+        self.address, self.namespace, self._holder = address, _namespace_of(holder), holder
+        self._enter = ["nsenter", "--net", "--target", str(holder)] * (holder != os.getpid())
 
     def ip(self, arguments):
-        command = [*self.enter, "ip", "-json", *arguments.split()]
+        command = [*self._enter, "ip", "-json", *arguments.split()]
         return json.loads(subprocess.check_output(command) or "[]")
 
     def check_isolated(self):
@@ -37,16 +38,17 @@ class Node:
             raise RuntimeError(f"there is a way out, so run lanes/ray.sh: {sorted(ways_out)}")
 
     def processes(self):
+        """But for the one that keeps the namespace, and so the link, in being."""
         found = []
         for process in psutil.process_iter():
             with contextlib.suppress(OSError):  # it has ended
-                if _namespace_of(process.pid) == self.namespace:
+                if process.pid != self._holder and _namespace_of(process.pid) == self.namespace:
                     found.append(process)
         return found
 
     def listening_addresses(self, processes):
         """psutil sees only the sockets of its own namespace."""
-        table = subprocess.check_output([*self.enter, "ss", "-Hltnp"], text=True).splitlines()
+        table = subprocess.check_output([*self._enter, "ss", "-Hltnp"], text=True).splitlines()
         rows = [row for row in table if any(f"pid={each.pid}," in row for each in processes)]
         return {row.split()[3].rpartition(":")[0] for row in rows}
 
@@ -58,7 +60,7 @@ class Node:
         ray += ["--object-store-memory", str(80 << 20)]
         env = os.environ | {"PYTHONUNBUFFERED": "1"}
         with tempfile.NamedTemporaryFile() as log:
-            started = psutil.Popen([*self.enter, *ray], stdout=log, stderr=log, env=env)
+            started = psutil.Popen([*self._enter, *ray], stdout=log, stderr=log, env=env)
 
             def is_up():
                 text = Path(log.name).read_text()
@@ -85,12 +87,11 @@ def kill(processes):
 
 @contextlib.contextmanager
 def two_nodes():
-    head = Node(HEAD, _namespace_of(os.getpid()))
+    head = Node(HEAD, os.getpid())
     head.check_isolated()  # before anything is changed
     with subprocess.Popen(["unshare", "--net", "cat"], stdin=subprocess.PIPE) as holder:
         wait_for(lambda: _namespace_of(holder.pid) != head.namespace, "a second namespace")
-        enter = ["nsenter", "--net", "--target", str(holder.pid)]
-        worker = Node(WORKER, _namespace_of(holder.pid), enter)
+        worker = Node(WORKER, holder.pid)
         head.ip(f"link add {LINK} type veth peer name {LINK} netns {holder.pid}")
         try:
             for node in (head, worker):
@@ -100,18 +101,18 @@ def two_nodes():
             yield head, worker
         finally:
             kill(worker.processes())
-            # A namespace goes some time after its last process, and the link with it.
-            subprocess.run(["ip", "link", "delete", LINK], capture_output=True)
+            head.ip(f"link delete {LINK}")
 
 
 @contextlib.contextmanager
-def ray_cluster(worker_resources=None):
+def ray_cluster():
+    """Each node has two CPUs, and two devices of a kind that the other lacks."""
     with two_nodes() as (head, worker):
         worker.check_isolated()  # since the head could go out through it
-        resources = json.dumps(worker_resources or {})
+        leads = ("--head", "--port", "6379", "--include-dashboard=false")
         with (
-            head.running_ray("--head", "--port", "6379", "--include-dashboard=false"),
-            worker.running_ray("--address", ADDRESS, "--resources", resources),
+            head.running_ray(*leads, "--resources", '{"head_device": 2}'),
+            worker.running_ray("--address", ADDRESS, "--resources", '{"worker_device": 2}'),
         ):
             yield head, worker
 

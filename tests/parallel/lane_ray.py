@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import re
 import subprocess
 import sys
@@ -58,7 +59,7 @@ def rig(tmp_path_factory):
 def nodes(rig):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PYTHONPATH", rig.env["PYTHONPATH"])
-        with ray_cluster({"rigged_device": 2}) as nodes:
+        with ray_cluster() as nodes:
             yield nodes
 
 
@@ -127,12 +128,13 @@ class TestOnOneCluster:
             wait_until_gone(everyone)
 
     def test_a_script_on_its_ranks_node_uses_private_sockets(self, nodes, model, rig, expected):
-        worker, pipe, settings = nodes[1], subprocess.PIPE, json.dumps(rig.settings())
-        command = [*worker.enter, sys.executable, "-c", SCRIPT, model, PROMPTS[0], settings]
-        with subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True) as script:
+        head, pipe, settings = nodes[0], subprocess.PIPE, json.dumps(rig.settings())
+        command = [sys.executable, "-c", SCRIPT, model, PROMPTS[0], settings]
+        env = os.environ | {"RIGGED_RESOURCE": "head_device"}
+        with subprocess.Popen(command, stdin=pipe, stdout=pipe, env=env, text=True) as script:
             answer = next(line for line in script.stdout if line.startswith("["))
             assert json.loads(answer) == expected[:1]
-            (rank,) = ranks_on(worker)
+            (rank,) = ranks_on(head)
             assert [word.partition(":")[0] for word in rank.cmdline()[-3:-1]] == ["ipc", "ipc"]
             everyone = [rank, rank.parent()]
             script.stdin.close()  # it exits with the engine unclosed
@@ -162,8 +164,10 @@ class TestOnOneCluster:
             assert "Traceback" not in server.log
 
     def test_cutting_a_node_off_ends_the_ranks_on_both_sides(self, nodes, model, expected):
-        """The last of this class, since it splits the cluster."""
+        """The last of this class, since it splits the cluster. Not even Ray's head answers."""
+        (control,) = [each for each in nodes[0].processes() if each.name() == "gcs_server"]
         with busy_pipeline(nodes, model, expected, "--rank-timeout", 6) as (server, requests):
+            control.suspend()
             nodes[1].ip(f"link set {LINK} down")
             error = f" on {WORKER} has been silent for 6 s (rank_timeout)"
             assert_requests_fail(server, requests, error)

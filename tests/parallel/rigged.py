@@ -97,6 +97,6 @@ def manyrail_platforms():
         create=_create,
         options=Options,
         place=lambda options, index, _count: replace(options, seat=index),
-        resource="rigged_device",
+        resource=os.environ.get("RIGGED_RESOURCE", "worker_device"),
     )
     return [entry]

@@ -7,12 +7,13 @@ import subprocess
 import sys
 
 import pytest
+import zmq
 
 from manyrail import LLM
-from manyrail.engine.executors import choice, messages, rank_loop
+from manyrail.engine.executors import messages, rank_loop
 from manyrail.engine.placement import Placement
 from manyrail.engine.settings import EngineSettings
-from manyrail.sdk.errors import CheckpointError, SettingsError
+from manyrail.sdk.errors import CheckpointError, EngineError, SettingsError
 from tests.parallel.processes import SMALL, folder_of, ranks_below, start, wait_until_gone
 from tests.support.compare import bits, greedy, random_prompt, run
 from tests.support.server import is_gone
@@ -71,6 +72,12 @@ def test_a_ranks_own_error_reaches_the_user_as_that(tiny_copy):
     assert ranks_below() == before
 
 
+def test_a_place_that_cannot_be_listened_at_is_named(tmp_path):
+    context, error = messages.open_context(), "cannot listen for the ranks at .*gone: No such file"
+    with context, context.socket(zmq.PULL) as news, pytest.raises(EngineError, match=error):
+        messages.listen(news, tmp_path / "gone", "news")
+
+
 def test_another_machine_fetches_the_same_revision_or_names_the_missing_path(tmp_path, monkeypatch):
     def find(model, repo_id):
         folder = str(tmp_path / "snapshots" / "abc123")
@@ -88,6 +95,6 @@ def test_another_machine_fetches_the_same_revision_or_names_the_missing_path(tmp
     "asked", [{"distributed_executor_backend": "ray"}, {"ray_address": "127.0.0.1:1"}]
 )
 def test_without_ray_the_error_names_the_extra(tiny, asked, monkeypatch):
-    monkeypatch.setattr(choice, "find_spec", lambda _: None)
+    monkeypatch.setitem(sys.modules, "ray", None)  # so it can be neither found nor imported
     with pytest.raises(SettingsError, match=r"manyrail\[ray\]"):
         LLM(tiny, **asked)

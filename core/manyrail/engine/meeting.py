@@ -2,15 +2,18 @@
 
 import socket
 from datetime import timedelta
+from typing import Any
 from urllib.parse import urlsplit
 
-from torch import distributed
+import torch
 
 from manyrail import sdk
 from manyrail.engine.placement import Placement
 from manyrail.models.shard import Shard
 from manyrail.sdk.collectives import RankGroup
 from manyrail.sdk.errors import EngineError
+
+distributed: Any = torch.distributed  # its stores are public, but not typed as such
 
 _PATIENCE = timedelta(hours=1)  # a rank may have a model to download; the executor sees it die
 
@@ -51,7 +54,7 @@ class Meeting:
             collectives.close()
 
 
-def _open_store(url: str, serves: bool) -> distributed.Store:
+def _open_store(url: str, serves: bool) -> Any:
     if url.startswith("file://"):
         store = distributed.FileStore(url.removeprefix("file://"))
         store.set_timeout(_PATIENCE)

@@ -10,7 +10,7 @@ from manyrail.sdk.op import Op, OpContext
 
 if TYPE_CHECKING:
     from torch import Tensor
-    from torch.distributed import Store
+    from torch._C._distributed_c10d import Store
 
 
 @dataclass(frozen=True, kw_only=True)

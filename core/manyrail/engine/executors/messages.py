@@ -10,6 +10,7 @@ from manyrail.engine.info import EngineInfo
 from manyrail.engine.placement import Placement
 from manyrail.engine.planning import RankReport
 from manyrail.engine.settings import EngineSettings
+from manyrail.sdk.errors import EngineError
 from manyrail.sdk.step import ChunkMasks, StepPlan, StepResult
 
 BEAT_SECONDS = 0.2
@@ -111,8 +112,8 @@ def open_context() -> zmq.Context[Socket]:
 
 def listen(socket: Socket, where: Path | str, name: str) -> str:
     """Binds in a private folder, or to a free port of a host. Returns the endpoint."""
-    if isinstance(where, Path):
-        socket.bind(f"ipc://{where}/{name}")
-    else:
-        socket.bind(f"tcp://{where}:*")
+    try:
+        socket.bind(f"ipc://{where}/{name}" if isinstance(where, Path) else f"tcp://{where}:*")
+    except zmq.ZMQError as error:
+        raise EngineError(f"cannot listen for the ranks at {where}: {error.strerror}") from error
     return socket.getsockopt_string(zmq.LAST_ENDPOINT)

@@ -18,6 +18,7 @@ logger = logging.getLogger(__name__)
 
 _CPU = "CPU"
 _POLL_SECONDS = 0.1
+_RELEASE_SECONDS = 1.0
 
 
 def join(settings: EngineSettings) -> None:
@@ -77,7 +78,11 @@ class Reservation:
         ]
 
     def release(self) -> None:
-        ray.util.remove_placement_group(self.group)
+        """Ray would wait for ever for a head that is lost, and the requests for their error."""
+        remove = ray.util.remove_placement_group
+        removing = threading.Thread(target=remove, args=(self.group,), daemon=True)
+        removing.start()
+        removing.join(_RELEASE_SECONDS)
 
     def _wait_for_nodes(self) -> list[str]:
         """The node of each stage, replica after replica."""
