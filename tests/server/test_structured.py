@@ -2,14 +2,17 @@
 
 import json
 import re
+from contextlib import ExitStack
 
 import jsonschema
+import psutil
 import pytest
 
 from manyrail.server.batch import run_batch
 from manyrail.server.settings import read_settings
-from tests.server.sockets import events
+from tests.server.sockets import events, start_request
 from tests.structured.support import TOO_WIDE, constrained, record
+from tests.support.server import running_server, wait_for
 from tests.tools.support import ASK, TOOLS, named
 
 SCHEMA = record(größe={"type": "integer", "minimum": 1, "maximum": 99}, 名={"enum": ["青", None]})
@@ -115,3 +118,30 @@ def test_a_dead_end_of_the_requests_own_making_is_a_400(server, fields, cause):
     last = events(server.post("/v1/completions", body | {"stream": True}))[-1]
     assert (reply.status_code, reply.json()) == (400, last)
     assert cause in last["error"]["message"]
+
+
+@pytest.mark.parametrize("kind", ["json", "regex", "choice", "grammar"])
+def test_false_is_not_taken_for_free_text(server, kind):
+    reply = server.post("/v1/completions", {"prompt": "hi", "structured_outputs": {kind: False}})
+    assert (reply.status_code, reply.json()["error"]["param"]) == (400, "structured_outputs")
+
+
+def test_grammars_that_are_slow_to_compile_hold_no_plain_request_up(tiny):
+    with running_server(tiny, "--grammar-timeout", 600) as server, ExitStack() as held:
+
+        def trials():
+            children = psutil.Process(server.process.pid).children()
+            return [c for c in children if "manyrail.text.grammar.trial" in c.cmdline()]
+
+        def freeze_all():
+            """Frozen, they are slow for certain, and cost nothing."""
+            for child in (found := trials()):
+                child.suspend()
+            return len(found) == 4
+
+        held.callback(lambda: [child.kill() for child in trials()])
+        for digit in range(4):
+            slow = {"prompt": "hi", "guided_regex": f"(a{{1000}}){{1000}}{{100{digit}}}"}
+            held.enter_context(start_request(server, slow))
+        wait_for(freeze_all, "every thread to wait for its grammar")
+        assert server.post("/v1/completions", {"prompt": "hi"}).status_code == 200

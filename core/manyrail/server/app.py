@@ -24,6 +24,7 @@ from manyrail.server.reply import Reply
 from manyrail.server.schemas import parse_json
 from manyrail.server.service import Service
 from manyrail.server.settings import ServerSettings
+from manyrail.server.structured import may_need_grammar
 from manyrail.server.transport import (
     error_response,
     json_response,
@@ -50,6 +51,11 @@ class _Front:
         self._threads = ThreadPoolExecutor(_TEXT_THREADS, "manyrail-text")
         # Large bodies take turns, which bounds their memory and keeps them out of the others' way.
         self._slow_lane = ThreadPoolExecutor(1, "manyrail-large-text")
+        # A grammar can hold its thread for `grammar_timeout`, so those have two lanes of their own.
+        self._grammar_lanes = (
+            ThreadPoolExecutor(_TEXT_THREADS, "manyrail-grammar"),
+            ThreadPoolExecutor(1, "manyrail-large-grammar"),
+        )
 
     @asynccontextmanager
     async def admitted(
@@ -67,6 +73,15 @@ class _Front:
     async def handle(self, body: bytes, handler: Callable[[object], T]) -> T:
         depth, large = self.settings.max_json_depth, len(body) > _LARGE_BODY_BYTES
         return await self.off_loop(lambda: handler(parse_json(body, depth)), large)
+
+    async def prepare(self, body: bytes, handler: Callable[[object], Reply[Any]]) -> Reply[Any]:
+        """One that changes lanes is parsed again: it waits as bytes, which are counted."""
+        if reply := await self.handle(body, lambda f: None if may_need_grammar(f) else handler(f)):
+            return reply
+        lane = self._grammar_lanes[len(body) > _LARGE_BODY_BYTES]
+        return await asyncio.get_running_loop().run_in_executor(
+            lane, lambda: handler(parse_json(body, self.settings.max_json_depth))
+        )
 
     async def answer(self, request: Request, handler: Callable[[object], object]) -> Response:
         async with self.admitted(request) as (body, _):
@@ -87,7 +102,7 @@ class _GenerationRoute:
         self, body: bytes, hold_sequences: Callable[[int], None], send: Send
     ) -> None:
         front = self._front
-        reply = await front.handle(body, self._prepare)
+        reply = await front.prepare(body, self._prepare)
         hold_sequences(reply.num_sequences)
         with front.client.running(reply.generations, bool(reply.body.stream)) as stream:
             if reply.body.stream:

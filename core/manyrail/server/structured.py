@@ -29,6 +29,14 @@ class Structure(NamedTuple):
             raise error if self.field == _OURS else renamed(error, self.field) from None
 
 
+def may_need_grammar(fields: object) -> bool:
+    """Judged from a request that has not been checked."""
+    if not isinstance(fields, dict):
+        return False
+    is_text = fields.get("response_format") in (None, {"type": "text"})
+    return not is_text or any(fields.get(name) for name in (_OURS, "tools", *_GUIDED))
+
+
 def read_structure(body: GenerationBody) -> Structure:
     spellings = {
         "response_format": _from_response_format(body.response_format),
@@ -62,7 +70,11 @@ def _from_response_format(given: dict[str, Any] | None) -> dict[str, Any]:
 
 def _from_structured_outputs(given: dict[str, Any] | None) -> dict[str, Any]:
     """Clients that dump vLLM's own class send its other fields too, as null or false."""
-    asked = {k: v for k, v in (given or {}).items() if v is not None and v is not False}
+    asked = {
+        key: value
+        for key, value in (given or {}).items()
+        if value is not None and (value is not False or key in _GUIDED.values())
+    }
     for key in asked:
         if key not in _KINDS:
             validation.refuse(_OURS, f"one of {', '.join(_KINDS)}", key)
