@@ -62,6 +62,10 @@ LANGUAGES = [
     (Wanted(grammar=SQL), ["SELECT a#", "SELECT größe1"], ["SELECT größe]", "SELECT "]),
     (Wanted(grammar='root ::= word "ing"\r\nword ::= [a-z]+\r\n'), ["singing"], ["sings"]),
     (Wanted(grammar='root ::= "(" root ")" | ""'), ["(())", ""], ["(()"]),
+    (Wanted(grammar='root ::= "\\u00e9\\U0001F600\\x41\\[\t\\n\\\\/"'), ["é😀A[\t\n\\/"], ["é"]),
+    (Wanted(grammar=r'root ::= [^"\\\u0000-\u001f]+'), ["a é"], ["\0", "\x1f", '"', "\\"]),
+    (Wanted(grammar=r"root ::= [a&&b~~] [+-] [a\-c^] [0-9-]"), ["&+--", "~-^5"], ["a+b1"]),
+    (Wanted(grammar='root ::= . [^] "."'), ["\n😀.", "a\n."], ["abc"]),
 ]
 
 
@@ -78,6 +82,12 @@ def test_every_way_through_a_schema_is_valid():
         schema = random_schema(seed)
         token_ids, _ = walk(guide_of(Wanted(json=schema)), Random(seed))
         jsonschema.validate(json.loads(bytes(token_ids[:-1])), schema)
+
+
+def test_a_long_list_of_choices_can_be_followed_to_its_end():
+    choices = [f"w{i}" for i in range(5000)]
+    token_ids, _ = walk(guide_of(Wanted(choice=choices)), Random(0))
+    assert bytes(token_ids[:-1]).decode() in choices
 
 
 def test_no_number_outside_its_bounds_gets_through():

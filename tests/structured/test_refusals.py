@@ -39,6 +39,8 @@ REFUSED = [
     ({"json_object": 1}, "true or false"),
     ({"regex": b"a"}, "takes text, not bytes"),
     ({"regex": "("}, "regex does not compile: invalid regex .* unclosed group"),
+    ({"regex": "a\\"}, "lone backslash"),
+    ({"grammar": r'root ::= "\ud800"'}, "not a character"),
     ({"regex": "a(?=b)"}, "look-around"),
     ({"regex": "[^\\s\\S]"}, "no token can match it"),
     ({"regex": "\ud800"}, "lone surrogate"),

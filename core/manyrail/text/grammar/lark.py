@@ -87,14 +87,19 @@ def kind_of(params: StructuredOutputsParams) -> str:
 def _regex_piece(regex: object) -> str:
     from llguidance import regex_to_lark
 
-    escaped = regex_to_lark(_text("regex", regex), use_ascii="d")  # \d is 0 to 9
+    text = _text("regex", regex)
+    if (len(text) - len(text.rstrip("\\"))) % 2:  # which llguidance would drop
+        raise RequestError(f"{PARAM}.regex ends in a lone backslash", PARAM)
+    escaped = regex_to_lark(text, use_ascii="d")  # \d is 0 to 9
     return f"/{escaped or '(?:)'}/"
 
 
 def _choice_piece(choices: object) -> str:
     if not isinstance(choices, list | tuple) or not choices:
         raise RequestError(f"{PARAM}.choice must be a list of at least one string", PARAM)
-    return f"({' | '.join(_quote(_text('choice', choice)) for choice in choices)})"
+    # As one terminal: a rule may have only some two thousand alternatives.
+    alternatives = " | ".join(_quote(_text("choice", choice)) for choice in choices)
+    return f"%lark {{\nstart: CHOICE\nCHOICE: {alternatives}\n}}"
 
 
 def _read_grammar(grammar: object) -> str:
