@@ -48,6 +48,8 @@ def tagged(body):
         ("hermes", tagged('{"name": "g"}'), "", BOTH[1:]),
         ("hermes", tagged('{"name": "unheard_of"}'), "", [("unheard_of", "{}")]),
         ("hermes", f"<tool_call>{F}<tool_call>{G}", "", BOTH),
+        ("hermes", tagged(F)[:-4], "", BOTH[:1]),
+        ("hermes", f"<tool_call>{F}</b>", "</b>", BOTH[:1]),
         ("hermes", tagged(F[:-1]), "", BOTH[:1]),
         ("hermes", f"{tagged(F[:-2])}Next", "Next", [("f", '{"a": 1\n')]),
         ("hermes", f'<tool_call>{F[:-1]}, "why": "so"}}', ', "why": "so"}', BOTH[:1]),

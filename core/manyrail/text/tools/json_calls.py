@@ -51,7 +51,8 @@ class JsonCallParser(ToolParser):
 
     def _discard(self, literal: str) -> Step[bool]:
         """Reads syntax that follows a call. Nothing else may be held."""
-        if found := (yield from self._text.take_after_space(literal)):
+        found = yield from self._text.take_after_space(literal)
+        if found or (yield from self._text.take_cut_short(literal)):
             self._text.release()
         return found
 

@@ -49,6 +49,15 @@ class Scanner:
             self._at += len(literal)
         return found
 
+    def take_cut_short(self, literal: str) -> Step[bool]:
+        """Reads the start of `literal`, if the text ends there."""
+        for ahead, expected in enumerate(literal):
+            if (character := (yield from self.peek(ahead))) != expected:
+                if found := ahead > 0 and not character:
+                    self._at += ahead
+                return found
+        return False
+
     def take_while(self, wanted: Callable[[str], bool]) -> Step[str]:
         start = self._at
         while (character := (yield from self.peek())) and wanted(character):
