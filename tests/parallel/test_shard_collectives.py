@@ -123,21 +123,21 @@ def test_shared_memory_opens_no_port_and_leaves_no_file(tmp_path, monkeypatch):
         member.close()
 
 
-def test_ranks_on_several_machines_listen_only_where_they_are_told():
+def test_stages_on_several_machines_listen_only_where_they_are_told():
     with socket.create_server(("127.0.0.2", 0)) as probe:
         port = probe.getsockname()[1]
     addresses, build, before = ["127.0.0.2", "127.0.0.3"], builder(), listening()
 
     def meet(rank, address):
         place = Placement(rank=rank, rendezvous=f"tcp://127.0.0.2:{port}", address=address)
-        return Meeting(place, Shard(rank, 2), build, "gloo")
+        return Meeting(place, Shard(stage=rank, num_stages=2), build, "gloo")
 
     meetings = on_each(meet, addresses)
     opened = listening() - before
     assert ("127.0.0.2", port) in opened
     assert {host for host, _ in opened} == set(addresses)
     assert [kernel.supplier for kernel in build.built] == ["reference"]
-    gathered = on_each(lambda rank, m: m.peers.all_gather(torch.tensor([rank])), meetings)
+    gathered = on_each(lambda rank, m: m.stages.all_gather(torch.tensor([rank])), meetings)
     assert [x.tolist() for x in gathered] == [[[0], [1]]] * 2
     for meeting in meetings:
         meeting.close()
