@@ -66,7 +66,8 @@ class CacheManager:
 
         Admitting a prompt that only partly fits would just have it preempted halfway.
         """
-        start, private = len(cached) * self._block_size, []
+        start = len(cached) * self._block_size
+        private: list[bytes] = []
         if self._tiers and sequence.num_settled_tokens:
             shared, private = self._names_left_by(sequence)
             left, end = self._what_remains(shared + private, sequence.num_settled_tokens)
