@@ -71,7 +71,7 @@ def _compare(llm: LLM, size: int, max_tokens: int, turns: int) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--sizes", type=int, nargs="+", default=[1, 16])
-    parser.add_argument("--turns", type=int, default=7)
+    parser.add_argument("--turns", type=int, default=19)
     parser.add_argument("--max-tokens", type=int, default=96)
     args = parser.parse_args()
     with LLM(_MODEL) as llm:
