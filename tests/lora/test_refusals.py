@@ -142,8 +142,9 @@ def test_missing_and_damaged_files(tiny, folder):
     assert "adapts nothing" in refusal(tiny, folder)
     weights.rename(folder / "adapter_model.bin")
     assert "adapter_model.bin is not read" in refusal(tiny, folder)
-    (folder / CONFIG).write_text("{")
-    assert "cannot read" in refusal(tiny, folder)
+    for config in ("{", "[" * 10**6):
+        (folder / CONFIG).write_text(config)
+        assert "cannot read" in refusal(tiny, folder)
 
 
 def test_a_config_saved_another_way_is_the_same_adapter(tiny, folder):
@@ -192,3 +193,16 @@ check = AdapterCheck(settings, describe_model(ModelSource.open(sys.argv[1])))
 assert check(LoRARequest("a", 1, sys.argv[2])).digest and "torch" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", program, tiny, adapters[0].lora_path], check=True)
+
+
+def test_a_folder_that_vanishes_is_not_looked_for_on_the_hub(tiny, folder, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda *_, **__: folder)
+    monkeypatch.chdir(folder.parent)
+    shutil.copytree(folder, "adapters/sql")
+    check, request = checker(tiny), LoRARequest("sql", 1, "adapters/sql")
+    before = check(request)
+    shutil.rmtree("adapters")
+    with pytest.raises(RequestError, match="the folder 'adapters/sql' is gone"):
+        check(request)
+    shutil.copytree(folder, "adapters/sql")
+    assert check(request) == before

@@ -130,7 +130,11 @@ def test_an_adapter_is_read_once_to_check_it_and_once_to_load_it(
 
 @pytest.mark.parametrize(
     ("mishap", "reason", "stages"),
-    [("gone", "has no adapter_config.json", 1), ("changed", "files have changed", 2)],
+    [
+        ("gone", "has no adapter_config.json", 1),
+        ("changed", "files have changed", 2),
+        ("huge", "MemoryError", 1),
+    ],
 )
 def test_an_adapter_that_cannot_be_loaded_fails_alone_and_is_tried_again(
     tiny, base, adapters, tmp_path, monkeypatch, caplog, mishap, reason, stages
@@ -138,12 +142,17 @@ def test_an_adapter_that_cannot_be_loaded_fails_alone_and_is_tried_again(
     folder = tmp_path / "fickle"
     requests = [adapters[0], write_adapter(folder, base, seed=7), None]
     with split_llm(tiny, 1, stages, enable_lora=True) as llm:
-        add = llm._core.add
+        add, read = llm._core.add, reader._read_weights
+
+        def read_too_much(path):
+            return bytes(2**60) if path == folder else read(path)
 
         def add_after_the_mishap(request):
             shutil.rmtree(folder, ignore_errors=True)
-            if mishap == "changed":
+            if mishap != "gone":
                 shutil.copytree(adapters[1].lora_path, folder)
+            if mishap == "huge":
+                patch.setattr(reader, "_read_weights", read_too_much)
             add(request)
 
         with monkeypatch.context() as patch:

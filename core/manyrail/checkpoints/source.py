@@ -89,7 +89,7 @@ class ModelSource:
             return None
         try:
             content = json.loads(path.read_bytes())  # detects UTF-16 and byte-order marks
-        except (OSError, ValueError) as error:
+        except (OSError, ValueError, RecursionError) as error:
             raise CheckpointError(f"cannot read {path}: {error}") from error
         if not isinstance(content, dict):
             raise CheckpointError(f"{path} must hold a JSON object")

@@ -31,6 +31,7 @@ class AdapterCheck:
         self._is_enabled = settings.enable_lora
         self._download = lru_cache(_REMEMBERED)(download_adapter)  # or each request asks the hub
         self._digest = lru_cache(_REMEMBERED)(digest)
+        self._local_paths: set[str] = set()
 
     def __call__(self, request: object) -> Adapter | None:
         """Takes a `LoRARequest`, or None. Raises `RequestError`."""
@@ -42,10 +43,17 @@ class AdapterCheck:
             raise RequestError(f"{_PARAM} needs enable_lora", _PARAM)
         name, path = check_text(_PARAM, request.lora_name), _path_of(request)
         try:
-            folder = local_folder(path) or self._download(path)
+            folder = self._find(path)
             return Adapter(name, str(folder), self._digest(folder, _identity(folder)))
         except (CheckpointError, OSError) as error:
             raise RequestError(f"the adapter {name!r} is refused: {error}", _PARAM) from None
+
+    def _find(self, path: str) -> Path:
+        if folder := local_folder(path):
+            self._local_paths.add(path)
+        elif path in self._local_paths:  # the hub may have a stranger's adapter of that name
+            raise CheckpointError(f"the folder {path!r} is gone")
+        return folder or self._download(path)
 
 
 def check_room_for_adapters(

@@ -50,11 +50,15 @@ class AdapterLoader:
             stored = read_adapter(Path(adapter.folder), self._model, self.layers.max_rank)
             if stored.digest != adapter.digest:
                 raise CheckpointError("its files have changed since the request was made")
-        except (CheckpointError, OSError) as error:
-            logger.error("The adapter %r could not be loaded: %s", adapter.name, error)
+            updates = dict(_by_projection(stored))
+        except Exception as error:  # the files may hold anything by now, or be too large to read
+            reason = error if isinstance(error, CheckpointError | OSError) else repr(error)
+            problem = f"the adapter {adapter.name!r} could not be loaded: {reason}"
+            problem = problem.encode(errors="backslashreplace").decode()
+            logger.error("Requests fail, since %s", problem)
             self.layers.spoil(slot)
-            return f"the adapter {adapter.name!r} could not be loaded: {error}"
-        self.layers.load(slot, dict(_by_projection(stored)))
+            return problem
+        self.layers.load(slot, updates)
         self._digests[slot] = adapter.digest
         return None
 
