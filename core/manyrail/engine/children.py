@@ -1,6 +1,7 @@
 """Child processes that never outlive their parent."""
 
 import contextlib
+import ctypes
 import fcntl
 import os
 import shutil
@@ -40,7 +41,9 @@ def live_with_parent(folder: Path | None) -> None:
     # Service managers signal every process at once. Stopping is for the front to do, once drained.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    _continue_on_hangup()
+    with contextlib.suppress(AttributeError, OSError):  # only Linux can
+        _signal_on_hangup(signal.SIGCONT)  # a stopped process reads nothing
+        _set_alarm_on_hangup()
     threading.Thread(target=_exit_on_hangup, args=(folder,), daemon=True).start()
 
 
@@ -56,12 +59,22 @@ def users_error(kind: str, text: str) -> errors.ManyrailError | None:
     return next((known(text) for known in kinds if known.__name__ == kind), None)
 
 
-def _continue_on_hangup() -> None:
-    """A stopped process reads nothing, so the pipe's closing must wake it. Only Linux can."""
-    with contextlib.suppress(AttributeError, OSError):
-        fcntl.fcntl(0, fcntl.F_SETSIG, signal.SIGCONT)
-        fcntl.fcntl(0, fcntl.F_SETOWN, os.getpid())
-        fcntl.fcntl(0, fcntl.F_SETFL, fcntl.fcntl(0, fcntl.F_GETFL) | os.O_ASYNC)
+def _signal_on_hangup(number: int, pipe: int = 0) -> None:
+    fcntl.fcntl(pipe, fcntl.F_SETSIG, number)
+    fcntl.fcntl(pipe, fcntl.F_SETOWN, os.getpid())
+    fcntl.fcntl(pipe, fcntl.F_SETFL, fcntl.fcntl(pipe, fcntl.F_GETFL) | os.O_ASYNC)
+
+
+def _set_alarm_on_hangup() -> None:
+    """A native call that hangs can keep all Python from running, signal handlers included.
+
+    So the handler is C's `alarm`, which takes the signal's number for seconds: SIGQUIT gives three.
+    """
+    pipe = os.open("/proc/self/fd/0", os.O_RDONLY | os.O_NONBLOCK)  # each opening has one signal
+    libc = ctypes.CDLL(None)
+    signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    libc.signal(signal.SIGQUIT, libc.alarm)
+    _signal_on_hangup(signal.SIGQUIT, pipe)
 
 
 def _exit_on_hangup(folder: Path | None) -> None:
