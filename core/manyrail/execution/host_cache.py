@@ -38,7 +38,7 @@ class _Store:
         self._held_as = torch.int8 if spec.cache_dtype.itemsize == 1 else spec.cache_dtype
         block = (spec.num_layers, 2, spec.block_size, spec.num_kv_heads, spec.stored_size)
         # The system commits these pages as they are written.
-        self._slots = torch.empty(num_slots, *block, dtype=self._held_as)
+        self._slots = torch.empty(num_slots, *block, dtype=self._held_as, device="cpu")
         self._batch_size = max(1, _BATCH_BYTES // self._slots[0].nbytes)
         self._saves: dict[int, int] = {}  # for a slot, its block
         self._restores: dict[int, int] = {}  # for a block, its slot

@@ -48,7 +48,7 @@ class Collectives(sdk.Collectives):
         self._sending = self._backend.send([x.to(self._wire, copy=True)], rank, 0)
 
     def receive(self, x: Tensor, rank: int) -> None:
-        landing = torch.empty(x.shape, dtype=x.dtype) if self._via_host else x
+        landing = torch.empty(x.shape, dtype=x.dtype, device=self._wire) if self._via_host else x
         self._backend.recv([landing], rank, 0).wait()
         if self._via_host:
             x.copy_(landing)
