@@ -20,16 +20,16 @@ from tests.support.server import is_gone, running_server
 
 PROMPT = random_prompt(20)
 STUCK = r"no rank has got further for 6 s \(step_timeout\): .*rank 1 is in "
+HUNG = r"no rank has done any work for 2 s \(rank_timeout\): .*rank 1 is in _hang"
 
 
 @pytest.mark.parametrize(
     ("fault", "error"),
     [
         ("crash", "^rank 1 failed: OSError: the device fell off the bus$"),
-        ("hang", STUCK + "_hang"),
         ("spin", STUCK + "_spin"),
     ],
-    ids=["crash", "hang", "spin"],
+    ids=["crash", "spin"],
 )
 def test_a_rank_that_fails_in_a_step_is_named_and_all_end(tiny, rig, fault, error):
     llm, ranks = start(tiny, 2, step_timeout=6, **rig.settings())
@@ -38,6 +38,19 @@ def test_a_rank_that_fails_in_a_step_is_named_and_all_end(tiny, rig, fault, erro
         with pytest.raises(EngineError, match=error):
             run(llm, PROMPT)
         assert all(map(is_gone, ranks))
+
+
+@pytest.mark.parametrize(
+    ("ranks", "stages", "shared_memory"), [(2, 1, True), (1, 2, False)], ids=["tp", "pp on gloo"]
+)
+def test_a_hang_is_found_long_before_step_timeout(tiny, rig, ranks, stages, shared_memory):
+    settings = rig.settings(shared_memory=shared_memory)
+    llm, processes = start(tiny, ranks, stages, rank_timeout=2, step_timeout=60, **settings)
+    with llm:
+        rig.in_next_step(processes[1], "hang")
+        with pytest.raises(EngineError, match=HUNG):
+            run(llm, PROMPT)
+        assert all(map(is_gone, processes))
 
 
 def test_a_rank_that_hangs_while_loading_ends_the_start(tiny, rig):
@@ -51,9 +64,16 @@ def test_a_slow_rank_is_not_taken_for_a_lost_one(tiny, rig):
     rig.while_loading(0, "slow load")  # for longer than either timeout
     llm, (rank,) = start(tiny, rank_timeout=2, step_timeout=7, **rig.settings())
     with llm, LLM(tiny, **SMALL) as local:
-        for fault in ("long call", "long wait"):  # for longer than `rank_timeout`
+        for fault in ("long call", "compile"):  # for longer than `rank_timeout`
             rig.in_next_step(rank, fault)
             assert bits(*run(llm, PROMPT)) == bits(*run(local, PROMPT))
+
+
+def test_a_rank_may_sleep_while_its_device_works(tiny, rig):
+    llm, (rank,) = start(tiny, rank_timeout=2, **rig.settings(computes_on_host=False))
+    with llm:
+        rig.in_next_step(rank, "long wait")
+        assert complete(llm, PROMPT).finish_reason == "length"
 
 
 def test_on_gloo_ranks_listen_on_loopback_alone_and_a_killed_one_is_named(tiny):

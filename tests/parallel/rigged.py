@@ -5,6 +5,8 @@ A rank commits the fault that is written in a file named after its process id, o
 
 import ctypes
 import os
+import subprocess
+import sys
 import time
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -18,6 +20,8 @@ MANYRAIL_CONTRACT = 1
 class Options:
     folder: str = ""
     steps_in_flight: int = 1
+    computes_on_host: bool = True
+    shared_memory: bool = True
     seat: int = 0
 
 
@@ -40,6 +44,11 @@ def _hold_the_interpreter():
     any(map(is_over, iter(time.monotonic, None)))
 
 
+def _compile():
+    busy = "import time\nend = time.monotonic() + 4\nwhile time.monotonic() < end: pass"
+    subprocess.run([sys.executable, "-c", busy], check=True)
+
+
 def _load_slowly():
     held = []
     for _ in range(80):
@@ -53,6 +62,7 @@ FAULTS = {
     "hang": _hang,
     "spin": _spin,
     "long call": _hold_the_interpreter,
+    "compile": _compile,
     "long wait": lambda: time.sleep(4),
     "slow load": _load_slowly,
 }
@@ -74,7 +84,11 @@ def _create(options):
             events.write(event)
 
     class Rigged(CpuPlatform):
-        capabilities = replace(CpuPlatform.capabilities, steps_in_flight=options.steps_in_flight)
+        capabilities = replace(
+            CpuPlatform.capabilities,
+            steps_in_flight=options.steps_in_flight,
+            computes_on_host=options.computes_on_host,
+        )
 
         def upload(self, arrays):
             obey(str(os.getpid()))
@@ -86,7 +100,7 @@ def _create(options):
             return lambda: note("w") or fetch()
 
     obey(f"seat-{options.seat}")
-    return Rigged(threads=1, isa=None)
+    return Rigged(threads=1, isa=None, shared_memory=options.shared_memory)
 
 
 @sdk.hookimpl

@@ -60,6 +60,6 @@ def test_an_error_that_the_user_can_mend_keeps_its_class(health, kind):
 def test_beating_is_not_progress(health):
     live(health, 50, Beat(0, 7, None), Beat(1, 7, "upload (device.py:3)"))
     assert health.seconds_without_progress == 49
-    assert str(health.stuck(30)).endswith("30 s (step_timeout): rank 1 is in upload (device.py:3)")
+    assert str(health.stuck("stuck")) == "stuck: rank 1 is in upload (device.py:3)"
     live(health, 1, Beat(0, 8, None))
     assert health.seconds_without_progress == 0

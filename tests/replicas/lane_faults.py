@@ -63,10 +63,10 @@ def test_a_stopped_replica_is_killed_and_its_requests_move(tiny, llm):
 
 @pytest.mark.parametrize(
     ("fault", "cause"),
-    [("segfault", "signal 11"), ("crash", "fell off the bus"), ("hang", "step_timeout")],
+    [("segfault", "signal 11"), ("crash", "fell off the bus"), ("hang", "done no work for 2 s")],
 )
 def test_a_poisonous_request_is_kept_from_the_last_replica(tiny, rig, fault, cause):
-    limits = ("--rank-timeout", 2, "--step-timeout", 2)
+    limits = ("--rank-timeout", 2, "--step-timeout", 20)
     with running_server(tiny, *TWO, *limits, *rigged(rig)) as server:
         first, second = replicas_of(server)
         for replica in (first, second):

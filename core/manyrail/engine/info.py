@@ -28,6 +28,7 @@ class EngineInfo:
     not_invariant: list[str]
     """The kernels whose results can depend on the batch."""
     rank_weight_bytes: list[int] = field(default_factory=list)
+    computes_on_host: bool = False
 
     def summary(self) -> str:
         size = format_bytes(self.num_blocks * self.bytes_per_block)

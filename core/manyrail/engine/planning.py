@@ -47,6 +47,7 @@ def plan_engine(
         device=_describe_devices(settings, reports),
         steps_in_flight=max(can.steps_in_flight, settings.pipeline_parallel_size),
         memory_bound_tokens=can.memory_bound_tokens,
+        computes_on_host=can.computes_on_host,
         suppliers={
             op: list(dict.fromkeys(k.supplier for k in kernels if k.op == op)) for op, *_ in kernels
         },

@@ -13,6 +13,7 @@ from manyrail.engine.children import describe_exit
 from manyrail.engine.info import EngineInfo
 from manyrail.engine.process import EngineProcess
 from manyrail.engine.settings import EngineSettings
+from manyrail.engine.stillness import Stillness
 from manyrail.engine.suspects import read_suspects
 from manyrail.sdk.errors import EngineError, ManyrailError
 from manyrail.sdk.scheduling import RequestUpdate, SchedulerStats
@@ -128,6 +129,7 @@ class Replicas:
         on_updates: Callable[[list[RequestUpdate]], None],
         on_loss: Callable[[Loss], None],
     ) -> None:
+        stillness = Stillness([replica.process.pid], self._settings.rank_timeout)
         try:
             while True:
                 if isinstance(report := replica.process.receive(_POLL_SECONDS), wire.Report):
@@ -136,7 +138,7 @@ class Replicas:
                         on_updates(report.updates)
                 else:
                     replica.seconds_silent += _POLL_SECONDS
-                    self._check_for_stall(replica)
+                    self._check_for_stall(replica, stillness)
         except Exception as error:  # whatever it is, waiters must hear of it
             reason = str(error) if isinstance(error, ManyrailError) else repr(error)
         replica.is_alive = False
@@ -147,11 +149,18 @@ class Replicas:
             with contextlib.closing(replica.process):  # last: a hung device can hold up the exit
                 on_loss(Loss(replica.index, self._name_in(reason, replica), suspects))
 
-    def _check_for_stall(self, replica: Replica) -> None:
+    def _check_for_stall(self, replica: Replica, stillness: Stillness) -> None:
         """A replica is given up only if another can take its place; the last may yet recover."""
         silence, settings = replica.seconds_silent, self._settings
-        if silence <= settings.rank_timeout or not self.answering():
+        if not any(other is not replica for other in self.answering()):
             return
+        has_hung = replica.info.computes_on_host and stillness.has_lasted(_POLL_SECONDS)
+        if silence <= settings.rank_timeout:
+            return
+        if has_hung:
+            raise EngineError(
+                f"the engine has done no work for {settings.rank_timeout:g} s (rank_timeout)"
+            )
         if replica.process.is_suspended():
             raise EngineError(
                 f"the engine's process has been stopped for {settings.rank_timeout:g} s "

@@ -104,7 +104,9 @@ class EngineSettings:
     ray_address: str | None = setting(
         None, "The Ray cluster to join, as HOST:PORT; by default RAY_ADDRESS, or this machine's."
     )
-    rank_timeout: float = setting(10.0, "Seconds until a silent rank counts as dead.", low=0.5)
+    rank_timeout: float = setting(
+        10.0, "Seconds until a silent or hung rank counts as lost.", low=0.5
+    )
     step_timeout: float = setting(
         300.0, "Seconds until ranks that answer but get nowhere count as stuck.", low=0.5
     )

@@ -12,6 +12,7 @@ class ReferencePlatform(Platform):
         cache_dtypes=("float16", "bfloat16", "float32", "float8_e4m3fn", "int8"),
         max_num_batched_tokens=512,
         cache_memory_share=0.5,
+        computes_on_host=True,
     )
 
     def __init__(self) -> None:

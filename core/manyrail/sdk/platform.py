@@ -47,6 +47,8 @@ class Capabilities:
     """The default size of the cache's tier in host memory, for a device with memory of its own."""
     collectives: str = "gloo"
     """The `torch.distributed` backend that joins devices of this kind."""
+    computes_on_host: bool = False
+    """A step never waits for a device, so one that leaves the host's processor idle has hung."""
 
 
 class Memory(NamedTuple):

@@ -26,6 +26,7 @@ class CpuPlatform(sdk.Platform):
         memory_bound_tokens=12,
         # The rest of the machine lives in the same memory.
         cache_memory_share=0.5,
+        computes_on_host=True,
     )
 
     def __init__(

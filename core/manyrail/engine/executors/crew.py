@@ -42,6 +42,10 @@ class Crew(ABC):
     def stop(self) -> None:
         """Kills the ranks, which hold nothing worth saving."""
 
+    def pids(self) -> list[int]:
+        """Of all the ranks, if they are children of this process, or else of none."""
+        return []
+
     def name_of(self, rank: int) -> str:
         on_several = isinstance(self.meeting_point, str)
         return f"rank {rank}" + f" on {self.placements[rank].address}" * on_several
@@ -63,6 +67,9 @@ class RankProcesses:
         module = "manyrail.engine.executors.rank_loop"
         for rank, line in lines.items():
             self._children.append(start_child(module, rank, line, news, folder or "", env=env))
+
+    def pids(self) -> list[int]:
+        return [child.pid for child in self._children]
 
     def vitals(self) -> list[Vitals]:
         return [_examine(child) for child in self._children]
@@ -94,6 +101,9 @@ class LocalCrew(Crew):
 
     def start(self, lines: Sequence[str], news: str) -> None:
         self._processes.start(dict(enumerate(lines)), news, self._folder)
+
+    def pids(self) -> list[int]:
+        return self._processes.pids()
 
     def vitals(self) -> list[Vitals]:
         return self._processes.vitals()

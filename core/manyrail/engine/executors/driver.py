@@ -17,6 +17,7 @@ from manyrail.engine.executors.crew import Crew
 from manyrail.engine.executors.watchdog import Watchdog
 from manyrail.engine.planning import plan_engine
 from manyrail.engine.settings import EngineSettings
+from manyrail.engine.stillness import Stillness
 from manyrail.sdk.errors import EngineError, PlatformError
 from manyrail.sdk.step import ChunkMasks, StepPlan, StepResult
 
@@ -37,11 +38,15 @@ class Driver(Executor):
         self._last_stage = self._lines[-settings.tensor_parallel_size :]
         self._num_commands = self._num_steps = 0
         self._last_sent: tuple[Sequence[messages.Socket], bytes] = ((), b"")
+        self._rank_timeout = settings.rank_timeout
+        self._stillness: Stillness | None = None  # not for loading, which may wait for a download
         try:
             self._load(settings, source, model, crew)
         except BaseException:
             self.close()
             raise
+        if self.info.computes_on_host:
+            self._stillness = Stillness(crew.pids(), self._rank_timeout)
         # A pipeline's result must not wait behind the next batch, which is a whole stage away.
         self._replies_at_once = self.info.steps_in_flight == 1 or self._last_stage != self._lines
 
@@ -97,6 +102,10 @@ class Driver(Executor):
         waited = 0.0
         while not line.poll(int(_POLL_SECONDS * 1000)):
             waited += _POLL_SECONDS
+            if self._stillness and self._stillness.has_lasted(_POLL_SECONDS):
+                self._watchdog.end_as_stuck(
+                    f"no rank has done any work for {self._rank_timeout:g} s (rank_timeout)"
+                )
             self._watchdog.check(waited)
         reply = messages.decode_reply(line.recv())
         assert isinstance(reply, kind), "each rank replies in the order of its commands"

@@ -66,7 +66,7 @@ class Health:
             return EngineError(f"{name} failed: {kind}: {text}")
         return None
 
-    def stuck(self, step_timeout: float) -> EngineError:
+    def stuck(self, problem: str) -> EngineError:
         """Ranks wait for one another, so only where each one is can tell which is at fault."""
         places = [
             f"{rank.name} is in {rank.beat.busy_in}"
@@ -74,6 +74,4 @@ class Health:
             if rank.beat is not None and rank.beat.busy_in
         ]
         where = "; ".join(places) or "none of them is at work"
-        return EngineError(
-            f"no rank has got further for {step_timeout:g} s (step_timeout): {where}"
-        )
+        return EngineError(f"{problem}: {where}")

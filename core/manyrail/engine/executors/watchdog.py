@@ -34,10 +34,15 @@ class Watchdog:
     def check(self, seconds_waited: float = 0) -> None:
         """Raises if a rank is lost, or if none has moved in all the time that one was awaited."""
         if min(seconds_waited, self._health.seconds_without_progress) > self._step_timeout:
-            self.end(self._health.stuck(self._step_timeout))
+            self.end_as_stuck(
+                f"no rank has got further for {self._step_timeout:g} s (step_timeout)"
+            )
         if (error := self._error) is not None:
             self._thread.join()  # whoever gets the error can count on the ranks being gone
             raise type(error)(str(error))
+
+    def end_as_stuck(self, problem: str) -> None:
+        self.end(self._health.stuck(problem))
 
     def end(self, reason: ManyrailError) -> None:
         """Returns once the ranks are gone. The first reason stands."""
