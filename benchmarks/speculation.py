@@ -21,7 +21,8 @@ _CODE = '''def moving_average(values, width):
     return means
 '''
 _TASKS = {
-    "quoting": f"Rename this function to rolling_mean, and repeat all of it.\n\n```python\n{_CODE}```",
+    "quoting": "Rename this function to rolling_mean, and repeat all of it.\n\n"
+    f"```python\n{_CODE}```",
     "writing": "Write a short story about a lighthouse keeper who finds a message in a bottle.",
 }
 
