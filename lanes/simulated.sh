@@ -6,3 +6,4 @@ source "$(dirname "$0")/common.sh"
 install_plugin simulated
 conform simulated --platform simulated "$@"
 require simulated --supplies attention sampler
+"$python" -m pytest plugins/simulated/tests

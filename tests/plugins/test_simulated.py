@@ -1,4 +1,4 @@
-"""The simulated accelerator, installed with pip. lanes/simulated.sh runs the suite on it."""
+"""The simulated accelerator, installed with pip. Its lane runs the suite, and its own tests."""
 
 from concurrent.futures import ThreadPoolExecutor
 
@@ -30,10 +30,6 @@ def test_it_is_listed_but_never_chosen_unasked(site):
     assert report["default"] in [found["name"] for found in others]
     suppliers = [ours["ops"][op] for op in ("attention", "sampler", "linear")]
     assert suppliers == ["simulated", "simulated", "reference"]
-
-
-def test_its_own_tests_pass(site):
-    site.python("-m", "pytest", "-q", PLUGIN / "tests")
 
 
 def test_it_serves_http(server, tiny):
