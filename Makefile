@@ -18,7 +18,8 @@ run: install
 	$(BIN)/manyrail serve $(MODEL)
 
 test: install
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -m "not slow" --numprocesses auto --maxprocesses 4 \
+		--dist loadfile
 
 lint: install
 	$(BIN)/ruff check .
@@ -29,7 +30,7 @@ lint: install
 # The longest come first, for `make --jobs`.
 lanes: lane-emulated lane-compile lane-install lane-simulated lane-cpu lane-lm-eval lane-gguf lane-ray \
 	lane-replicas lane-parallel lane-structured lane-reference lane-lora lane-formats lane-self-test \
-	lane-new-plugin lane-workflows lane-deploy
+	lane-slow lane-new-plugin lane-workflows lane-deploy
 
 lane-ipex: # it makes an environment of its own
 	PYTHON=$(PYTHON) lanes/ipex.sh

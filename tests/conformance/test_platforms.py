@@ -4,6 +4,8 @@ import pytest
 
 from manyrail_kernels_cpu import usable_isas
 
+pytestmark = pytest.mark.slow
+
 LEVELS = {"contract", "ops", "attention", "sampler", "engine"}
 
 

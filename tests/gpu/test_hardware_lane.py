@@ -49,6 +49,7 @@ def job(tmp_path):
     return Job("cuda", True, [], str(tmp_path / "cuda"), findings, time.time() + 600)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(find_spec("triton") is None, reason="needs Triton's interpreter")
 def test_a_rehearsal_runs_every_kind_of_part_and_reports_no_speed(tmp_path):
     parts = ["conformance", "attention", "engine", "transformers"]
