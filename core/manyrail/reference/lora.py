@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from manyrail import sdk
+from manyrail.reference.matmul import linear
 
 
 class Lora(sdk.Lora):
@@ -32,8 +32,7 @@ class Lora(sdk.Lora):
     def __call__(self, x: Tensor, y: Tensor, slots: Tensor) -> Tensor:
         for slot in range(len(self._a[0])):
             updates = [
-                functional.linear(functional.linear(x, a[slot]), b[slot])
-                for a, b in zip(self._a, self._b, strict=True)
+                linear(linear(x, a[slot]), b[slot]) for a, b in zip(self._a, self._b, strict=True)
             ]
             y = torch.where(slots[:, None] == slot, y + torch.cat(updates, dim=1), y)
         return y

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from manyrail import sdk
+from manyrail.reference.matmul import linear
 
 _ACTIVATIONS: dict[sdk.ActivationKind, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
@@ -45,7 +46,7 @@ class Linear(sdk.Linear):
         self._bias = None if weights.bias is None else place(weights.bias)
 
     def __call__(self, x: Tensor) -> Tensor:
-        return functional.linear(x, self._weight, self._bias)
+        return linear(x, self._weight, self._bias)
 
 
 class Norm(sdk.Norm):
