@@ -7,13 +7,22 @@ from dataclasses import replace
 import pytest
 import torch
 
-from manyrail import LLM
+from manyrail import LLM, SettingsError
 from manyrail.checkpoints.projection import Projection
 from manyrail.checkpoints.weights import StoredWeights
 from manyrail.models.soft_cap import soft_cap
 from manyrail_kernels_cpu import usable_isas
 from tests.support.checkpoints import GPT2, SMOLLM, VARIANTS, random_model, write_checkpoint
-from tests.support.compare import TOLERANCE, difference, greedy, load_oracle, random_prompt, run
+from tests.support.compare import (
+    TOLERANCE,
+    bits,
+    difference,
+    greedy,
+    load_oracle,
+    random_prompt,
+    run,
+)
+from tests.support.platforms import Accelerator, entry, install, plugin
 
 PLATFORMS = {
     "avx2": {"platform": "cpu", "platform_options": {"cpu.isa": "avx2"}},
@@ -172,6 +181,30 @@ def test_leaving_out_any_bias_or_norm_would_be_noticed(checkpoint, variant):
         lacking = copy.deepcopy(whole)
         lacking.get_parameter(name).fill_(float(name.endswith("weight") and variant != "gemma3"))
         assert difference(lacking, result)[0] > 10 * TOLERANCE, name
+
+
+@pytest.mark.parametrize("platform", ["cpu", "reference"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_the_default_cache_holds_values_beyond_float16(tmp_path, dtype, platform):
+    def scored(gain):
+        model = random_model("llama").to(dtype)
+        for layer in model.model.layers:  # a power of two, which changes no rounding
+            layer.self_attn.v_proj.weight *= gain
+            layer.self_attn.o_proj.weight /= gain
+            layer.self_attn.k_proj.weight *= gain
+            layer.self_attn.q_proj.weight /= gain
+        with LLM(write_checkpoint(tmp_path / str(gain), model=model), platform=platform) as llm:
+            return bits(run(llm, random_prompt(40), SCORED)[0])
+
+    assert scored(2**20) == scored(1)
+
+
+def test_a_cache_that_would_clip_is_not_chosen_unasked(tiny, monkeypatch):
+    install(monkeypatch, plugin([entry("half", lambda: Accelerator(cache_dtypes=("float16",)))]))
+    with pytest.raises(SettingsError, match="would clip a float32 model's keys"):
+        LLM(tiny, platform="half")
+    with LLM(tiny, platform="half", kv_cache_dtype="float16") as llm:
+        assert llm._core.info.cache_dtype == "float16"
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

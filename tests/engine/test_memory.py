@@ -28,7 +28,7 @@ def plan(tiny, monkeypatch):
 
 def test_the_cache_takes_half_of_what_is_free_beyond_a_steps_needs(plan):
     small, large = (plan(Memory(free * MIB, 1024 * MIB)) for free in (20, 40))
-    assert (small.bytes_per_block, small.cache_dtype) == (BYTES_PER_BLOCK, "float16")
+    assert (small.bytes_per_block, small.cache_dtype) == (BYTES_PER_BLOCK, "bfloat16")
     assert small.num_blocks * BYTES_PER_BLOCK < 10 * MIB
     assert large.num_blocks - small.num_blocks == pytest.approx(10 * MIB / BYTES_PER_BLOCK, abs=1)
 

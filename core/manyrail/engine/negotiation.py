@@ -53,7 +53,7 @@ def negotiate(
         _require("the model's head size", model.head_size, can.head_sizes)
     block_size = settings.block_size or can.block_sizes[0]
     _require("block_size", block_size, can.block_sizes)
-    cache_dtype = _cache_dtype(settings, dtype, can)
+    cache_dtype = _cache_dtype(settings, weight_dtype, dtype, can)
     if cache_dtype not in EIGHT_BIT_CACHES or settings.attention_backend not in (None, "reference"):
         _require("kv_cache_dtype", cache_dtype, can.cache_dtypes)
 
@@ -84,19 +84,28 @@ def _activation_dtype(
     return wider[0]
 
 
-def _cache_dtype(settings: EngineSettings, dtype: str, can: Capabilities) -> str:
+def _cache_dtype(settings: EngineSettings, weight_dtype: str, dtype: str, can: Capabilities) -> str:
     if settings.kv_cache_dtype == "fp8":
         return "float8_e4m3fn"
     if settings.kv_cache_dtype != "auto":
         return settings.kv_cache_dtype
     if settings.dtype == "float32":
         return "float32"
-    return default_cache_dtype(dtype, can)
+    cache_dtype = default_cache_dtype(dtype, can)
+    if cache_dtype == "float16" and "float16" not in (weight_dtype, dtype):
+        raise SettingsError(
+            f"this platform's cache is float16, which would clip a {weight_dtype} model's keys and "
+            "values at 65,504; give kv_cache_dtype=float16 if they stay below that"
+        )
+    return cache_dtype
 
 
 def default_cache_dtype(dtype: str, can: Capabilities) -> str:
-    narrow: list[str] = [choice for choice in can.cache_dtypes if choice in ("float16", "bfloat16")]
-    return dtype if dtype in narrow else (narrow or ["float32"])[0]
+    """The narrowest cache that has the range of the activations, if the platform has one."""
+    preferred = ["bfloat16", "float32", "float16"]
+    if dtype == "float16":
+        preferred.insert(0, "float16")
+    return next((choice for choice in preferred if choice in can.cache_dtypes), "float32")
 
 
 def _require(name: str, value: object, supported: tuple[object, ...]) -> None:

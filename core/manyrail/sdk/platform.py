@@ -22,7 +22,10 @@ class Capabilities:
     dtypes: tuple[DType, ...] = ("float32", "float16", "bfloat16")
     """For activations. A model whose own dtype is not listed computes in the first."""
     cache_dtypes: tuple[CacheDType, ...] = ("float16", "bfloat16", "float32")
-    """In order of preference. An 8-bit type that is not listed gets the reference's attention."""
+    """The default is the narrowest that has the range of the activations.
+
+    An 8-bit type that is not listed gets the reference's attention.
+    """
     block_sizes: tuple[int, ...] = (16, 32, 64, 128)
     """The first is the default."""
     head_sizes: tuple[int, ...] | None = None
