@@ -25,7 +25,7 @@ def post(server):
     [
         ("temperature", float("nan")),
         ("temperature", -1),
-        ("top_p", 0),
+        ("top_p", -0.1),
         ("top_k", -2),
         ("n", 0),
         ("n", 1025),

@@ -19,8 +19,8 @@ from manyrail.engine.structured import GrammarCheck
 from manyrail.sdk.errors import CheckpointError, RequestError
 from manyrail.sdk.scheduling import Request
 from manyrail.sdk.step import SamplingSpec
+from manyrail.text import slices
 
-_MAX_SALT_LENGTH = 1024  # it is hashed into every block
 _SLICE_LENGTH = 1 << 16
 
 
@@ -54,13 +54,25 @@ class Intake:
     def encode(
         self, text: object, add_special_tokens: bool = True, name: str = "prompt"
     ) -> list[int]:
-        tokenizer = self._assets.require_tokenizer(name)
-        return tokenizer.encode(validation.check_text(name, text), add_special_tokens)
+        """The tokens of a text of any length."""
+        text = validation.check_text(name, text)
+        return slices.encode_whole(self._span_encoder(text, add_special_tokens, name), len(text))
 
-    def text_prompt(self, text: str, add_special_tokens: bool, name: str = "prompt") -> PromptDict:
-        """Chat templates write their own BOS, so their text should get no special tokens."""
-        self._refuse_if_far_too_long(validation.check_text(name, text), name)
-        return {"prompt": text, "prompt_token_ids": self.encode(text, add_special_tokens, name)}
+    def text_prompt(
+        self, text: str, add_special_tokens: bool, name: str = "prompt", keep: int | None = None
+    ) -> PromptDict:
+        """A text with its tokens, or only its last `keep` tokens if it has more.
+
+        Chat templates write their own BOS, so their text should get no special tokens.
+        """
+        encode = self._span_encoder(validation.check_text(name, text), add_special_tokens, name)
+        if keep is None or keep > self._max_model_len:  # what such a cut leaves would not fit
+            self._refuse_if_far_too_long(encode, len(text), name)
+            return {"prompt": text, "prompt_token_ids": encode(0, len(text))}
+        token_ids = slices.encode_tail(encode, len(text), keep + 1)
+        if len(token_ids) > keep:
+            return {"prompt_token_ids": token_ids[1:]}
+        return {"prompt": text, "prompt_token_ids": token_ids}
 
     def accept(
         self,
@@ -99,16 +111,20 @@ class Intake:
             generations.append(Generation(text, params, requests, self._assets.tokenizer))
         return generations
 
-    def _refuse_if_far_too_long(self, text: str, name: str) -> None:
+    def _span_encoder(self, text: str, add_special_tokens: bool, name: str) -> slices.EncodeSpan:
+        tokenizer = self._assets.require_tokenizer(name)
+        return lambda start, end: tokenizer.encode(text[start:end], add_special_tokens)
+
+    def _refuse_if_far_too_long(self, encode: slices.EncodeSpan, length: int, name: str) -> None:
         """Tokenizing takes some 250 bytes for each character, so a huge text is first counted in
         slices. The cuts add a few tokens, but cannot double their number.
         """
         count = 0
-        for end in range(_SLICE_LENGTH, len(text), _SLICE_LENGTH):
-            count += len(self.encode(text[end - _SLICE_LENGTH : end], False, name))
+        for end in range(_SLICE_LENGTH, length, _SLICE_LENGTH):
+            count += len(encode(end - _SLICE_LENGTH, end))
             if count > 2 * self._max_model_len:
                 raise RequestError(
-                    f"the prompt has about {count * len(text) // end} tokens, "
+                    f"the prompt has about {count * length // end} tokens, "
                     f"but the maximum context length is {self._max_model_len} tokens",
                     name,
                 )
@@ -128,13 +144,7 @@ class Intake:
         token_ids = validation.check_token_ids("prompt", token_ids, self._limits.vocab_size)
         if not token_ids:
             raise RequestError("the prompt has no tokens", "prompt")
-        salt = fields.get("cache_salt")
-        if (
-            salt is not None
-            and not 0 < len(validation.check_text("cache_salt", salt)) <= _MAX_SALT_LENGTH
-        ):
-            validation.refuse("cache_salt", f"of 1 to {_MAX_SALT_LENGTH} characters", salt)
-        return text, token_ids, salt or ""
+        return text, token_ids, validation.check_cache_salt(fields.get("cache_salt"))
 
     def _room_for_output(self, num_prompt_tokens: int, params: SamplingParams) -> int:
         room = self._max_model_len - num_prompt_tokens

@@ -26,6 +26,7 @@ class SamplingParams:
     temperature: float = 1.0
     """Below 1e-5 is greedy."""
     top_p: float = 1.0
+    """0 is greedy."""
     top_k: int = 0
     """0 and -1 mean off."""
     min_p: float = 0.0

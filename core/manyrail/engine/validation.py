@@ -11,6 +11,7 @@ from manyrail.sdk.errors import RequestError
 
 _GREEDY_BELOW = 1e-5
 _INT64 = 2**63
+_MAX_SALT_LENGTH = 1024  # it is hashed into every block
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,15 @@ def check_text(name: str, value: Any) -> str:
     return value
 
 
+def check_cache_salt(value: Any) -> str:
+    """No salt is the empty one."""
+    if value is None:
+        return ""
+    if not 0 < len(salt := check_text("cache_salt", value)) <= _MAX_SALT_LENGTH:
+        refuse("cache_salt", f"of 1 to {_MAX_SALT_LENGTH} characters", value)
+    return salt
+
+
 def check_token_ids(name: str, values: Any, vocab_size: int) -> list[int]:
     ids = _items(name, values.tolist() if hasattr(values, "tolist") else values)
     if set(map(type, ids)) <= {int} and (not ids or 0 <= min(ids) <= max(ids) < vocab_size):
@@ -98,13 +108,13 @@ def check_params(params: Any, limits: RequestLimits) -> SamplingParams:
 def _distribution(params: SamplingParams, vocab_size: int) -> dict[str, Any]:
     temperature = check_number("temperature", params.temperature, 0, 1e6)
     top_k = check_integer("top_k", params.top_k, -1, None)
-    if (top_p := check_number("top_p", params.top_p, 0, 1)) == 0:
-        refuse("top_p", "above 0", params.top_p)
+    top_p = check_number("top_p", params.top_p, 0, 1)
+    is_greedy = temperature < _GREEDY_BELOW or top_p == 0
     seed = -1 if params.seed is None else check_integer("seed", params.seed, high=2 * _INT64 - 1)
     return {
-        "temperature": temperature if temperature >= _GREEDY_BELOW else 0.0,
+        "temperature": 0.0 if is_greedy else temperature,
         "top_k": top_k if 0 < top_k < vocab_size else 0,
-        "top_p": top_p,
+        "top_p": top_p or 1.0,  # samplers are never given an empty nucleus
         "min_p": check_number("min_p", params.min_p, 0, 1),
         "presence_penalty": check_number("presence_penalty", params.presence_penalty, -2, 2),
         "frequency_penalty": check_number("frequency_penalty", params.frequency_penalty, -2, 2),

@@ -6,6 +6,7 @@ from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
+from manyrail.engine import validation
 from manyrail.engine.params import SamplingParams
 from manyrail.sdk.errors import RequestError
 
@@ -30,13 +31,19 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "thinking_token_budget": (),
     "logprob_token_ids": (),
     "kv_transfer_params": (),
+    "ec_transfer_params": (),
     "vllm_xargs": ({},),
+    "moderation": (),
+    "verbosity": ("medium",),
+    "watermarking": (False,),
+    "return_prompt_text": (False,),
 }
 """Fields that would change the result, with the values of theirs that ask for nothing."""
 
 _SAMPLING_FIELDS = {field.name for field in dataclasses.fields(SamplingParams)}
 _SAMPLING_FIELDS.remove("structured_outputs")  # one of several spellings
-
+_MAX_TOKENS_FIELDS = ("max_completion_tokens", "max_new_tokens", "max_tokens")
+"""OpenAI's newer name, transformers' and the usual one. The first that a request has counts."""
 
 _MAX_CONTAINERS = 500_000  # the parser holds every other thread up while it builds them
 
@@ -105,6 +112,8 @@ class GenerationBody(Body):
     stop_token_ids: Any = None
     ignore_eos: bool | None = None
     max_tokens: int | None = None
+    max_completion_tokens: int | None = None
+    max_new_tokens: int | None = None
     min_tokens: int | None = None
     prompt_logprobs: int | None = None
     detokenize: bool | None = None
@@ -134,7 +143,11 @@ class GenerationBody(Body):
     def sampling_fields(self) -> dict[str, Any]:
         if self.best_of not in (None, self.n or 1):
             raise RequestError("best_of is not supported, unless it equals n", "best_of")
-        return {name: getattr(self, name) for name in self.model_fields_set & _SAMPLING_FIELDS}
+        fields = {name: getattr(self, name) for name in self.model_fields_set & _SAMPLING_FIELDS}
+        for name in _MAX_TOKENS_FIELDS:
+            if (limit := getattr(self, name)) is not None:
+                return fields | {"max_tokens": validation.check_integer(name, limit, 0, None)}
+        return fields
 
 
 class CompletionBody(GenerationBody):
@@ -154,9 +167,18 @@ class Conversation(Body):
     chat_template_kwargs: dict[str, Any] = {}
     reasoning_effort: str | None = None
 
+    def template_variables(self) -> dict[str, Any]:
+        """Some templates read the effort, and others only a switch."""
+        if not self.reasoning_effort:
+            return self.chat_template_kwargs
+        effort = {
+            "reasoning_effort": self.reasoning_effort,
+            "enable_thinking": self.reasoning_effort != "none",
+        }
+        return effort | self.chat_template_kwargs
+
 
 class ChatBody(GenerationBody, Conversation):
-    max_completion_tokens: int | None = None
     logprobs: bool = False
     top_logprobs: int | None = None
     include_reasoning: bool = True

@@ -1,9 +1,9 @@
 """From request bodies to work for the engine. These methods tokenize: call them off the loop."""
 
+import hashlib
 import time
-from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 from manyrail.engine import validation
 from manyrail.engine.chat import Chat, ChatOptions, Turn
@@ -19,6 +19,14 @@ from manyrail.server.reply import Reply
 from manyrail.server.settings import ServerSettings
 from manyrail.server.structured import read_structure
 
+_COMPLETION_MAX_TOKENS = 16
+
+
+class Route(Protocol):
+    """Turns a request's fields into a reply. Requests of different tenants share no cache."""
+
+    def __call__(self, fields: object, tenant: int | None = None) -> Reply[Any]: ...
+
 
 class Service:
     def __init__(self, client: EngineClient, settings: ServerSettings) -> None:
@@ -27,7 +35,7 @@ class Service:
         self._chat = Chat(client.settings, self._assets, self._intake)
         self._adapters = self._check_adapters()
         self._created = int(time.time())
-        self.routes: dict[str, Callable[[object], Reply[Any]]] = {
+        self.routes: dict[str, Route] = {
             "/v1/completions": self.completion,
             "/v1/chat/completions": self.chat,
         }
@@ -51,23 +59,23 @@ class Service:
             raise ApiError(404, f"the model {asked!r:.200} does not exist; try {served}", "model")
         return asked or self._names[0]
 
-    def completion(self, fields: object) -> CompletionReply:
+    def completion(self, fields: object, tenant: int | None = None) -> CompletionReply:
         body = schemas.CompletionBody.read(fields)
         name, sampling = self.model_name(body.model), body.sampling_fields()
         if body.echo and body.logprobs is not None:
             self._check_logprobs("logprobs", body.logprobs)
             sampling["prompt_logprobs"] = max(body.logprobs, body.prompt_logprobs or 0)
-        sampling.setdefault("max_tokens", max(16, body.min_tokens or 0))
+        sampling.setdefault("max_tokens", self._default_max_tokens(body, _COMPLETION_MAX_TOKENS))
         prompts = _split_prompts(body.prompt)
         self._check_count(len(prompts), body)
-        encoded = [self._prompt(prompt, body) for prompt in prompts]
+        keep = self._tokens_to_keep(body.truncate_prompt_tokens, sampling["max_tokens"])
+        encoded = [self._prompt(prompt, body, keep) for prompt in prompts]
         if body.echo:
             self._assets.require_tokenizer("echo")
-        return CompletionReply(
-            body, name, self._accept(body, encoded, sampling), self._assets.tokenizer
-        )
+        generations = self._accept(body, encoded, sampling, tenant)
+        return CompletionReply(body, name, generations, self._assets.tokenizer)
 
-    def chat(self, fields: object) -> ChatReply:
+    def chat(self, fields: object, tenant: int | None = None) -> ChatReply:
         body = schemas.ChatBody.read(fields)
         name, sampling = self.model_name(body.model), body.sampling_fields()
         if body.echo:
@@ -76,15 +84,12 @@ class Service:
             raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
         self._check_logprobs("top_logprobs", body.top_logprobs or 0)
         sampling["logprobs"] = (body.top_logprobs or 0) if body.logprobs else None
-        if body.max_completion_tokens is not None:
-            limit = body.max_completion_tokens
-            sampling["max_tokens"] = validation.check_integer(
-                "max_completion_tokens", limit, 0, None
-            )
+        sampling.setdefault("max_tokens", self._default_max_tokens(body, None))
         self._check_count(1, body)
         turn = self._render(body)
-        prompt = self._prompt(turn.prompt, body, "messages")
-        generations = self._accept(body, [prompt], {"max_tokens": None} | sampling, turn)
+        keep = self._tokens_to_keep(body.truncate_prompt_tokens, sampling["max_tokens"])
+        prompt = self._prompt(turn.prompt, body, keep, "messages")
+        generations = self._accept(body, [prompt], sampling, tenant, turn)
         return ChatReply(body, name, generations, self._assets.tokenizer)
 
     def tokenize(self, fields: object) -> dict[str, Any]:
@@ -96,12 +101,11 @@ class Service:
         asked = "add_special_tokens" in body.model_fields_set
         text = self._render(body).prompt if is_chat else body.prompt
         token_ids = self._intake.encode(text, body.add_special_tokens if asked else not is_chat)
-        spell = self._assets.require_tokenizer("prompt").backend.id_to_token
         return {
             "count": len(token_ids),
             "max_model_len": self._client.info.max_model_len,
             "tokens": token_ids,
-            "token_strs": list(map(spell, token_ids)) if body.return_token_strs else None,
+            "token_strs": self._spell(token_ids) if body.return_token_strs else None,
         }
 
     def detokenize(self, fields: object) -> dict[str, Any]:
@@ -128,16 +132,14 @@ class Service:
         body: schemas.GenerationBody,
         prompts: list[PromptDict],
         sampling: dict[str, Any],
+        tenant: int | None,
         turn: Turn | None = None,
     ) -> list[Generation]:
         structure = read_structure(body)
         params = self._intake.default_params(**sampling, structured_outputs=structure.params)
+        salt = _cache_salt(body.cache_salt, tenant)
         for prompt in prompts:
-            prompt["cache_salt"] = body.cache_salt
-            kept = self._tokens_to_keep(body.truncate_prompt_tokens, params.max_tokens)
-            if kept is not None and len(prompt["prompt_token_ids"]) > kept:
-                prompt["prompt_token_ids"] = prompt["prompt_token_ids"][-kept:]
-                prompt.pop("prompt", None)
+            prompt["cache_salt"] = salt
         adapter = self._adapters.get(body.model or "")
         accept = partial(self._chat.accept_all, turn) if turn else self._intake.accept_all
         with structure.naming_errors():
@@ -149,6 +151,11 @@ class Service:
                 "logprobs",
             )
         return generations
+
+    def _default_max_tokens(self, body: schemas.GenerationBody, usual: int | None) -> int | None:
+        """The generation config's, or else the route's own, but no fewer than `min_tokens`."""
+        limit: int | None = self._assets.sampling_defaults.get("max_tokens", usual)
+        return None if limit is None else max(limit, body.min_tokens or 0)
 
     def _tokens_to_keep(self, asked: int | None, max_tokens: int | None) -> int | None:
         if asked != -1:
@@ -162,20 +169,26 @@ class Service:
         return context - (max_tokens if max_tokens is not None and max_tokens < context else 1)
 
     def _prompt(
-        self, prompt: object, body: schemas.CompletionBody | schemas.ChatBody, name: str = "prompt"
+        self,
+        prompt: object,
+        body: schemas.CompletionBody | schemas.ChatBody,
+        keep: int | None,
+        name: str = "prompt",
     ) -> PromptDict:
-        if not isinstance(prompt, str):
-            return {"prompt_token_ids": self._ids(name, prompt)}
-        if body.truncate_prompt_tokens is None:
-            return self._intake.text_prompt(prompt, body.add_special_tokens, name)
-        token_ids = self._intake.encode(prompt, body.add_special_tokens, name)
-        return {"prompt": prompt, "prompt_token_ids": token_ids}
+        if isinstance(prompt, str):
+            return self._intake.text_prompt(prompt, body.add_special_tokens, name, keep)
+        token_ids = self._ids(name, prompt)
+        return {"prompt_token_ids": token_ids if keep is None else token_ids[-keep:]}
+
+    def _spell(self, token_ids: list[int]) -> list[str]:
+        backend = self._assets.require_tokenizer("prompt").backend
+        spellings = {token_id: backend.id_to_token(token_id) for token_id in set(token_ids)}
+        return [spellings[token_id] for token_id in token_ids]
 
     def _ids(self, name: str, values: object) -> list[int]:
         return validation.check_token_ids(name, values, self._assets.description.vocab_size)
 
     def _render(self, body: schemas.Conversation) -> Turn:
-        effort = {"reasoning_effort": body.reasoning_effort} if body.reasoning_effort else {}
         options = ChatOptions(
             template=self._assets.template_for(),
             tools=body.tools,
@@ -183,7 +196,7 @@ class Service:
             parallel_tool_calls=body.parallel_tool_calls,
             add_generation_prompt=body.add_generation_prompt,
             continue_final_message=body.continue_final_message,
-            variables=effort | body.chat_template_kwargs,
+            variables=body.template_variables(),
         )
         return self._chat.render(body.messages, options)
 
@@ -198,6 +211,13 @@ class Service:
                 f"prompts times n is {count}, but the server holds {capacity} sequences",
                 "n" if num_prompts == 1 else "prompt",
             )
+
+
+def _cache_salt(salt: str | None, tenant: int | None) -> str | None:
+    """A tenant's salts are its own: whatever it sends is hashed behind its number."""
+    if tenant is None:
+        return salt
+    return hashlib.sha256(f"{tenant}:{validation.check_cache_salt(salt)}".encode()).hexdigest()
 
 
 def _count_logprobs(generation: Generation) -> int:
