@@ -18,7 +18,8 @@ def connect(server, receive_buffer=None):
 
 
 def head(*headers):
-    return "\r\n".join(["POST /v1/completions HTTP/1.1", "Host: test", *headers, "", ""]).encode()
+    lines = ["POST /v1/completions HTTP/1.1", "Host: localhost", *headers, "", ""]
+    return "\r\n".join(lines).encode()
 
 
 def start_request(server, body, **options):

@@ -7,7 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.server.sockets import ENDLESS, connect, head, read_all, start_request
+from manyrail import SamplingParams
+from tests.server.sockets import ENDLESS, connect, events, head, read_all, start_request
 from tests.support.server import running_server, wait_for
 
 SHORT = {"prompt": "a", "max_tokens": 2}
@@ -119,9 +120,9 @@ def test_nesting(small):
 
 
 def test_tokenizing_does_not_hold_the_event_loop(server):
-    with start_request(
-        server, {"prompt": "word " * 400_000, "truncate_prompt_tokens": 2000}
-    ) as slow:
+    # Each of these is short enough to be tokenized whole.
+    body = {"prompt": ["word " * 12_000] * 33, "truncate_prompt_tokens": 1024}
+    with start_request(server, body) as slow:
         slow.setblocking(False)
         answered_meanwhile = 0
         while True:
@@ -148,14 +149,56 @@ def test_bodies_together_are_bounded_too(small):
     wait_for(lambda: has_every_place_free(small), "the places to be given up")
 
 
-def test_a_huge_prompt_is_refused_without_the_memory_to_tokenize_it(server):
-    def peak_mib():
-        status = Path(f"/proc/{server.process.pid}/status").read_text()
-        return int(re.search(r"VmHWM:\s+(\d+)", status)[1]) / 1024
+def peak_mib(server):
+    status = Path(f"/proc/{server.process.pid}/status").read_text()
+    return int(re.search(r"VmHWM:\s+(\d+)", status)[1]) / 1024
 
-    before, refused = peak_mib(), server.post("/v1/completions", {"prompt": "a, " * 2_500_000})
+
+def test_a_huge_prompt_is_refused_without_the_memory_to_tokenize_it(server):
+    before = peak_mib(server)
+    refused = server.post("/v1/completions", {"prompt": "a, " * 2_500_000})
     assert "about 7500000 tokens, but the maximum context length is 1024" in refused.text
-    assert peak_mib() - before < 200
+    assert peak_mib(server) - before < 200
+
+
+@pytest.mark.parametrize("path", ["/v1/completions", "/v1/chat/completions"])
+def test_a_huge_prompt_is_truncated_without_the_memory_to_tokenize_it(server, path):
+    def fields(text):
+        if "chat" in path:
+            return {"messages": [{"role": "user", "content": text}]}
+        return {"prompt": text}
+
+    before = peak_mib(server)
+    options = {"truncate_prompt_tokens": 100, "max_tokens": 1, "return_token_ids": True}
+    reply = server.post(path, fields("a, " * 2_300_000) | options).json()
+    kept = (reply if "chat" in path else reply["choices"][0])["prompt_token_ids"]
+    assert kept == server.post("/tokenize", fields("a, " * 100)).json()["tokens"][-100:]
+    assert peak_mib(server) - before < 200
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_long_reply_is_made_only_as_it_is_read(server, stream):
+    before = peak_mib(server)
+    body = {"prompt": "p" * 1000, "n": 180, "max_tokens": 0, "echo": True, "logprobs": 20}
+    with start_request(server, body | {"stream": stream, "return_tokens_as_token_ids": True}) as c:
+        assert b'"tokens":["token_id:' in c.makefile("rb").read(2000)
+        assert peak_mib(server) - before < 100
+    server.wait_until_idle()
+
+
+def test_a_reply_of_many_slices_is_whole(server, llm):
+    prompt = "é\u2028" * 150
+    body = {"prompt": prompt, "n": 2, "max_tokens": 1, "echo": True, "logprobs": 20}
+    plain = server.post("/v1/completions", body | {"seed": 1})
+    streamed = server.post("/v1/completions", body | {"seed": 1, "stream": True})
+    assert len(plain.content) > 4 << 16
+    assert streamed.content.isascii()
+    chunks = [event["choices"][0] for event in events(streamed)]
+    assert sorted(chunks, key=lambda choice: choice["index"]) == plain.json()["choices"]
+    (offline,) = llm.generate(prompt, SamplingParams(max_tokens=0, prompt_logprobs=0))
+    scored = zip(offline.prompt_token_ids[1:], offline.prompt_logprobs[1:], strict=True)
+    expected = [position[token_id].logprob for token_id, position in scored]
+    assert chunks[0]["logprobs"]["token_logprobs"][1:-1] == expected
 
 
 @pytest.mark.parametrize(
@@ -164,6 +207,7 @@ def test_a_huge_prompt_is_refused_without_the_memory_to_tokenize_it(server):
         ({"prompt": "p" * 1000, "n": 200, "echo": True, "logprobs": 20}, "could hold 4212600"),
         ({"x": [[]] * 500_001}, "opening brackets"),
         ({"stop_token_ids": [1] * 4097}, "4097 entries"),
+        ({"bad_words": ["é" * 1000] * 9}, "18000 bytes in all; the limit is 16384"),
     ],
 )
 def test_small_requests_cannot_ask_for_unbounded_work(server, body, cause):

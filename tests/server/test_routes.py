@@ -75,6 +75,19 @@ def test_metrics_count_what_happened(server):
     assert server.metric("cache_config_info", block_size="16") == 1
 
 
+@pytest.mark.parametrize(
+    ("name", "edges"),
+    [
+        ("time_to_first_token_seconds", "0.001 0.005 0.02 0.08 0.5 0.75 7.5 160.0 640.0 2560.0"),
+        ("inter_token_latency_seconds", "0.025 0.05 0.075 0.2 0.3 0.5 5.0 20.0 80.0"),
+        ("e2e_request_latency_seconds", "0.8 2.0 30.0 50.0 120.0 240.0 480.0 960.0 1920.0 7680.0"),
+    ],
+)
+def test_alerts_written_for_vllm_find_their_buckets(server, name, edges):
+    bucket = rf'^vllm:{name}_bucket{{.*le="(.*?)"'
+    assert set(edges.split()) <= set(re.findall(bucket, server.get("/metrics").text, re.MULTILINE))
+
+
 @pytest.fixture(scope="module")
 def locked(tiny, tmp_path_factory):
     config = tmp_path_factory.mktemp("config") / "serve.yaml"
@@ -131,6 +144,14 @@ def test_cors_on_request(locked):
         == "https://app.example"
     )
     assert "access-control-allow-origin" not in preflight("https://other.example").headers
+
+
+def test_a_key_passes_for_any_host_and_origin(locked):
+    foreign = {"Host": "proxy.example", "Origin": "chrome-extension://abc"}
+    key = {"Authorization": "Bearer 0123"}
+    assert locked.get("/v1/models", headers=foreign | key).status_code == 200
+    assert locked.get("/v1/models", headers=foreign).status_code == 401
+    assert locked.get("/metrics", headers=foreign).status_code == 403
 
 
 def test_a_name_stays_text_in_metric_labels(locked):

@@ -14,6 +14,7 @@ from manyrail.engine.outputs import (
     RequestOutput,
 )
 from manyrail.engine.params import SamplingParams
+from manyrail.engine.scores import PackedScores
 from manyrail.sdk.errors import RequestError
 from manyrail.sdk.scheduling import Request, RequestUpdate
 from manyrail.sdk.step import TokenScore
@@ -67,6 +68,14 @@ class Generation:
             metrics=RequestMetrics(time.monotonic()),
             num_cached_tokens=0,
         )
+        self.packed_scores: list[PackedScores] | None = None
+        """After `pack_scores`, each sample's."""
+        self.packed_prompt_scores: PackedScores | None = None
+        """After `pack_scores`, those of the prompt's tokens but the first, once they have come."""
+
+    def pack_scores(self) -> None:
+        """Keeps logprobs packed, and out of `output`. Call it before the first update."""
+        self.packed_scores = [PackedScores() for _ in self.requests]
 
     def read_with(
         self, new_reader: Callable[[CompletionOutput], ReplyReader], marker_ids: Collection[int]
@@ -87,15 +96,20 @@ class Generation:
         output.finish_reason, output.stop_reason = update.finish_reason, update.stop_reason
         for position, token_id in enumerate(update.token_ids):
             output.token_ids.append(token_id)
-            if output.logprobs is not None and output.cumulative_logprob is not None:
-                output.logprobs.append(self._position_logprobs(update.scores[position]))
-                output.cumulative_logprob += update.scores[position].logprob
+            if self.params.logprobs is not None:
+                self._record_score(output, update.scores[position])
             stops = update.finish_reason == "stop" and position == len(update.token_ids) - 1
             if self._write(sample, token_id, stops):
                 break
         if output.finish_reason is not None:
             self._finish(update.request_id, now)
         return Progress(update, self.output, output, len(output.token_ids) - num_before)
+
+    def position_logprobs(self, score: TokenScore) -> PositionLogprobs:
+        top = zip(score.top_token_ids, score.top_logprobs, strict=True)
+        entries = [(score.rank, (score.token_id, score.logprob)), *enumerate(top, 1)]
+        spell = self._tokenizer.token_text if self._tokenizer else lambda _: None
+        return {token: Logprob(logprob, rank, spell(token)) for rank, (token, logprob) in entries}
 
     def _new_sample(self, index: int) -> _Sample:
         output = CompletionOutput(index)
@@ -136,23 +150,26 @@ class Generation:
 
     def _record_prompt(self, update: RequestUpdate) -> None:
         self.output.num_cached_tokens = update.num_cached_tokens
-        if self.params.prompt_logprobs is not None:
-            self.output.prompt_logprobs = [
-                None,
-                *map(self._position_logprobs, update.prompt_scores),
-            ]
+        if self.params.prompt_logprobs is None:
+            return
+        if self.packed_scores is None:
+            self.output.prompt_logprobs = [None, *map(self.position_logprobs, update.prompt_scores)]
+        else:
+            self.packed_prompt_scores = PackedScores()
+            self.packed_prompt_scores.extend(update.prompt_scores)
+
+    def _record_score(self, output: CompletionOutput, score: TokenScore) -> None:
+        if self.packed_scores is not None:
+            self.packed_scores[output.index].extend([score])
+        elif output.logprobs is not None and output.cumulative_logprob is not None:
+            output.logprobs.append(self.position_logprobs(score))
+            output.cumulative_logprob += score.logprob
 
     def _record_times(self, update: RequestUpdate, now: float) -> None:
         metrics = self.output.metrics
         if metrics.first_token_time is None:
             metrics.first_scheduled_time, metrics.first_token_time = update.scheduled_time, now
         metrics.last_token_time = now
-
-    def _position_logprobs(self, score: TokenScore) -> PositionLogprobs:
-        top = zip(score.top_token_ids, score.top_logprobs, strict=True)
-        entries = [(score.rank, (score.token_id, score.logprob)), *enumerate(top, 1)]
-        spell = self._tokenizer.token_text if self._tokenizer else lambda _: None
-        return {token: Logprob(logprob, rank, spell(token)) for rank, (token, logprob) in entries}
 
 
 def _add_text(sample: _Sample, text: str, is_last: bool = False) -> bool:

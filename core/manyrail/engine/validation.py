@@ -11,6 +11,7 @@ from manyrail.sdk.errors import RequestError
 
 _GREEDY_BELOW = 1e-5
 _INT64 = 2**63
+_BAD_WORDS_IN_LONGEST = 16  # all of them together may be as long as so many of the longest
 _MAX_SALT_LENGTH = 1024  # it is hashed into every block
 
 
@@ -143,7 +144,7 @@ def _restrictions(params: SamplingParams, limits: RequestLimits) -> dict[str, An
             )
         },
         "allowed_token_ids": allowed,
-        "bad_words": _phrases("bad_words", params.bad_words, limits),
+        "bad_words": _bad_words(params.bad_words, limits),
     }
 
 
@@ -182,6 +183,15 @@ def _phrases(name: str, value: Any, limits: RequestLimits) -> list[str]:
         if not 0 < len(check_text(name, phrase)) <= limits.max_stop_length:
             refuse(name, f"strings of 1 to {limits.max_stop_length} characters", phrase)
     return phrases
+
+
+def _bad_words(value: Any, limits: RequestLimits) -> list[str]:
+    """Every step of every sample reads all their tokens, of which a byte makes one at most."""
+    words = _phrases("bad_words", value, limits)
+    size = sum(len(word.encode()) for word in words)
+    if size > (limit := _BAD_WORDS_IN_LONGEST * limits.max_stop_length):
+        raise RequestError(f"bad_words has {size} bytes in all; the limit is {limit}", "bad_words")
+    return words
 
 
 def _token_rules(name: str, values: Any, limits: RequestLimits) -> list[int]:

@@ -17,12 +17,13 @@ import manyrail
 from manyrail.engine.client import EngineClient, Stream
 from manyrail.sdk.errors import ManyrailError
 from manyrail.server.admission import Admission
-from manyrail.server.auth import RequireKey
+from manyrail.server.auth import RequireKey, key_index
+from manyrail.server.browsers import RefuseForeignPages
 from manyrail.server.errors import ApiError, as_api_error
 from manyrail.server.metrics import Metrics
 from manyrail.server.reply import Reply
 from manyrail.server.schemas import parse_json
-from manyrail.server.service import Service
+from manyrail.server.service import Route, Service
 from manyrail.server.settings import ServerSettings
 from manyrail.server.structured import may_need_grammar
 from manyrail.server.transport import (
@@ -30,7 +31,7 @@ from manyrail.server.transport import (
     json_response,
     read_body,
     send_events,
-    send_slowly,
+    send_json,
     until_hang_up,
 )
 
@@ -83,6 +84,11 @@ class _Front:
             lane, lambda: handler(parse_json(body, self.settings.max_json_depth))
         )
 
+    def tenant(self, scope: Scope) -> int | None:
+        """Whose prefix cache a request uses; None where there is one for all."""
+        is_shared = self.settings.share_prefix_cache_across_keys or len(self.settings.api_key) < 2
+        return None if is_shared else key_index(scope)
+
     async def answer(self, request: Request, handler: Callable[[object], object]) -> Response:
         async with self.admitted(request) as (body, _):
             return await self.handle(body, lambda fields: json_response(handler(fields)))
@@ -91,24 +97,25 @@ class _Front:
 class _GenerationRoute:
     """Plain ASGI, so that one scope holds a request's place and its work until its last byte."""
 
-    def __init__(self, front: _Front, prepare: Callable[[object], Reply[Any]]) -> None:
-        self._front, self._prepare = front, prepare
+    def __init__(self, front: _Front, route: Route) -> None:
+        self._front = front
+        self._route = route
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async with self._front.admitted(Request(scope, receive)) as (body, hold_sequences):
-            await until_hang_up(receive, self._respond(body, hold_sequences, send))
+            await until_hang_up(receive, self._respond(scope, body, hold_sequences, send))
 
     async def _respond(
-        self, body: bytes, hold_sequences: Callable[[int], None], send: Send
+        self, scope: Scope, body: bytes, hold_sequences: Callable[[int], None], send: Send
     ) -> None:
         front = self._front
-        reply = await front.prepare(body, self._prepare)
+        reply = await front.prepare(body, partial(self._route, tenant=front.tenant(scope)))
         hold_sequences(reply.num_sequences)
         with front.client.running(reply.generations, bool(reply.body.stream)) as stream:
             if reply.body.stream:
                 return await send_events(send, _chunks(reply, stream))
             await stream.finish()
-        return await send_slowly(send, await front.off_loop(lambda: json_response(reply.whole())))
+        return await send_json(send, reply.lazy_whole())
 
 
 async def _chunks(reply: Reply[Any], stream: Stream) -> AsyncIterator[Iterable[object]]:
@@ -117,14 +124,18 @@ async def _chunks(reply: Reply[Any], stream: Stream) -> AsyncIterator[Iterable[o
     yield reply.closing_chunks()
 
 
-def create_app(client: EngineClient, settings: ServerSettings, metrics: Metrics) -> FastAPI:
+def create_app(
+    client: EngineClient, settings: ServerSettings, metrics: Metrics, address: str
+) -> FastAPI:
+    """`address` is the one that the server is bound to."""
     front, app = _Front(client, settings), FastAPI(openapi_url=None)
-    for path, prepare in front.service.routes.items():
-        app.router.add_route(path, _GenerationRoute(front, prepare), ["POST"])  # type: ignore[arg-type]
+    for path, route in front.service.routes.items():
+        app.router.add_route(path, _GenerationRoute(front, route), ["POST"])  # type: ignore[arg-type]
     _add_model_routes(app, front)
     _add_operator_routes(app, front, metrics)
     for kind in (ApiError, ManyrailError, HTTPException, Exception):
         app.add_exception_handler(kind, partial(_on_error, metrics))
+    app.add_middleware(RefuseForeignPages, settings=settings, address=address)
     if settings.api_key:
         app.add_middleware(RequireKey, keys=settings.api_key)
     if settings.allowed_origins:  # added last, so outermost: a preflight carries no key

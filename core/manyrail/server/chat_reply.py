@@ -74,14 +74,15 @@ class ChatReply(Reply[ChatBody]):
     def _content(self, delta: Delta, streamed: bool) -> Json:
         message = self._message(delta, streamed)
         logprobs = None
-        if delta.logprobs is not None:
-            logprobs = {"content": list(map(self._position, delta.token_ids, delta.logprobs))}
+        if delta.scores is not None:
+            positions = map(delta.generation.position_logprobs, delta.scores)
+            logprobs = {"content": map(self._position, delta.token_ids, positions)}
         return {"delta" if streamed else "message": message, "logprobs": logprobs}
 
     def _envelope(self, kind: str, deltas: list[Delta], streamed: bool) -> Json:
         envelope = super()._envelope(kind, deltas, streamed)
         if deltas and deltas[0].is_first and deltas[0].index == 0:
-            envelope |= self._prompt_fields(deltas[0].request)
+            envelope |= self._prompt_fields(deltas[0].generation)
         return envelope
 
     def _position(self, token_id: int, position: PositionLogprobs) -> Json:

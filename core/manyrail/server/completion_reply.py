@@ -2,10 +2,13 @@
 
 import codecs
 from collections import defaultdict
+from collections.abc import Iterator
 from functools import cached_property
+from itertools import chain
 
 from manyrail.engine.outputs import PositionLogprobs, RequestOutput
-from manyrail.server.reply import Delta, Json, Reply, finite, top
+from manyrail.sdk.step import TokenScore
+from manyrail.server.reply import Delta, Json, Reply, finite, positions, prompt_scores, top
 from manyrail.server.schemas import CompletionBody
 from manyrail.text.tokenizer import Tokenizer
 
@@ -32,9 +35,10 @@ class CompletionReply(Reply[CompletionBody]):
         return defaultdict(_Offsets)
 
     def _content(self, delta: Delta, streamed: bool) -> Json:
-        echo = self._prompt_text(delta.request) if self.body.echo and delta.is_first else None
+        request = delta.generation.output
+        echo = self._prompt_text(request) if self.body.echo and delta.is_first else None
         content = {"text": (echo or "") + delta.text, "logprobs": self._logprobs(delta, echo)}
-        return content | (self._prompt_fields(delta.request) if delta.is_first else {})
+        return content | (self._prompt_fields(delta.generation) if delta.is_first else {})
 
     def _prompt_text(self, request: RequestOutput) -> str | None:
         if request.prompt is not None or self._tokenizer is None:
@@ -42,23 +46,25 @@ class CompletionReply(Reply[CompletionBody]):
         return self._tokenizer.decode(request.prompt_token_ids)
 
     def _logprobs(self, delta: Delta, echo: str | None) -> Json | None:
-        if delta.logprobs is None:
+        if delta.scores is None:
             return None
-        token_ids, starts = delta.token_ids, []
-        positions: list[PositionLogprobs | None] = list(delta.logprobs)
-        if echo is not None and self._tokenizer is not None:
-            token_ids = delta.request.prompt_token_ids + token_ids
-            positions = (delta.request.prompt_logprobs or []) + positions
-            starts = _prompt_offsets(self._tokenizer, delta.request.prompt_token_ids, echo)
-            self._offsets[delta.index].count = len(echo)
-        starts += [self._offsets[delta.index].advance(self._shown(i)) for i in delta.token_ids]
-        pairs = zip(token_ids, positions, strict=True)
+        echoed_ids = [] if echo is None else delta.generation.output.prompt_token_ids
+        tops = positions(delta.generation, _scores(delta, echo))
         return {
-            "tokens": list(map(self._token_name, token_ids)),
-            "token_logprobs": [finite(position[i]) if position else None for i, position in pairs],
-            "top_logprobs": [position and self._by_name(position) for position in positions],
-            "text_offset": starts,
+            "tokens": map(self._token_name, chain(echoed_ids, delta.token_ids)),
+            "token_logprobs": (score and finite(score) for score in _scores(delta, echo)),
+            "top_logprobs": (position and self._by_name(position) for position in tops),
+            "text_offset": self._text_offsets(delta, echo),
         }
+
+    def _text_offsets(self, delta: Delta, echo: str | None) -> Iterator[int]:
+        offsets = self._offsets[delta.index]
+        if echo is not None and self._tokenizer is not None:
+            prompt_ids = delta.generation.output.prompt_token_ids
+            yield from _prompt_offsets(self._tokenizer, prompt_ids, echo)
+            offsets.count = len(echo)
+        for token_id in delta.token_ids:
+            yield offsets.advance(self._shown(token_id))
 
     def _shown(self, token_id: int) -> bytes:
         tokenizer, skips = self._tokenizer, self.generations[0].params.skip_special_tokens
@@ -75,13 +81,18 @@ class CompletionReply(Reply[CompletionBody]):
         return named
 
 
-def _prompt_offsets(tokenizer: Tokenizer, token_ids: list[int], text: str) -> list[int]:
-    offsets, starts = _Offsets(), []
+def _scores(delta: Delta, echo: str | None) -> Iterator[TokenScore | None]:
+    if echo is not None:
+        yield from prompt_scores(delta.generation)
+    yield from delta.scores or ()
+
+
+def _prompt_offsets(tokenizer: Tokenizer, token_ids: list[int], text: str) -> Iterator[int]:
+    offsets = _Offsets()
     for token_id in token_ids:
         piece = tokenizer.token_bytes(token_id)
         if not text.startswith(tokenizer.token_text(token_id), offsets.count):
             # The tokenizer put it there: a BOS, or a space before the first word.
             is_special = token_id in tokenizer.special_ids
             piece = b"" if is_special else piece if offsets.count else piece.removeprefix(b" ")
-        starts.append(offsets.advance(piece))
-    return starts
+        yield offsets.advance(piece)

@@ -29,7 +29,7 @@ _KEEP_ALIVE_SECONDS = 75  # longer than clients' and balancers' own, so that the
 def run_server(client: EngineClient, settings: ServerSettings, listener: socket.socket) -> None:
     metrics = Metrics(client, settings.served_model_name[0], settings.metrics_prefix)
     config = uvicorn.Config(
-        create_app(client, settings, metrics),
+        create_app(client, settings, metrics, listener.getsockname()[0]),
         http=impatient_protocol(settings.client_timeout),
         ws="none",
         lifespan="off",

@@ -14,8 +14,14 @@ from manyrail.engine.replicas import Replica
 from manyrail.sdk.scheduling import SchedulerStats
 
 _LABELS = ("model_name", "engine")
-_SECONDS = [round(m * 10.0**e, 4) for e, m in product(range(-3, 4), (1, 1.5, 2.5, 4, 6))]
-_TOKENS = [m * 10**e for e, m in product(range(6), (1, 2, 5))]
+_EVEN_SECONDS = [round(m * 10.0**e, 4) for e, m in product(range(-3, 4), (1, 1.5, 2.5, 4, 6))]
+# An alert names an edge, so every edge of vLLM's latency histograms must be among ours.
+_VLLM_SECONDS = [
+    *(0.005, 0.02, 0.05, 0.075, 0.08, 0.2, 0.3, 0.5, 0.75, 0.8),
+    *(2, 5, 7.5, 20, 30, 50, 80, 120, 160, 240, 480, 640, 960, 1920, 2560, 7680),
+]
+_SECONDS = sorted({*_EVEN_SECONDS, *_VLLM_SECONDS})
+_TOKENS = [m * 10**e for e, m in product(range(7), (1, 2, 5))]
 _HISTOGRAMS = {
     "time_to_first_token_seconds": "From a sequence's arrival to its first token.",
     "inter_token_latency_seconds": "Between one token of a sequence and the next.",

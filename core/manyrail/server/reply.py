@@ -1,12 +1,13 @@
 """What replies to completions and to chat have in common.
 
-A plain reply is a stream read once, at its end, so the two cannot disagree.
+A plain reply is a stream read once, at its end, so the two cannot disagree. Its long arrays are
+iterators, which `lazy_json` writes.
 """
 
 import time
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, TypeVar
 
@@ -16,9 +17,10 @@ from manyrail.engine.outputs import (
     CompletionOutput,
     Logprob,
     PositionLogprobs,
-    RequestOutput,
 )
-from manyrail.sdk.step import NO_TOKEN_LEFT
+from manyrail.engine.scores import PackedScores
+from manyrail.sdk.step import NO_TOKEN_LEFT, TokenScore
+from manyrail.server import lazy_json
 from manyrail.server.errors import ApiError
 from manyrail.server.schemas import GenerationBody
 from manyrail.text.tokenizer import Tokenizer
@@ -34,17 +36,17 @@ class Delta:
     """What one choice has gained since it was last read."""
 
     index: int
-    request: RequestOutput
+    generation: Generation
     sample: CompletionOutput
     is_first: bool
     text: str
     token_ids: list[int]
-    logprobs: list[PositionLogprobs] | None
+    scores: PackedScores | None
 
 
 @dataclass
 class _Cursor:
-    request: RequestOutput
+    generation: Generation
     sample: CompletionOutput
     num_tokens: int = 0
     num_characters: int = 0
@@ -63,8 +65,10 @@ class Reply(ABC, Generic[BodyT]):
         self.body, self.generations, self._tokenizer = body, generations, tokenizer
         reply_id = f"{self.id_prefix}-{uuid.uuid4().hex}"
         self._header = {"id": reply_id, "created": int(time.time()), "model": model}
+        for generation in generations:
+            generation.pack_scores()
         self._cursors = [
-            _Cursor(generation.output, sample)
+            _Cursor(generation, sample)
             for generation in generations
             for sample in generation.output.outputs
         ]
@@ -75,6 +79,11 @@ class Reply(ABC, Generic[BodyT]):
 
     def whole(self) -> Json:
         """The plain reply, once every generation has finished."""
+        whole: Json = lazy_json.evaluate(self.lazy_whole())
+        return whole
+
+    def lazy_whole(self) -> Json:
+        """As `whole`, but each choice is made only as it is written. A failed one raises now."""
         envelope = self._envelope(self.whole_object, list(self._read()), streamed=False)
         return envelope | {"usage": self._usage()}
 
@@ -95,7 +104,7 @@ class Reply(ABC, Generic[BodyT]):
         return sample.finish_reason
 
     def _envelope(self, kind: str, deltas: list[Delta], streamed: bool) -> Json:
-        choices = [
+        choices = (
             {
                 "index": delta.index,
                 **self._content(delta, streamed),
@@ -104,8 +113,9 @@ class Reply(ABC, Generic[BodyT]):
                 **({"token_ids": delta.token_ids} if self.body.return_token_ids else {}),
             }
             for delta in deltas
-        ]
-        return self._header | {"object": kind, "choices": choices}
+        )
+        # A chunk must show its sample as it is now.
+        return self._header | {"object": kind, "choices": list(choices) if streamed else choices}
 
     def _read(self) -> Iterator[Delta]:
         for index, cursor in enumerate(self._cursors):
@@ -118,12 +128,12 @@ class Reply(ABC, Generic[BodyT]):
                 continue
             delta = Delta(
                 index,
-                cursor.request,
+                cursor.generation,
                 sample,
                 not cursor.started,
                 sample.text[cursor.num_characters :],
                 sample.token_ids[seen:],
-                None if sample.logprobs is None else sample.logprobs[seen:],
+                _new_scores(cursor),
             )
             cursor.num_tokens, cursor.num_characters = len(sample.token_ids), len(sample.text)
             cursor.started, cursor.ended = True, sample.finished()
@@ -140,7 +150,7 @@ class Reply(ABC, Generic[BodyT]):
     def _awaits_prompt_logprobs(self, cursor: _Cursor) -> bool:
         """They come with the first sample, which another may overtake."""
         wanted = self.generations[0].params.prompt_logprobs is not None
-        return wanted and cursor.request.prompt_logprobs is None
+        return wanted and cursor.generation.packed_prompt_scores is None
 
     def _with_usage(self, chunk: Json) -> Json:
         options = self.body.stream_options
@@ -159,17 +169,17 @@ class Reply(ABC, Generic[BodyT]):
             "prompt_tokens_details": {"cached_tokens": sum(r.num_cached_tokens for r in requests)},
         }
 
-    def _prompt_fields(self, request: RequestOutput) -> Json:
+    def _prompt_fields(self, generation: Generation) -> Json:
         """vLLM's additions, where they are asked for."""
         fields: Json = {}
         if self.body.return_token_ids:
-            fields["prompt_token_ids"] = request.prompt_token_ids
+            fields["prompt_token_ids"] = generation.output.prompt_token_ids
         if (count := self.body.prompt_logprobs) is not None:
-            fields["prompt_logprobs"] = [
+            fields["prompt_logprobs"] = (
                 position
                 and {str(i): _logprob_json(entry) for i, entry in top(position, count).items()}
-                for position in request.prompt_logprobs or ()
-            ]
+                for position in positions(generation, prompt_scores(generation))
+            )
         return fields
 
     def _token_name(self, token_id: int) -> str:
@@ -178,13 +188,32 @@ class Reply(ABC, Generic[BodyT]):
         return self._tokenizer.token_text(token_id)
 
 
+def _new_scores(cursor: _Cursor) -> PackedScores | None:
+    generation = cursor.generation
+    if generation.params.logprobs is None or generation.packed_scores is None:
+        return None
+    return generation.packed_scores[cursor.sample.index].since(cursor.num_tokens)
+
+
+def prompt_scores(generation: Generation) -> Iterator[TokenScore | None]:
+    """One for each of the prompt's tokens. Nothing predicts the first."""
+    yield None
+    yield from generation.packed_prompt_scores or ()
+
+
+def positions(
+    generation: Generation, scores: Iterable[TokenScore | None]
+) -> Iterator[PositionLogprobs | None]:
+    return (score and generation.position_logprobs(score) for score in scores)
+
+
 def top(position: PositionLogprobs, count: int) -> PositionLogprobs:
     """The position's own token, and those of the first `count` ranks."""
     own = next(iter(position))
     return {i: entry for i, entry in position.items() if i == own or entry.rank <= count}
 
 
-def finite(entry: Logprob) -> float:
+def finite(entry: Logprob | TokenScore) -> float:
     return max(entry.logprob, _LEAST_LOGPROB)
 
 

@@ -7,6 +7,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
+from urllib.parse import urlsplit
 
 from manyrail.engine.config_file import merge_config_file
 from manyrail.engine.parsers import check_parsers
@@ -26,6 +27,12 @@ class ServerSettings:
     served_model_name: tuple[str, ...] = setting((), "The model's names in the API.")
     lora_modules: tuple[LoRAModule, ...] = setting((), "Adapters to serve, each as NAME=PATH.")
     api_key: tuple[str, ...] = setting((), "Require one of these keys; or set MANYRAIL_API_KEY.")
+    share_prefix_cache_across_keys: bool = setting(
+        False, "Let each API key find the prompts that the others have cached."
+    )
+    allowed_hosts: tuple[str, ...] = setting(
+        (), "Names that the server answers to, beside localhost and addresses; * is a wildcard."
+    )
     allowed_origins: tuple[str, ...] = setting((), "Origins that browsers may call from (CORS).")
     enable_reset_prefix_cache: bool = setting(False, "Offer POST /reset_prefix_cache.")
     enable_prompt_tokens_details: bool = setting(
@@ -71,9 +78,28 @@ def read_settings(given: Mapping[str, Any]) -> tuple[ServerSettings, EngineSetti
             f"metrics_prefix {server.metrics_prefix!r} cannot begin a metric's name"
         )
     server = replace(server, served_model_name=server.served_model_name or (engine.model,))
+    server = replace(server, allowed_hosts=tuple(map(_allowed_host, server.allowed_hosts)))
     check_modules(server.lora_modules, server.served_model_name, engine.enable_lora)
     check_parsers(engine)
     return server, engine
+
+
+def host_name(authority: str) -> str | None:
+    """The name or address in `HOST[:PORT]`, in lower case; None if that is not its form."""
+    try:
+        parts = urlsplit(f"//{authority}")
+    except ValueError:
+        return None
+    if parts.netloc != authority or "@" in authority or not parts.hostname:
+        return None
+    return parts.hostname.removesuffix(".")
+
+
+def _allowed_host(value: str) -> str:
+    name = host_name(value)
+    if name is None or not re.fullmatch(r"[\w.*:-]+", name, re.ASCII):
+        raise SettingsError(f"allowed_hosts takes names such as llm.example.com, not {value!r}")
+    return name
 
 
 def _names(settings: type) -> list[str]:

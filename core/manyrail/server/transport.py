@@ -2,7 +2,9 @@
 
 import asyncio
 import json
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterable
+import re
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Iterator
+from itertools import chain
 from typing import Any
 
 import msgspec
@@ -10,9 +12,11 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Send
 
+from manyrail.server import lazy_json
 from manyrail.server.errors import ApiError, as_api_error
 
 _SLICE_BYTES = 1 << 16
+_NOT_ASCII = re.compile(r"[^\0-\x7f]+")
 _EVENT_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -64,11 +68,15 @@ async def until_hang_up(receive: Receive, work: Coroutine[Any, Any, None]) -> No
         task.result()
 
 
-async def send_slowly(send: Send, response: Response) -> None:
-    """Returns only once the client has read nearly all: one write would be buffered whole."""
-    await send({"type": "http.response.start", "status": 200, "headers": response.raw_headers})
-    for start in range(0, len(response.body), _SLICE_BYTES):
-        await _write(send, bytes(response.body[start : start + _SLICE_BYTES]))
+async def send_json(send: Send, content: object) -> None:
+    """Writes lazy JSON no faster than the client reads it. A short reply states its length."""
+    slices = _slices(lazy_json.encode(content))
+    first = next(slices)
+    headers = [(b"content-type", b"application/json")]
+    if len(first) < _SLICE_BYTES:
+        headers.append((b"content-length", b"%d" % len(first)))
+    await send({"type": "http.response.start", "status": 200, "headers": headers})
+    await _write_all(send, chain([first], slices))
     await _write(send, b"", more=False)
 
 
@@ -78,11 +86,16 @@ async def send_events(send: Send, batches: AsyncIterator[Iterable[object]]) -> N
     try:
         async for events in batches:
             for event in events:
-                await _write(send, _event(event))
-                await asyncio.sleep(0)  # a reply with many choices must not hold the loop
+                await _write_all(send, _event(event))
     except Exception as error:
-        await _write(send, _event(as_api_error(error).body()))
+        await _write_all(send, _event(as_api_error(error).body()))
     await _write(send, b"data: [DONE]\n\n", more=False)
+
+
+async def _write_all(send: Send, slices: Iterable[bytes]) -> None:
+    for body in slices:
+        await _write(send, body)
+        await asyncio.sleep(0)  # other requests take their turn between slices
 
 
 async def _write(send: Send, body: bytes, more: bool = True) -> None:
@@ -90,6 +103,24 @@ async def _write(send: Send, body: bytes, more: bool = True) -> None:
     await send({"type": "http.response.body", "body": body, "more_body": more})
 
 
-def _event(content: object) -> bytes:
-    # In ASCII, because some clients split lines at U+2028 and its like.
-    return b"data: %s\n\n" % json.dumps(content, separators=(",", ":"), allow_nan=False).encode()
+def _slices(pieces: Iterable[bytes]) -> Iterator[bytes]:
+    """The same bytes in slices of one size, but for a shorter last one."""
+    buffer = bytearray()
+    for piece in pieces:
+        buffer += piece
+        while len(buffer) >= _SLICE_BYTES:
+            yield bytes(buffer[:_SLICE_BYTES])
+            del buffer[:_SLICE_BYTES]
+    if buffer:
+        yield bytes(buffer)
+
+
+def _event(content: object) -> Iterator[bytes]:
+    return _slices(chain([b"data: "], map(_in_ascii, lazy_json.encode(content)), [b"\n\n"]))
+
+
+def _in_ascii(piece: bytes) -> bytes:
+    """Some clients split lines at U+2028 and its like."""
+    if piece.isascii():
+        return piece
+    return _NOT_ASCII.sub(lambda run: json.dumps(run[0])[1:-1], piece.decode()).encode()

@@ -1,8 +1,8 @@
 """Turns a growing list of tokens into text that never has to be taken back."""
 
 import codecs
+from bisect import bisect_right
 from collections.abc import Collection, Sequence
-from functools import partial
 
 from manyrail.text.tokenizer import Tokenizer
 
@@ -18,14 +18,13 @@ class Detokenizer:
         include_stop: bool = False,
         kept_ids: Collection[int] = (),
     ) -> None:
-        self._tokenizer, self._stops, self._include_stop = tokenizer, stops, include_stop
+        self._tokenizer = tokenizer
+        self._stops = tuple(sorted(stops))
+        self._include_stop = include_stop
         self._skipped = tokenizer.special_ids if skip_special_tokens else frozenset()
         self._kept_ids = kept_ids  # special, but a parser needs them
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._held = ""
-        # Where in the held text each stop could still begin. These only ever move forward, so no
-        # character is tried twice.
-        self._starts = [0] * len(stops)
         self.stop: str | None = None
         """The stop string that ended the text."""
 
@@ -34,14 +33,14 @@ class Detokenizer:
         if token_id in self._skipped and token_id not in self._kept_ids:
             return ""
         text = self._held + self._utf8.decode(self._tokenizer.token_bytes(token_id))
+        if not self._stops:
+            return text
         if may_stop and (found := self._first_stop(text)):
-            end, start, self.stop = found
+            end, self.stop = found
             self._held = ""
             self._utf8.reset()
-            return text[: end if self._include_stop else start]
-        starts = list(map(partial(_start_of_partial, text), self._stops, self._starts))
-        final = min(starts, default=len(text))
-        self._starts = [start - final for start in starts]
+            return text[: end if self._include_stop else end - len(self.stop)]
+        final = self._start_of_partial(text)
         self._held = text[final:]
         return text[:final]
 
@@ -50,15 +49,21 @@ class Detokenizer:
         text, self._held = self._held + self._utf8.decode(b"", final=True), ""
         return text
 
-    def _first_stop(self, text: str) -> tuple[int, int, str] | None:
-        """End, start and string of the stop that completes first; of several, the longest."""
-        starts = zip(map(text.find, self._stops, self._starts), self._stops, strict=True)
-        return min(((at + len(stop), at, stop) for at, stop in starts if at >= 0), default=None)
+    def _first_stop(self, text: str) -> tuple[int, str] | None:
+        """End and string of the first stop that the new text completes; of several, the longest."""
+        for end in range(len(self._held) + 1, len(text) + 1):
+            if text.endswith(self._stops, 0, end):
+                return end, max((s for s in self._stops if text.endswith(s, 0, end)), key=len)
+        return None
 
+    def _start_of_partial(self, text: str) -> int:
+        """Where the longest ending of `text` starts that a stop could continue.
 
-def _start_of_partial(text: str, stop: str, earliest: int) -> int:
-    """Where the longest ending of `text` starts that `stop` could continue."""
-    start = text.find(stop[0], max(earliest, len(text) - len(stop) + 1))
-    while start >= 0 and not stop.startswith(text[start:]):
-        start = text.find(stop[0], start + 1)
-    return len(text) if start < 0 else start
+        What comes before is given out, so no character is passed over twice.
+        """
+        for start in range(len(text)):
+            ending = text[start:]
+            following = bisect_right(self._stops, ending)
+            if following < len(self._stops) and self._stops[following].startswith(ending):
+                return start
+        return len(text)

@@ -1,0 +1,86 @@
+"""Fields that change the result are honoured, or refused by name."""
+
+import json
+from types import SimpleNamespace
+
+import pytest
+from openai.types import completion_create_params
+from openai.types.chat import completion_create_params as chat_create_params
+
+from manyrail import SamplingParams
+from manyrail.engine.assets import load_assets, open_model
+from manyrail.engine.intake import Intake
+from manyrail.sdk.errors import RequestError
+from manyrail.server import schemas
+from manyrail.server.service import Service
+from manyrail.server.settings import read_settings
+
+HELLO = [{"role": "user", "content": "Hello"}]
+ROUTES = {"/v1/completions": {"prompt": "Hello"}, "/v1/chat/completions": {"messages": HELLO}}
+NO_EFFECT_ON_THE_RESULT = {
+    *("metadata", "prediction", "safety_identifier", "service_tier", "store", "user"),
+    *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
+}
+
+
+def service_for(model, **given):
+    """What the server and `run-batch` both call, with no engine behind it."""
+    server, settings = read_settings({"model": str(model)} | given)
+    assets = load_assets(settings, open_model(settings))
+    info = SimpleNamespace(max_num_seqs=8, max_model_len=1024)
+    intake = Intake(settings, assets, info.max_model_len)
+    return Service(
+        SimpleNamespace(settings=settings, assets=assets, intake=intake, info=info), server
+    )
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours"),
+    [(completion_create_params, schemas.CompletionBody), (chat_create_params, schemas.ChatBody)],
+)
+def test_no_field_of_the_openai_client_is_ignored(theirs, ours):
+    fields = theirs.CompletionCreateParamsBase.__annotations__.keys()
+    for name in fields - ours.model_fields.keys() - NO_EFFECT_ON_THE_RESULT:
+        with pytest.raises(RequestError, match=f"^{name} is not supported"):
+            ours.read({"prompt": "a", "messages": HELLO, name: "something"})
+
+
+@pytest.mark.parametrize("path", ROUTES)
+@pytest.mark.parametrize("name", ["max_new_tokens", "max_completion_tokens"])
+def test_other_names_for_max_tokens(server, path, name):
+    reply = server.post(path, ROUTES[path] | {name: 3, "ignore_eos": True})
+    assert reply.json()["usage"]["completion_tokens"] == 3
+
+
+@pytest.mark.parametrize("path", ROUTES)
+def test_the_generation_config_gives_the_default_length(tiny_copy, path):
+    (tiny_copy / "generation_config.json").write_text(json.dumps({"max_new_tokens": 3}))
+    route = service_for(tiny_copy).routes[path]
+    for fields, expected in [({}, 3), ({"max_tokens": 40}, 40), ({"min_tokens": 5}, 5)]:
+        assert route(ROUTES[path] | fields).generations[0].requests[0].max_tokens == expected
+
+
+@pytest.mark.parametrize(
+    ("fields", "expected"),
+    [
+        ({}, "Hello||"),
+        ({"reasoning_effort": "none"}, "Hello|none|False"),
+        ({"reasoning_effort": "low"}, "Hello|low|True"),
+        (
+            {"reasoning_effort": "none", "chat_template_kwargs": {"enable_thinking": True}},
+            "Hello|none|True",
+        ),
+    ],
+)
+def test_reasoning_effort_switches_thinking(tiny, fields, expected):
+    template = "{{ messages[0].content }}|{{ reasoning_effort }}|{{ enable_thinking }}"
+    reply = service_for(tiny, chat_template=template).chat({"messages": HELLO} | fields)
+    assert reply.generations[0].output.prompt == expected
+
+
+def test_top_p_0_is_greedy(server, llm):
+    (greedy,) = llm.generate("Hello", SamplingParams(temperature=0))
+    (offline,) = llm.generate("Hello", SamplingParams(temperature=2, top_p=0))
+    body = {"prompt": "Hello", "temperature": 2, "top_p": 0, "return_token_ids": True}
+    (online,) = server.post("/v1/completions", body).json()["choices"]
+    assert online["token_ids"] == offline.outputs[0].token_ids == greedy.outputs[0].token_ids
