@@ -13,7 +13,17 @@ _UNSUPPORTED = re.compile(
     r"|modules_to_save|trainable_token_indices|lora_bias|target_parameters|layer_replication"
     r"|alora_invocation_tokens"
 )
-_HARMLESS = ("use_rslora", "eva_config", "velora_config", "megatron_config", "runtime_config")
+_HARMLESS = (
+    "use_rslora",
+    "velora_config",
+    "megatron_config",
+    "runtime_config",
+    # These only tune what `init_lora_weights` chooses, and stay when PEFT converts an adapter.
+    "eva_config",
+    "corda_config",
+    "astra_config",
+    "lora_ga_config",
+)
 # The others take part of the base model's weights away, and the adapter expects that.
 _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
 
