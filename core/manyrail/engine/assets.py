@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from manyrail.checkpoints.description import ModelDescription
 from manyrail.checkpoints.families import describe_model
-from manyrail.checkpoints.generation import eos_token_ids, sampling_defaults
+from manyrail.checkpoints.generation import GENERATION_CONFIG, eos_token_ids, sampling_defaults
 from manyrail.checkpoints.source import ModelSource
 from manyrail.engine.settings import EngineSettings
 from manyrail.sdk.errors import RequestError, SettingsError
@@ -53,7 +53,12 @@ def open_model(settings: EngineSettings) -> ModelSource:
 
 
 def load_assets(settings: EngineSettings, source: ModelSource) -> ModelAssets:
-    description, eos_ids = describe_model(source), eos_token_ids(source)
+    description = describe_model(source)
+    eos_ids = eos_token_ids(source)
+    defaults = {}
+    if (generation_source := _generation_source(settings, source)) is not None:
+        defaults = sampling_defaults(generation_source)
+        eos_ids |= eos_token_ids(generation_source, (GENERATION_CONFIG,))
     tokenizer = template = None
     if not settings.skip_tokenizer_init:
         text_source = source
@@ -66,7 +71,7 @@ def load_assets(settings: EngineSettings, source: ModelSource) -> ModelAssets:
         if tokenizer.eos_token_id is not None:
             eos_ids.add(tokenizer.eos_token_id)
     in_vocabulary = frozenset(i for i in eos_ids if 0 <= i < description.vocab_size)
-    return ModelAssets(description, tokenizer, template, in_vocabulary, _defaults(settings, source))
+    return ModelAssets(description, tokenizer, template, in_vocabulary, defaults)
 
 
 def _chat_template(
@@ -83,14 +88,16 @@ def _chat_template(
     return template
 
 
-def _defaults(settings: EngineSettings, source: ModelSource) -> dict[str, Any]:
+def _generation_source(settings: EngineSettings, model: ModelSource) -> ModelSource | None:
+    """Where the generation config is read from, if anywhere."""
     if settings.generation_config == "vllm":
-        return {}
-    if settings.generation_config != "auto":
-        source = ModelSource(Path(os.path.expanduser(settings.generation_config)))  # noqa: PTH111 - never raises
-        if not (source.folder / "generation_config.json").is_file():
-            raise SettingsError(
-                "generation_config must be auto, vllm, or a folder with a generation_config.json, "
-                f"not {settings.generation_config!r}"
-            )
-    return sampling_defaults(source)
+        return None
+    if settings.generation_config == "auto":
+        return model
+    folder = Path(os.path.expanduser(settings.generation_config))  # noqa: PTH111 - never raises
+    if not (folder / GENERATION_CONFIG).is_file():
+        raise SettingsError(
+            f"generation_config must be auto, vllm, or a folder with a {GENERATION_CONFIG}, "
+            f"not {settings.generation_config!r}"
+        )
+    return ModelSource(folder)

@@ -1,0 +1,101 @@
+"""What `generation_config.json` says is honoured, or refused by name."""
+
+import json
+
+import pytest
+import torch
+import transformers
+
+from manyrail import LLM, CheckpointError
+from manyrail.checkpoints.source import ModelSource
+from manyrail.engine.assets import load_assets
+from manyrail.engine.settings import EngineSettings
+from tests.support.checkpoints import EOS, edit_json
+from tests.support.compare import greedy, load_oracle, random_prompt, run
+
+FILE = "generation_config.json"
+PROMPT = random_prompt(12)
+
+
+def assets(model, **settings):
+    return load_assets(EngineSettings(model=str(model), **settings), ModelSource(model))
+
+
+def both_outputs(folder):
+    """Ours and transformers', each with the checkpoint's own defaults."""
+    with LLM(folder, dtype="float32") as llm:
+        (ours,) = llm.generate(PROMPT, use_tqdm=False)
+    prompt = torch.tensor([ours.prompt_token_ids])
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    theirs = load_oracle(folder).generate(prompt, tokenizer=tokenizer)
+    return list(ours.outputs[0].token_ids), theirs[0, prompt.shape[1] :].tolist()
+
+
+@pytest.fixture(scope="module")
+def likeliest(llm):
+    return list(run(llm, PROMPT, greedy(12))[0].outputs[0].token_ids)
+
+
+@pytest.mark.parametrize("others", [{}, {"temperature": 5.0, "top_p": 0.9}])
+def test_do_sample_false_is_greedy(tiny_copy, others, likeliest):
+    edit_json(tiny_copy / FILE, do_sample=False, max_new_tokens=12, **others)
+    assert both_outputs(tiny_copy) == (likeliest, likeliest)
+
+
+@pytest.mark.parametrize("do_sample", [{}, {"do_sample": True}, {"do_sample": None}])
+def test_otherwise_the_temperature_counts(tiny_copy, do_sample):
+    edit_json(tiny_copy / FILE, temperature=0.6, presence_penalty=1.5, **do_sample)
+    assert assets(tiny_copy).sampling_defaults == {"temperature": 0.6, "presence_penalty": 1.5}
+
+
+def test_min_new_tokens(tiny_copy, likeliest):
+    ending = {"eos_token_id": [EOS, likeliest[1]], "min_new_tokens": 5, "max_new_tokens": 12}
+    edit_json(tiny_copy / FILE, do_sample=False, **ending)
+    ours, theirs = both_outputs(tiny_copy)
+    assert ours == theirs
+    assert len(ours) > 5
+
+
+def test_stop_strings(tiny_copy, likeliest):
+    texts = map(assets(tiny_copy).tokenizer.token_text, likeliest[1:])
+    stop = next(text for text in texts if text.isascii() and text.isprintable() and text)
+    edit_json(tiny_copy / FILE, do_sample=False, max_new_tokens=12, stop_strings=[stop])
+    ours, theirs = both_outputs(tiny_copy)
+    assert ours == theirs
+    assert len(ours) < 12
+
+
+def test_the_end_tokens_of_another_folder(tiny, tmp_path, likeliest):
+    (tmp_path / FILE).write_text(json.dumps({"eos_token_id": likeliest[2], "temperature": 0}))
+    (tmp_path / "config.json").write_text(json.dumps({"eos_token_id": likeliest[0]}))
+    with LLM(tiny, generation_config=str(tmp_path)) as llm:
+        (output,) = llm.generate(PROMPT, use_tqdm=False)[0].outputs
+    assert (list(output.token_ids), output.finish_reason) == (likeliest[:3], "stop")
+    assert assets(tiny, generation_config=str(tmp_path)).eos_token_ids == {EOS, likeliest[2]}
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        ("num_beams", 4),
+        ("no_repeat_ngram_size", 3),
+        ("typical_p", 0.9),
+        ("suppress_tokens", [0]),
+        ("bad_words_ids", [[5]]),
+        ("forced_eos_token_id", 0),
+        ("min_length", 30),
+        ("do_sample", "false"),
+    ],
+)
+def test_what_we_cannot_do_is_refused(tiny_copy, key, value):
+    edit_json(tiny_copy / FILE, **{key: value})
+    with pytest.raises(CheckpointError, match=f"{FILE}.* {key}"):
+        assets(tiny_copy)
+    assert assets(tiny_copy, generation_config="vllm").sampling_defaults == {}
+
+
+def test_a_file_that_spells_out_what_is_switched_off(tiny_copy):
+    config = transformers.GenerationConfig
+    edit_json(tiny_copy / FILE, **config().to_dict() | config._get_default_generation_params())
+    expected = {"temperature": 0, "top_k": 50, "top_p": 1, "repetition_penalty": 1}
+    assert assets(tiny_copy).sampling_defaults == expected
