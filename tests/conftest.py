@@ -7,6 +7,7 @@ from hypothesis import settings
 
 from manyrail import LLM
 from tests.support.checkpoints import write_checkpoint
+from tests.support.hub import mock_hub
 
 settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
 settings.load_profile("repeatable")
@@ -37,3 +38,10 @@ def tiny_copy(tiny, tmp_path):
 def llm(tiny):
     with LLM(tiny) as engine:
         yield engine
+
+
+@pytest.fixture
+def hub(tmp_path_factory):
+    """An empty hub on loopback, and an empty cache."""
+    with mock_hub(tmp_path_factory.mktemp("hub")) as server:
+        yield server

@@ -258,29 +258,3 @@ def test_paths_that_are_no_model(tmp_path):
     with pytest.raises(CheckpointError, match="cannot be empty"):
         ModelSource.open("")
     assert "as in a/b-GGUF:Q4_K_M" in str(ModelSource(tmp_path, "a/b-GGUF").lacks("config.json"))
-
-
-def test_the_hub_gives_weights_last_and_from_the_same_commit(tiny, tmp_path, monkeypatch):
-    snapshot, calls = tmp_path / "c0ffee", []
-    snapshot.mkdir()
-
-    def download(repo_id, revision, allow_patterns, **_):
-        calls.append((revision, allow_patterns))
-        for path in (path for pattern in allow_patterns for path in tiny.glob(pattern)):
-            shutil.copy(path, snapshot)
-        return snapshot
-
-    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
-    assert answer("someone/model", revision="v2") == answer(tiny)
-    (first_revision, small_files), last = calls
-    assert (first_revision, last) == ("v2", ("c0ffee", ["model.safetensors"]))
-    assert "*.py" not in small_files
-
-
-def test_the_hubs_errors_name_the_model(monkeypatch):
-    def download(*_args, **_options):
-        raise OSError("404\nnot found")
-
-    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
-    with pytest.raises(CheckpointError, match=r"'someone/model' is not a folder.*404 not found"):
-        ModelSource.open("someone/model")

@@ -1,8 +1,6 @@
-"""The hub's spellings of a GGUF file, against a mock of its client."""
+"""The hub's spellings of a GGUF file."""
 
-import huggingface_hub
 import pytest
-from huggingface_hub.utils import filter_repo_objects
 
 from manyrail.checkpoints.source import ModelSource
 from manyrail.sdk.errors import CheckpointError
@@ -16,20 +14,10 @@ FILES = [
 
 
 @pytest.fixture
-def downloaded(tmp_path, monkeypatch):
-    names = []
-
-    def snapshot_download(repo_id, revision, allow_patterns, **_):
-        assert (repo_id, revision) == ("org/m-GGUF", "v1")
-        for name in filter_repo_objects(FILES, allow_patterns=allow_patterns):
-            (tmp_path / name).parent.mkdir(exist_ok=True)
-            (tmp_path / name).touch()
-            names.append(name)
-        return str(tmp_path)
-
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", snapshot_download)
-    monkeypatch.setattr(huggingface_hub, "list_repo_files", lambda *_, revision: FILES)
-    return names
+def hub(hub):
+    hub.has_listing = True
+    hub.publish("org/m-GGUF", {name: name.encode() for name in FILES}, branch="v1")
+    return hub
 
 
 @pytest.mark.parametrize(
@@ -44,9 +32,11 @@ def downloaded(tmp_path, monkeypatch):
         (":UD-Q2_K", ["m-UD-Q2_K.gguf"]),
     ],
 )
-def test_only_the_named_model_is_downloaded(ending, expected, downloaded, tmp_path):
-    assert ModelSource.open(f"org/m-GGUF{ending}", "v1").gguf == tmp_path / expected[0]
-    assert downloaded == expected
+def test_only_the_named_model_is_downloaded(ending, expected, hub):
+    source = ModelSource.open(f"org/m-GGUF{ending}", "v1")
+    assert source.gguf == source.folder / expected[0]
+    assert [(source.folder / name).read_text() for name in expected] == expected
+    assert hub.downloads() == expected
 
 
 @pytest.mark.parametrize(
@@ -59,16 +49,28 @@ def test_only_the_named_model_is_downloaded(ending, expected, downloaded, tmp_pa
         ("./a/b/absent.gguf", "does not exist"),
     ],
 )
-def test_refusals(name, reason, downloaded):
+def test_refusals(name, reason, hub):
     with pytest.raises(CheckpointError, match=reason):
         ModelSource.open(name, "v1")
-    assert downloaded == []
+    assert hub.downloads() == []
 
 
-def test_a_type_is_found_in_the_cache_when_the_hub_cannot_list(downloaded, monkeypatch):
-    def offline(*_, **__):
-        raise ConnectionError
-
+def test_a_type_is_found_in_the_cache_when_the_hub_cannot_list(hub):
     online = ModelSource.open("org/m-GGUF:Q8_0", "v1")
-    monkeypatch.setattr(huggingface_hub, "list_repo_files", offline)
+    hub.faults = {"*": (503, None)}
     assert ModelSource.open("org/m-GGUF:Q8_0", "v1") == online
+
+
+def test_a_file_needs_no_listing_but_a_type_does(hub):
+    hub.has_listing = False
+    with pytest.raises(CheckpointError, match=r"could not be listed: .*404.*FILE\.gguf"):
+        ModelSource.open("org/m-GGUF:Q8_0", "v1")
+    ModelSource.open(f"org/m-GGUF/{PARTS[0]}", "v1")
+    assert hub.downloads() == PARTS
+
+
+@pytest.mark.parametrize("part", PARTS)
+def test_a_failure_is_reported_as_itself(hub, part):
+    hub.faults = {part: (429, None)}
+    with pytest.raises(CheckpointError, match=f"{part} could not be fetched .*429"):
+        ModelSource.open("org/m-GGUF:Q8_0", "v1")

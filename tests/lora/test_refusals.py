@@ -155,17 +155,24 @@ def test_a_config_saved_another_way_is_the_same_adapter(tiny, folder):
     assert check(request) == before
 
 
-def test_a_hub_name_is_downloaded_once(tiny, folder, monkeypatch):
-    asked = []
+def test_a_hub_name_is_downloaded_once_and_needs_no_listing(tiny, folder, hub):
+    hub.publish("someone/sql", folder)
+    check, request = checker(tiny), LoRARequest("a", 1, "someone/sql")
+    fetched = check(request)
+    assert fetched.digest == check(LoRARequest("a", 1, str(folder))).digest
+    assert hub.downloads() == [CONFIG, WEIGHTS]
+    hub.requests.clear()
+    assert (check(request), hub.requests) == (fetched, [])
 
-    def download(repo_id, **_options):
-        asked.append(repo_id)
-        return folder
 
-    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
-    check = checker(tiny)
-    assert [check(LoRARequest("a", 1, "someone/sql")).folder for _ in "12"] == [str(folder)] * 2
-    assert asked == ["someone/sql"]
+@pytest.mark.parametrize("name", [CONFIG, WEIGHTS])
+def test_the_hubs_failure_is_told_from_an_absent_file(tiny, folder, hub, name):
+    (folder / name).unlink()
+    hub.publish("someone/sql", folder)
+    hub.faults = {name: (503, None)}
+    assert "503 Service Unavailable" in refusal(tiny, "someone/sql")
+    hub.faults = {}
+    assert f"someone/sql has no {name}" in refusal(tiny, "someone/sql")
 
 
 def test_a_request_needs_enable_lora_and_the_right_types(llm, adapted, adapters):
@@ -195,8 +202,8 @@ assert check(LoRARequest("a", 1, sys.argv[2])).digest and "torch" not in sys.mod
     subprocess.run([sys.executable, "-c", program, tiny, adapters[0].lora_path], check=True)
 
 
-def test_a_folder_that_vanishes_is_not_looked_for_on_the_hub(tiny, folder, monkeypatch):
-    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda *_, **__: folder)
+def test_a_folder_that_vanishes_is_not_looked_for_on_the_hub(tiny, folder, hub, monkeypatch):
+    hub.publish("adapters/sql", folder)
     monkeypatch.chdir(folder.parent)
     shutil.copytree(folder, "adapters/sql")
     check, request = checker(tiny), LoRARequest("sql", 1, "adapters/sql")

@@ -8,7 +8,9 @@ import torch
 
 from manyrail import LLM, CheckpointError
 from manyrail.checkpoints.config import Config
+from manyrail.checkpoints.families import describe_model
 from manyrail.checkpoints.quantization_config import read_quantization_config
+from manyrail.checkpoints.source import ModelSource
 from tests.quantization.support import SMALL, assert_reads_as, save, small_model, weights_of
 from tests.support.checkpoints import edit_json
 
@@ -43,11 +45,14 @@ def gptq_layer(less=0x11111111):
     return {"qweight": words(CODES.t()).t(), "qzeros": words(ZEROS) - less, "scales": SCALES}
 
 
-def test_awq(tmp_path):
+def awq_layer():
     places = [0, 4, 1, 5, 2, 6, 3, 7]
-    layer = {"qweight": words(CODES, places), "qzeros": words(ZEROS, places), "scales": SCALES}
+    return {"qweight": words(CODES, places), "qzeros": words(ZEROS, places), "scales": SCALES}
+
+
+def test_awq(tmp_path):
     model = small_model()
-    assert_reads_as(save(tmp_path, model, {UP: layer}, AWQ), model, {UP: weight()})
+    assert_reads_as(save(tmp_path, model, {UP: awq_layer()}, AWQ), model, {UP: weight()})
 
 
 @pytest.mark.parametrize(
@@ -71,6 +76,41 @@ def test_gptq_described_in_a_file_of_its_own(tmp_path):
     save(tmp_path, model, {UP: gptq_layer()}, None)
     (tmp_path / "quantize_config.json").write_text(json.dumps({"bits": 4, "group_size": 32}))
     assert_reads_as(tmp_path, model, {UP: weight()}, quantization="gptq")
+
+
+def test_awq_described_in_a_file_of_its_own(tmp_path):
+    model = small_model()
+    save(tmp_path, model, {UP: awq_layer()}, None)
+    described = {"zero_point": True, "q_group_size": 32, "w_bit": 4, "version": "GEMM"}
+    (tmp_path / "quant_config.json").write_text(json.dumps(described))
+    assert_reads_as(tmp_path, model, {UP: weight()}, quantization="awq")
+
+
+KV_ONLY = {"quant_algo": None, "kv_cache_quant_algo": "FP8"}
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "reason"),
+    [
+        ("hf_quant_config.json", {"quantization": {"quant_algo": "NVFP4"}}, "'modelopt'"),
+        ("hf_quant_config.json", {"quantization": KV_ONLY}, "'modelopt'"),
+        ("hf_quant_config.json", {"quant_algo": "FP8"}, "'modelopt'"),
+        ("quant_model_description.json", {"model_quant_type": "W8A8"}, "'modelslim'"),
+        ("quanto_qmap.json", {"lm_head": {"weights": "qint8"}}, "'quanto'"),
+        ("quantization_config.json", {"quant_method": "exl3"}, "'exl3'"),
+        ("quant_config.json", {"w_bit": 4, "version": "GEMV"}, "version='GEMV'"),
+    ],
+)
+def test_other_formats_in_a_file_of_their_own(tiny_copy, name, content, reason):
+    (tiny_copy / name).write_text(json.dumps(content))
+    with pytest.raises(CheckpointError, match=f"{name} beside it: .*{reason} .*not supported"):
+        describe_model(ModelSource(tiny_copy))
+
+
+def test_modelopts_file_for_a_dense_model(tiny_copy):
+    content = {"quantization": {"quant_algo": None, "kv_cache_quant_algo": None}}
+    (tiny_copy / "hf_quant_config.json").write_text(json.dumps(content))
+    assert describe_model(ModelSource(tiny_copy)).quantization is None
 
 
 PACKED = {"weight_packed": words(CODES.t()), "weight_scale": SCALES.t()}

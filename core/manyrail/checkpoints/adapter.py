@@ -55,9 +55,13 @@ def local_folder(name: str) -> Path | None:
 
 
 def download_adapter(name: str) -> Path:
-    source = ModelSource.open(name)
-    source.fetch(_WEIGHTS)
-    return source.folder
+    from manyrail.checkpoints import hub
+
+    if (snapshot := hub.open_snapshot(name, None, [_CONFIG])) is None:
+        raise CheckpointError(f"{name} has no {_CONFIG}")
+    if hub.fetch(name, snapshot.folder, _WEIGHTS) is None:
+        raise CheckpointError(f"{name} has no {_WEIGHTS}; adapter_model.bin is not read")
+    return snapshot.folder
 
 
 def read_adapter(folder: Path, model: ModelDescription, max_rank: int) -> StoredAdapter:

@@ -6,7 +6,10 @@ from dataclasses import replace
 from manyrail.checkpoints.architectures import translate
 from manyrail.checkpoints.config import Config
 from manyrail.checkpoints.description import Mixture, ModelDescription
-from manyrail.checkpoints.quantization_config import read_gptq_file, read_quantization_config
+from manyrail.checkpoints.quantization_config import (
+    read_quantization_config,
+    read_quantization_file,
+)
 from manyrail.checkpoints.rotation import Yarn, read_rotation, rope_parameters
 from manyrail.checkpoints.source import ModelSource
 from manyrail.sdk.errors import CheckpointError
@@ -264,7 +267,7 @@ def describe_model(source: ModelSource) -> ModelDescription:
         raise source.lacks("config.json")
     try:
         translation = translate(values)
-        quantization = read_quantization_config(Config(values)) or read_gptq_file(source)
+        quantization = read_quantization_config(Config(values)) or read_quantization_file(source)
         if quantization and translation.convert:
             raise CheckpointError("this architecture's plugin cannot convert quantized weights")
         config = Config(dict(translation.config))

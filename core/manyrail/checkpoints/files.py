@@ -32,7 +32,7 @@ class TensorFiles:
         self._open: _OpenFile | None = None
         wanted = [name for kind, name in _FILE_NAMES.items() if load_format in ("auto", kind)]
         for name in wanted:
-            if paths := self._locate(source, name):
+            if paths := self._locate(source, name, load_format):
                 self._paths, self._stored = paths, _renamed(paths, translation)
                 return
         raise source.lacks(f"weights: looked for {' and '.join(wanted)}")
@@ -49,19 +49,21 @@ class TensorFiles:
                 self._open = None
             return self._convert(name, tensor) if self._convert else tensor
 
-    def _locate(self, source: ModelSource, name: str) -> dict[str, Path]:
+    def _locate(self, source: ModelSource, name: str, load_format: str) -> dict[str, Path]:
         if (index := source.read_json(f"{name}.index.json")) is None:
-            if (path := source.fetch(name)) is None:
+            if (path := _fetch_unsharded(source, name, load_format)) is None:
                 return {}
             with _blaming(path):
                 return dict.fromkeys(self._opened(path).names, path)
         shard_of = index.get("weight_map")
         if not isinstance(shard_of, dict) or not all(map(_is_inside, shard_of.values())):
             raise CheckpointError(f"{source.folder / name}.index.json has no valid weight_map")
+        paths = {}
         for shard in sorted(set(shard_of.values())):
-            if source.fetch(shard) is None:
+            if (path := source.fetch(shard)) is None:
                 raise CheckpointError(f"{source.folder / shard} is in the index, but missing")
-        return {tensor: source.folder / shard for tensor, shard in shard_of.items()}
+            paths[shard] = path
+        return {tensor: paths[shard] for tensor, shard in shard_of.items()}
 
     def _opened(self, path: Path) -> "_OpenFile":
         if self._open is None or self._open.path != path:
@@ -97,6 +99,17 @@ class _OpenFile:
         tensor = self._get(name)
         self.allowance -= tensor.nbytes
         return tensor
+
+
+def _fetch_unsharded(source: ModelSource, name: str, load_format: str) -> Path | None:
+    try:
+        return source.fetch(name)
+    except CheckpointError:
+        # The hub cannot say whether there are safetensors, and an earlier run did without.
+        is_preferred = load_format == "auto" and name == _FILE_NAMES["safetensors"]
+        if is_preferred and any(source.folder.glob("pytorch_model*.bin")):
+            return None
+        raise
 
 
 def _renamed(names: Iterable[str], translation: Translation) -> dict[str, str]:

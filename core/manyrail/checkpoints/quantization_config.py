@@ -3,10 +3,10 @@
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from manyrail.checkpoints.config import Config
-from manyrail.checkpoints.source import ModelSource
+from manyrail.checkpoints.source import QUANTIZATION_FILES, ModelSource
 from manyrail.sdk.errors import CheckpointError
 
 T = TypeVar("T")
@@ -26,7 +26,6 @@ FORMAT_NAMES = {
 }
 """Its other values, which are vLLM's, and the format that each names."""
 
-_GPTQ_FILE = "quantize_config.json"
 _CLASSES = ("Linear", "Embedding")
 _COMPRESSIONS = (
     "pack-quantized",
@@ -93,15 +92,39 @@ def read_quantization_config(config: Config) -> QuantizationConfig | None:
         raise CheckpointError(f"quantized with {method}, but {error}") from None
 
 
-def read_gptq_file(source: ModelSource) -> QuantizationConfig | None:
-    """Early GPTQ checkpoints say nothing in `config.json`."""
-    if (values := source.read_json(_GPTQ_FILE)) is None:
-        return None
-    try:
-        section = {"quant_method": "gptq"} | values
-        return read_quantization_config(Config({"quantization_config": section}))
-    except CheckpointError as error:
-        raise CheckpointError(f"{_GPTQ_FILE} beside it: {error}") from None
+def read_quantization_file(source: ModelSource) -> QuantizationConfig | None:
+    """Some tools describe their work in a file of their own, and say nothing in `config.json`."""
+    for name in QUANTIZATION_FILES:
+        if (values := source.read_json(name)) is None:
+            continue
+        try:
+            section = _file_as_section(name, values)
+            if found := read_quantization_config(Config({"quantization_config": section})):
+                return found
+        except CheckpointError as error:
+            raise CheckpointError(f"{name} beside it: {error}") from None
+    return None
+
+
+def _file_as_section(name: str, values: dict[str, Any]) -> dict[str, Any] | None:
+    """What the file would say as the `quantization_config` of `config.json`."""
+    match name, values:
+        case "hf_quant_config.json", {"quantization": {"quant_algo": None} as section} if (
+            not section.get("kv_cache_quant_algo")
+        ):
+            return None  # ModelOpt writes the file for a dense model too
+        case "hf_quant_config.json", _:
+            return {"quant_method": "modelopt"}
+        case "quant_model_description.json", _:
+            return {"quant_method": "modelslim"}
+        case "quanto_qmap.json", _:
+            return {"quant_method": "quanto"}
+        case _, {"w_bit": bits}:  # early AutoAWQ
+            group_size = values.get("q_group_size", 128)
+            return values | {"quant_method": "awq", "bits": bits, "group_size": group_size}
+        case "quantize_config.json", _:
+            return {"quant_method": "gptq"} | values
+    return values
 
 
 def _section(config: Config) -> object:

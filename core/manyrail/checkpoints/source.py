@@ -1,10 +1,9 @@
 """Finds a model's files, in a folder, in a GGUF file or on the Hugging Face hub."""
 
-import glob
 import json
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -15,7 +14,37 @@ from manyrail.sdk.errors import CheckpointError
 if TYPE_CHECKING:
     from manyrail.checkpoints.gguf.file import GgufFile
 
-_SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken"]
+VOCABULARY_FILES = (
+    "tokenizer.json",
+    "tokenizer.model",
+    "vocab.json",
+    "tekken.json",
+    "tiktoken.model",
+)
+QUANTIZATION_FILES = (
+    "hf_quant_config.json",
+    "quant_model_description.json",
+    "quanto_qmap.json",
+    "quantize_config.json",
+    "quant_config.json",
+    "quantization_config.json",
+)
+# Every model has one of these, and so has a repository with nothing but a tokenizer.
+_MAIN_FILES = ("config.json", "tokenizer_config.json", *VOCABULARY_FILES)
+# The hub is asked for files by name, so whatever is read from `folder` has to be listed here.
+_SMALL_FILES = (
+    *_MAIN_FILES,
+    *QUANTIZATION_FILES,
+    "generation_config.json",
+    "model.safetensors.index.json",
+    "pytorch_model.bin.index.json",
+    "merges.txt",
+    "added_tokens.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "additional_chat_templates/tool_use.jinja",
+)
 _HUB_GGUF = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:/(.+\.gguf)|:([\w.-]+))")
 
 
@@ -27,6 +56,8 @@ class ModelSource:
     repo_id: str | None = None
     gguf: Path | None = None
     """A file that is the whole model. Whatever else is in the folder is then ignored."""
+    hub_failure: str | None = field(default=None, compare=False)
+    """Why the hub could not be asked, if `folder` holds only what an earlier run fetched."""
 
     @staticmethod
     def open(name: str, revision: str | None = None, with_code: bool = False) -> "ModelSource":
@@ -48,8 +79,7 @@ class ModelSource:
             raise CheckpointError(f"the file {name} does not exist")
         if name.startswith((".", "/", "~")) or name.count("/") > 1:
             raise CheckpointError(f"the model folder {name} does not exist")
-        patterns = _SMALL_FILES + ["*.py"] * with_code
-        return ModelSource(_download(name, revision, patterns, quiet=True), name)
+        return _download_small_files(name, revision, with_code)
 
     @cached_property
     def gguf_file(self) -> "GgufFile":
@@ -63,21 +93,28 @@ class ModelSource:
         return self.gguf or self.folder / name
 
     def lacks(self, what: str) -> CheckpointError:
-        """Where the model is there in GGUF files instead, the error says how to name one."""
+        """The error for a model without something that it needs."""
+        if self.hub_failure is not None:
+            return CheckpointError(
+                f"the hub could not be asked ({self.hub_failure}), "
+                f"and the cached copy of {self.repo_id} has no {what}"
+            )
         advice = ""
-        if self.repo_id is None and (files := sorted(self.folder.glob("*.gguf"))):
+        if self.repo_id is not None:
+            advice = _gguf_advice(self.repo_id)
+        elif files := sorted(self.folder.glob("*.gguf")):
             advice = f"; for a GGUF model, name the file, such as {files[0]}"
-        elif self.repo_id is not None and "gguf" in self.repo_id.lower():
-            advice = f"; for a GGUF model, name its type, as in {self.repo_id}:Q4_K_M"
         return CheckpointError(f"{self.repo_id or self.folder} has no {what}{advice}")
 
     def fetch(self, name: str) -> Path | None:
         """A file of the model, downloaded if need be; None if the model has no such file."""
-        path = self.folder / name
-        if self.repo_id is not None and not path.is_file():
-            # A snapshot's folder is named after its commit, so all files come from one revision.
-            _download(self.repo_id, self.folder.name, [name], quiet=False)
-        return path if path.is_file() else None
+        if (path := self.folder / name).is_file():
+            return path
+        if self.repo_id is None:
+            return None
+        from manyrail.checkpoints import hub
+
+        return hub.fetch(self.repo_id, self.folder, name)
 
     def read_json(self, name: str) -> dict[str, Any] | None:
         if self.gguf is not None:
@@ -96,46 +133,50 @@ class ModelSource:
         return content
 
 
+def _download_small_files(repo_id: str, revision: str | None, with_code: bool) -> ModelSource:
+    from manyrail.checkpoints import hub
+
+    if (snapshot := hub.open_snapshot(repo_id, revision, _MAIN_FILES)) is None:
+        raise CheckpointError(f"{repo_id} has no config.json or tokenizer{_gguf_advice(repo_id)}")
+    source = ModelSource(snapshot.folder, repo_id, hub_failure=snapshot.hub_failure)
+    if source.hub_failure is None:
+        hub.fetch_small_files(repo_id, source.folder, _SMALL_FILES)
+        hub.fetch_small_files(repo_id, source.folder, _named_by_tokenizer(source, with_code))
+    return source
+
+
+def _named_by_tokenizer(source: ModelSource, with_code: bool) -> list[str]:
+    """The files that `tokenizer_config.json` names: other versions of its pipeline, and code."""
+    config = source.read_json("tokenizer_config.json") or {}
+    names = _strings(config.get("fast_tokenizer_files"))
+    classes = config.get("auto_map") if with_code else None
+    if isinstance(classes, dict):
+        classes = classes.get("AutoTokenizer")
+    # One that is written `OWNER/REPO--module.Class` is in another repository.
+    own = [name for name in _strings(classes) if "--" not in name]
+    return names + [f"{name.partition('.')[0]}.py" for name in own]
+
+
+def _strings(values: object) -> list[str]:
+    return [value for value in values if isinstance(value, str)] if isinstance(values, list) else []
+
+
 def _download_gguf(
     repo_id: str, revision: str | None, name: str | None, quantization: str
 ) -> ModelSource:
-    name = name or choose_file(repo_id, _list_files(repo_id, revision), quantization)
-    parts = all_parts(name)
-    folder = _download(repo_id, revision, list(map(glob.escape, parts)), quiet=False)
-    if not (folder / parts[0]).is_file():
-        raise CheckpointError(f"{repo_id} has no file {parts[0]}")
-    return ModelSource(folder, repo_id, folder / parts[0])
+    from manyrail.checkpoints import hub
+
+    name = name or choose_file(repo_id, hub.list_gguf_files(repo_id, revision), quantization)
+    first, *others = all_parts(name)
+    if (snapshot := hub.open_snapshot(repo_id, revision, [first], quiet=False)) is None:
+        raise CheckpointError(f"{repo_id} has no file {first}")
+    for part in others:
+        if hub.fetch(repo_id, snapshot.folder, part) is None:
+            raise CheckpointError(f"{repo_id} has no file {part}")
+    return ModelSource(snapshot.folder, repo_id, snapshot.folder / first)
 
 
-def _list_files(repo_id: str, revision: str | None) -> list[str]:
-    from huggingface_hub import list_repo_files
-
-    try:
-        return list_repo_files(repo_id, revision=revision)
-    except Exception:  # offline, the cache answers; any other failure recurs and is reported
-        folder = _download(repo_id, revision, [], quiet=True)
-        return [str(path.relative_to(folder)) for path in folder.rglob("*.gguf")]
-
-
-def _download(repo_id: str, revision: str | None, patterns: list[str], quiet: bool) -> Path:
-    from huggingface_hub import snapshot_download
-    from tqdm.auto import tqdm
-
-    class Silent(tqdm):  # type: ignore[type-arg]
-        def __init__(self, *args: Any, name: str = "", **kwargs: Any) -> None:
-            kwargs["disable"] = True
-            super().__init__(*args, **kwargs)
-
-    try:
-        folder = snapshot_download(
-            repo_id,
-            revision=revision,
-            allow_patterns=patterns,
-            tqdm_class=Silent if quiet else None,
-        )
-    except Exception as error:  # the hub's errors, and those of its HTTP client, share no base
-        reason = " ".join(str(error).split())
-        raise CheckpointError(
-            f"{repo_id!r} is not a folder, and could not be fetched from the hub: {reason}"
-        ) from error
-    return Path(folder)
+def _gguf_advice(repo_id: str) -> str:
+    if "gguf" not in repo_id.lower():
+        return ""
+    return f"; for a GGUF model, name its type, as in {repo_id}:Q4_K_M"
