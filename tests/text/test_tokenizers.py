@@ -1,14 +1,22 @@
 """Whichever way a tokenizer is loaded, it equals transformers' `AutoTokenizer`."""
 
+import base64
+import io
 import json
+import sys
+import tomllib
+from pathlib import Path
 
 import pytest
+import sentencepiece
 import tokenizers
 import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from transformers.models.auto.tokenization_auto import MODEL_IDS_TO_TOKENIZERS_BACKEND
 
 from manyrail import CheckpointError
+from manyrail.checkpoints.architectures import _BUILT_IN
 from manyrail.checkpoints.source import ModelSource
 from manyrail.text import loading
 from manyrail.text.convert import convert
@@ -20,6 +28,8 @@ PIECES = ["the", " the", " cat", "I'LL", "'s", " ", "  ", "\n\n", "\t", "1234", 
 PIECES += ["東京", "🙂", "<s>", "</s>", " <x> ", "<new>", "<|endoftext|>", "<|im_end|>", "\0"]
 TEXTS = st.lists(st.sampled_from(PIECES) | st.text(max_size=3), max_size=10).map("".join)
 STRIPPING = {"content": "<x>", "lstrip": True, "rstrip": True, "special": True, "normalized": False}
+PADDING = {"strategy": "BatchLongest", "direction": "Right", "pad_to_multiple_of": None}
+PADDING |= {"pad_id": 0, "pad_type_id": 0, "pad_token": "<new>"}
 
 
 def write(folder, family, config, other_files=None, pieces=False):
@@ -55,7 +65,13 @@ def write(folder, family, config, other_files=None, pieces=False):
     return ModelSource(folder)
 
 
-def check_equal(ours, folder):
+@pytest.fixture
+def in_process(monkeypatch):
+    """A child process would take seconds to import transformers."""
+    monkeypatch.setattr(loading, "_convert", lambda *args: convert(**loading._conversion(*args)))
+
+
+def check_equal(ours, folder, examples=25):
     theirs = transformers.AutoTokenizer.from_pretrained(folder)
     named = {role: token for role, token in theirs.special_tokens_map.items() if role in ROLES}
     assert (ours.special_tokens, ours.eos_token_id) == (named, theirs.eos_token_id)
@@ -69,11 +85,15 @@ def check_equal(ours, folder):
         assert "the" + streamed == theirs.decode(lead + token_ids, special).lstrip()
 
     check("".join(PIECES), False)
-    settings(max_examples=25)(given(TEXTS, st.booleans())(check))()
+    check(" ".join(PIECES), True)
+    if examples:
+        settings(max_examples=examples)(given(TEXTS, st.booleans())(check))()
 
 
 GENERIC = {"tokenizer_class": "PreTrainedTokenizerFast"}
+GPT2_CLASS = {"tokenizer_class": "GPT2Tokenizer"}
 OLD_MAP = {"special_tokens_map.json": {"eos_token": "<x>"}}
+RENAMED = {"config.json": {"model_type": "qwen3", "model_name": "qwen2"}}
 CASES = {
     "generic": (True, "llama", GENERIC),
     "gpt2 by class": (True, "llama", {"tokenizer_class": "GPT2Tokenizer"}),
@@ -88,6 +108,9 @@ CASES = {
     "an added token": (False, "llama", GENERIC | {"pad_token": "<new>"}),
     "the old added tokens": (False, "llama", GENERIC, {"added_tokens.json": {"<new>": 900}}),
     "other options": (False, "llama", GENERIC | {"added_tokens_decoder": {"2": STRIPPING}}),
+    "an added token of the model's own": (False, "llama", GENERIC | {"image_token": "<new>"}),
+    "a class that drops added tokens": (False, "llama", GPT2_CLASS | {"added_tokens_decoder": {}}),
+    "named like a fixed family": (False, "qwen3", GENERIC, RENAMED),
     "prefix space": (False, "gpt2", {"add_prefix_space": True}),
     "split special": (False, "llama", GENERIC | {"split_special_tokens": True}),
     "sentencepiece": (False, "llama", {"tokenizer_class": "LlamaTokenizer"}, {}, True),
@@ -95,12 +118,132 @@ CASES = {
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_made_up_tokenizers(tmp_path, name, monkeypatch):
+def test_made_up_tokenizers(tmp_path, name, in_process):
     is_direct, *files = CASES[name]
     source = write(tmp_path, *files)
-    monkeypatch.setattr(loading, "_convert", lambda source, trust: convert(source.folder, trust))
     assert (read_directly(source) is not None) == is_direct
     check_equal(loading.load_tokenizer(source), tmp_path)
+
+
+CLASSES = [None, "GPT2Tokenizer", "GPT2TokenizerFast", "Qwen2Tokenizer", "Qwen2TokenizerFast"]
+CLASSES += ["PreTrainedTokenizerFast", "TokenizersBackend", "LlamaTokenizer", "GemmaTokenizer"]
+
+
+@pytest.mark.parametrize("family", [*_BUILT_IN, "granite", "olmo", "unlisted", None])
+def test_every_family_with_every_class(tmp_path, family):
+    source = write(tmp_path, family, {})
+    for kind in CLASSES:
+        for in_model, in_tokenizer in ((None, kind), (kind, None)):
+            edit_json(tmp_path / "tokenizer_config.json", tokenizer_class=in_tokenizer)
+            edit_json(tmp_path / "config.json", tokenizer_class=in_model)
+            if family is None:
+                edit_json(tmp_path / "config.json", without=["model_type"])
+            if ours := read_directly(source):
+                check_equal(ours, tmp_path, examples=0)
+            else:
+                assert family not in ("phi3", "qwen2", "mistral")
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2", "qwen2"])
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda file: file["model"].update(ignore_merges=True, merges=[]),
+        lambda file: file["added_tokens"][1].update(lstrip=True),
+        lambda file: file.update(normalizer={"type": "Lowercase"}, post_processor=None),
+        lambda file: file.update(padding=PADDING),
+    ],
+    ids=["ignore_merges", "lstrip", "normalizer", "padding"],
+)
+def test_what_a_class_keeps_of_the_file(tmp_path, family, change, in_process):
+    source = write(tmp_path, family, GENERIC if family == "llama" else {})
+    pipeline = json.loads((tmp_path / "tokenizer.json").read_text())
+    change(pipeline)
+    edit_json(tmp_path / "tokenizer.json", **pipeline)
+    check_equal(loading.load_tokenizer(source), tmp_path, examples=0)
+
+
+@pytest.mark.parametrize("pattern", MODEL_IDS_TO_TOKENIZERS_BACKEND)
+def test_a_class_that_is_chosen_by_the_models_name(tmp_path, hub, pattern, in_process):
+    name = pattern.replace("*", "x").title()
+    write(tmp_path, "llama", GPT2_CLASS)
+    hub.has_listing = True
+    hub.publish(name, tmp_path)
+    check_equal(loading.load_tokenizer(ModelSource.open(name)), name, examples=0)
+
+
+def write_sentencepiece(folder, family, config):
+    model = io.BytesIO()
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=(a + b for a in PIECES[:12] for b in PIECES[:12]),
+        model_writer=model,
+        model_type="bpe",
+        vocab_size=300,
+        byte_fallback=True,
+        normalization_rule_name="identity",
+        remove_extra_whitespaces=False,
+        minloglevel=2,
+    )
+    (folder / "tokenizer.model").write_bytes(model.getvalue())
+    (folder / "config.json").write_text(json.dumps({"model_type": family}))
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+    return sentencepiece.SentencePieceProcessor(model_proto=model.getvalue())
+
+
+LLAMA_CLASS = {"tokenizer_class": "LlamaTokenizer", "add_bos_token": True}
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral", "phi3"])
+def test_only_a_sentencepiece_model(tmp_path, family, in_process):
+    original = write_sentencepiece(tmp_path, family, LLAMA_CLASS)
+    ours = loading.load_tokenizer(ModelSource(tmp_path))
+    check_equal(ours, tmp_path)
+    assert ours.encode("the cat's 1234 東京") == original.encode(
+        "the cat's 1234 東京", add_bos=True
+    )
+
+
+def test_only_a_sentencepiece_model_on_the_hub(tmp_path, hub, in_process):
+    original = write_sentencepiece(tmp_path, "llama", LLAMA_CLASS)
+    hub.publish("someone/model", tmp_path)
+    source = ModelSource.open("someone/model")
+    hub.requests.clear()
+    ours = loading.load_tokenizer(source)
+    assert ours.encode("the cat's 1234 東京") == original.encode(
+        "the cat's 1234 東京", add_bos=True
+    )
+    assert hub.requests == []
+
+
+def test_only_a_tiktoken_model(tmp_path, in_process, monkeypatch):
+    monkeypatch.setenv("TIKTOKEN_CACHE_DIR", "")
+    tokens = [bytes([byte]) for byte in range(256)] + [b"th", b"the", b"12", b"123", b"1234"]
+    lines = [f"{base64.b64encode(token).decode()} {rank}\n" for rank, token in enumerate(tokens)]
+    source = write(tmp_path, "llama", GENERIC, {"tokenizer.model": ""})
+    (tmp_path / "tokenizer.model").write_text("".join(lines))
+    (tmp_path / "tokenizer.json").unlink()
+    assert loading.load_tokenizer(source).encode("the1234", False) == [257, 259, ord("4")]
+
+
+def test_the_package_requires_what_reads_these_files():
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    required = {requirement.partition(">")[0] for requirement in project["dependencies"]}
+    assert required >= {"protobuf", "sentencepiece", "tiktoken"}
+
+
+def test_remote_code_brings_the_files_that_it_needs(tmp_path, hub, in_process, monkeypatch):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "m"))
+    monkeypatch.setattr("sys.path", sys.path.copy())
+    write(tmp_path, "unlisted", {"auto_map": {"AutoTokenizer": [None, "own.Own"]}})
+    (tmp_path / "own.py").write_text("from .base import Base\nclass Own(Base): pass\n")
+    (tmp_path / "base.py").write_text("from transformers import TokenizersBackend as Base\n")
+    hub.publish("someone/model", tmp_path)
+    ModelSource.open("someone/model")
+    assert "own.py" not in hub.downloads()
+    ours = loading.load_tokenizer(ModelSource.open("someone/model", None, True), True)
+    assert "base.py" in hub.downloads()
+    edit_json(tmp_path / "tokenizer_config.json", without=["auto_map"], **GENERIC)
+    check_equal(ours, tmp_path, examples=0)
 
 
 @pytest.mark.parametrize("model", [SMOLLM, GPT2])

@@ -1,5 +1,7 @@
 """Reads the byte-level tokenizers for which we know what transformers would make of the files."""
 
+import re
+from pathlib import Path
 from typing import Any
 
 import tokenizers
@@ -12,20 +14,50 @@ from manyrail.text.tokenizer import Tokenizer
 ROLES = ("bos_token", "eos_token", "unk_token", "pad_token", "sep_token", "cls_token", "mask_token")
 
 _END = "<|endoftext|>"
+_PLAIN = "TokenizersBackend"  # the class that takes `tokenizer.json` as it is
 _CLASS_DEFAULTS: dict[str, dict[str, str]] = {
     "GPT2Tokenizer": {"bos_token": _END, "eos_token": _END, "unk_token": _END},
     "Qwen2Tokenizer": {"eos_token": _END, "unk_token": _END, "pad_token": _END},
-    "PreTrainedTokenizer": {},
-    "TokenizersBackend": {},
+    _PLAIN: {},
 }
-_CLASS_OF_FAMILY = {"gpt2": "GPT2Tokenizer", "qwen2": "Qwen2Tokenizer", "qwen3": "Qwen2Tokenizer"}
+# For these model types, transformers overrules the class that a checkpoint names.
+_FIXED_CLASS = {"mistral": _PLAIN, "mixtral": _PLAIN, "phi3": _PLAIN, "qwen2": "Qwen2Tokenizer"}
+# For these it believes the checkpoint, and this is the class if none is named.
+_DEFAULT_CLASS = {
+    "": None,  # a tokenizer on its own
+    "llama": None,
+    "gpt2": "GPT2Tokenizer",
+    "qwen3": "Qwen2Tokenizer",
+    "qwen3_moe": "Qwen2Tokenizer",
+}
+# The repositories for which it goes by the name.
+_SPECIAL_CASES = re.compile(
+    r"(?i)deepseek-ai/deepseek-(r1-distill-llama|coder)-|allenai/dolma2-|google/umt5-"
+    r"|(naver-clova-ix|salesforce|stepfun-ai)/"
+)
 _REWRITING_OPTIONS = (
     "add_bos_token",
     "add_eos_token",
     "add_prefix_space",
     "split_special_tokens",
     "fix_mistral_regex",
+    "fast_tokenizer_files",
+    "init_inputs",
     "auto_map",
+)
+_TOKEN_LISTS = (
+    "additional_special_tokens",
+    "extra_special_tokens",
+    "model_specific_special_tokens",
+)
+_TOKEN_OPTIONS = ("content", "single_word", "lstrip", "rstrip", "normalized", "special")
+_BPE_OPTIONS = (
+    "dropout",
+    "unk_token",
+    "continuing_subword_prefix",
+    "end_of_word_suffix",
+    "byte_fallback",
+    "ignore_merges",
 )
 QWEN_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}"
@@ -36,54 +68,101 @@ QWEN_WORDS = (
 def read_directly(source: ModelSource) -> Tokenizer | None:
     """None if transformers has to be asked."""
     config = source.read_json("tokenizer_config.json") or {}
-    kind, path = _class_name(source, config), source.folder / "tokenizer.json"
-    is_rewritten = any(map(config.get, _REWRITING_OPTIONS))
-    if kind not in _CLASS_DEFAULTS or is_rewritten or not path.is_file():
+    kind = _class_name(source, config)
+    path = source.folder / "tokenizer.json"
+    if kind not in _CLASS_DEFAULTS or not path.is_file():
         return None
-    try:
-        backend = tokenizers.Tokenizer.from_file(str(path))
-    except Exception as error:  # the library raises nothing more specific
-        raise CheckpointError(f"cannot read {path}: {error}") from error
-    if not isinstance(backend.decoder, tokenizers.decoders.ByteLevel):
-        return None
-
-    named = _CLASS_DEFAULTS[kind] | config
+    named: dict[str, Any] = _CLASS_DEFAULTS[kind] | config
+    numbered: dict[str, Any] = {}
     if "added_tokens_decoder" not in config:  # which replaced these two files
         named |= source.read_json("special_tokens_map.json") or {}
-        named["added_tokens"] = list(source.read_json("added_tokens.json") or {})
+        numbered = source.read_json("added_tokens.json") or {}
+    if any(map(named.get, _REWRITING_OPTIONS)):
+        return None
+    backend = _read_pipeline(path)
+    if not isinstance(backend.decoder, tokenizers.decoders.ByteLevel):
+        return None
+    if backend.padding and "pad_token" not in named:  # transformers may take it from there
+        return None
+    if not _agrees_on_added_tokens(backend, kind, named, numbered):
+        return None
+
     special = {role: _content(named[role]) for role in ROLES if named.get(role)}
     if _END in special.values() and backend.token_to_id(_END) is None:
         backend.add_special_tokens([_END])
-    if not _has_every_token(backend, special, named):
+    if not _has_special_tokens(backend, kind, named):
+        return None
+    if kind != _PLAIN and not _is_plain_bpe(backend.model):
         return None
     _apply_class(backend, kind)
     return Tokenizer(backend, special)
 
 
-def _class_name(source: ModelSource, config: dict[str, Any]) -> str:
+def _read_pipeline(path: Path) -> tokenizers.Tokenizer:
+    try:
+        return tokenizers.Tokenizer.from_file(str(path))
+    except Exception as error:  # the library raises nothing more specific
+        raise CheckpointError(f"cannot read {path}: {error}") from error
+
+
+def _class_name(source: ModelSource, config: dict[str, Any]) -> str | None:
+    """The class that `AutoTokenizer` chooses, where we know its rule."""
     model = source.read_json("config.json") or {}
-    family = str(model.get("model_type"))
-    named = config.get("tokenizer_class") or model.get("tokenizer_class")
-    if family == "qwen2" or not named:  # transformers overrules what Qwen2 checkpoints say
-        return _CLASS_OF_FAMILY.get(family, "")
-    return str(named).removesuffix("Fast")
+    family = str(model.get("model_type", ""))
+    if "model_name" in model or _SPECIAL_CASES.match(source.repo_id or ""):
+        return None
+    if family in _FIXED_CLASS:
+        return _FIXED_CLASS[family]
+    if family not in _DEFAULT_CLASS:
+        return None
+    if not (named := config.get("tokenizer_class") or model.get("tokenizer_class")):
+        return _DEFAULT_CLASS[family]
+    return _PLAIN if named == "PreTrainedTokenizerFast" else str(named).removesuffix("Fast")
 
 
-def _has_every_token(
-    backend: tokenizers.Tokenizer, special: dict[str, str], named: dict[str, Any]
+def _agrees_on_added_tokens(
+    backend: tokenizers.Tokenizer, kind: str, named: dict[str, Any], numbered: dict[str, Any]
 ) -> bool:
-    """Whether `tokenizer.json` has each token that the other files add, with the same options."""
+    """Whether `tokenizer.json` has the ids and options that the other files give to tokens."""
+    added = backend.get_added_tokens_decoder()
+    if "added_tokens_decoder" not in named:
+        return numbered.items() <= {token.content: i for i, token in added.items()}.items()
+    if not isinstance(declared := named["added_tokens_decoder"], dict):
+        return False
+    stored = {str(token_id): _options(token) for token_id, token in added.items()}
+    if kind == _PLAIN:
+        return all(stored.get(token_id) == token for token_id, token in declared.items())
+    return declared == stored  # the other classes drop what only `tokenizer.json` adds
+
+
+def _has_special_tokens(backend: tokenizers.Tokenizer, kind: str, named: dict[str, Any]) -> bool:
+    """Whether `tokenizer.json` has each token that the other files name, with the same options."""
     added = {token.content: token for token in backend.get_added_tokens_decoder().values()}
-    declared: list[Any] = list(special.values())
-    for key in ("added_tokens_decoder", "added_tokens", "additional_special_tokens"):
+    declared = [
+        token
+        for key, token in named.items()
+        if key.endswith("_token") and token and isinstance(token, str | dict)
+    ]
+    for key in _TOKEN_LISTS:
         declared += _listed(named.get(key))
-    declared += _listed(named.get("extra_special_tokens"))
+    if kind == "Qwen2Tokenizer":  # which adds them again, with these options
+        declared += [_options(tokenizers.AddedToken(_content(x), special=True)) for x in declared]
     return all(_is_same(token, added.get(_content(token))) for token in declared)
 
 
 def _is_same(declared: Any, added: tokenizers.AddedToken | None) -> bool:
     options = declared.items() if isinstance(declared, dict) else ()
     return added is not None and all(getattr(added, key, value) == value for key, value in options)
+
+
+def _options(token: tokenizers.AddedToken) -> dict[str, Any]:
+    return {option: getattr(token, option) for option in _TOKEN_OPTIONS}
+
+
+def _is_plain_bpe(model: tokenizers.models.Model) -> bool:
+    """Whether a class that builds its own model from the vocabulary and merges gets this one."""
+    is_bpe = isinstance(model, tokenizers.models.BPE)
+    return is_bpe and not any(getattr(model, option) for option in _BPE_OPTIONS)
 
 
 def _apply_class(backend: tokenizers.Tokenizer, kind: str) -> None:

@@ -11,12 +11,10 @@ from typing import Any
 
 import tokenizers
 
-from manyrail.checkpoints.source import ModelSource
+from manyrail.checkpoints.source import VOCABULARY_FILES, ModelSource
 from manyrail.sdk.errors import CheckpointError
 from manyrail.text.direct import ROLES, read_directly
 from manyrail.text.tokenizer import Tokenizer
-
-_VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "*.tiktoken")
 
 
 def load_tokenizer(source: ModelSource, trust_remote_code: bool = False) -> Tokenizer:
@@ -24,7 +22,8 @@ def load_tokenizer(source: ModelSource, trust_remote_code: bool = False) -> Toke
         from manyrail.text.gguf import read_gguf_tokenizer
 
         return read_gguf_tokenizer(source.gguf_file)
-    if not any(any(source.folder.glob(pattern)) for pattern in _VOCABULARY_FILES):
+    has_vocabulary = any((source.folder / name).is_file() for name in VOCABULARY_FILES)
+    if not has_vocabulary and not (trust_remote_code and _has_code(source)):
         raise source.lacks(
             "tokenizer; name one with `tokenizer`, "
             "or set `skip_tokenizer_init` to work in token ids"
@@ -38,10 +37,26 @@ def load_tokenizer(source: ModelSource, trust_remote_code: bool = False) -> Toke
     return Tokenizer(backend, special)
 
 
+def _has_code(source: ModelSource) -> bool:
+    names = ("tokenizer_config.json", "config.json")
+    return any("auto_map" in (source.read_json(name) or {}) for name in names)
+
+
+def _conversion(source: ModelSource, trust_remote_code: bool) -> dict[str, Any]:
+    """The arguments of `convert`."""
+    return {
+        "folder": str(source.folder),
+        "repo_id": source.repo_id,
+        "trust_remote_code": trust_remote_code,
+        # Only the code itself knows which files it needs.
+        "may_download": trust_remote_code and _has_code(source) and source.hub_failure is None,
+    }
+
+
 def _convert(source: ModelSource, trust_remote_code: bool) -> Any:
-    command = [sys.executable, "-P", "-m", "manyrail.text.convert", str(source.folder)]
+    arguments = json.dumps(_conversion(source, trust_remote_code))
     child = subprocess.run(
-        command + ["--trust-remote-code"] * trust_remote_code,
+        [sys.executable, "-P", "-m", "manyrail.text.convert", arguments],
         stdin=subprocess.DEVNULL,
         capture_output=True,
     )
