@@ -12,7 +12,7 @@ import jsonschema
 import pytest
 
 from manyrail import LLM, AsyncLLM, RequestError, SamplingParams
-from manyrail.engine.guides import _GuideMaker
+from manyrail.engine.grammar_tools import GrammarTools
 from manyrail.sdk.step import NO_TOKEN_LEFT
 from tests.structured.support import TOO_WIDE, constrained, random_schema
 from tests.support.checkpoints import BOS, EOS, edit_json
@@ -40,7 +40,7 @@ def generate(llm):
 
 def holds_nothing(llm):
     guides = llm._core._guides
-    return not (guides._compiling or guides._guides or guides._request_of_row)
+    return not (guides._compiling or guides._groups or guides._members or guides._request_of_row)
 
 
 def token_of(llm, character):
@@ -149,8 +149,8 @@ def test_a_grammar_that_fails_in_mid_run_fails_alone(llm, expected):
 
 
 def test_steps_go_on_while_a_grammar_compiles(tiny, monkeypatch):
-    released, make = threading.Event(), _GuideMaker.__call__
-    monkeypatch.setattr(_GuideMaker, "__call__", lambda *args: released.wait(60) and make(*args))
+    released, make = threading.Event(), GrammarTools.compile
+    monkeypatch.setattr(GrammarTools, "compile", lambda *args: released.wait(60) and make(*args))
     with LLM(tiny) as llm:
         core, accept = llm._core, llm._intake.accept
         held, aborted, broken = accept("hi", constrained({"n": 3}, regex="a")).requests

@@ -25,7 +25,9 @@ def accepts(matcher, text):
 
 
 def guide_of(wanted):
-    return Guide(compile_lark(to_lark(wanted)), SamplingSpec(eos_token_ids=frozenset([EOS])), 256)
+    lark = to_lark(wanted)
+    sampling = SamplingSpec(grammar=lark, eos_token_ids=frozenset([EOS]))
+    return Guide(compile_lark(lark), sampling, compile_lark)
 
 
 def walk(guide, random):

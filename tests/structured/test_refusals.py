@@ -9,6 +9,7 @@ from manyrail import RequestError, SamplingParams
 from manyrail.engine.assets import load_assets, open_model
 from manyrail.engine.settings import EngineSettings
 from manyrail.engine.structured import GrammarCheck
+from manyrail.text.grammar.checked import CheckedGrammar
 from tests.structured.support import constrained, record
 
 
@@ -24,6 +25,10 @@ def check(tiny):
     return make_check(tiny)
 
 
+def lark_of(check, regex):
+    return CheckedGrammar.read(check(constrained(regex=regex))).lark
+
+
 def nested(depth):
     schema = {}
     for _ in range(depth):
@@ -32,6 +37,10 @@ def nested(depth):
 
 
 CHAIN = "start: A0\nA9000: /b/\n" + "".join(f'A{i}: "a" A{i + 1}?\n' for i in range(9000))
+VAST = {
+    "$defs": {"names": {"enum": [str(number) for number in range(5000)]}},
+    "prefixItems": [{"propertyNames": {"$ref": "#/$defs/names"}}] * 2000,
+}
 REFUSED = [
     ({}, "exactly one of .* but has none"),
     ({"json_object": False}, "but has none"),
@@ -72,8 +81,11 @@ REFUSED = [
     ({"json": nested(200)}, "recursion limit"),
     ({"json": nested(5000)}, "nested too deeply"),
     ({"json": {"x-guidance": {"whitespace_flexible": True}}}, "x-guidance"),
-    ({"json": record(a={"type": "array", "uniqueItems": True})}, "uniqueItems"),
-    ({"json": {"type": "string", "format": "colour"}}, "colour"),
+    ({"json": {"allOf": [{"uniqueItems": True}, {"maxItems": 3}]}}, "uniqueItems .* allOf"),
+    ({"json": {"items": {"enum": [1, 1.0]}, "uniqueItems": True, "minItems": 2}}, "at most 1"),
+    ({"json": {"not": {"type": "string"}}}, '"not"'),
+    ({"json": {"propertyNames": {"pattern": "a", "maxLength": 3}}}, "propertyNames"),
+    ({"json": VAST}, "too many to work through"),
     ({"json": {"oneOf": [{"type": "integer"}, {"type": "number"}]}}, "oneOf"),
     ({"json": {"$ref": "other.json"}}, "other.json"),
     ({"json": {"type": "integer", "minimum": 2, "maximum": 1}}, "Unsatisfiable"),
@@ -86,7 +98,7 @@ def test_the_cause_is_named(check, kind, cause):
         check(constrained(**kind))
     assert caught.value.param == "structured_outputs"
     assert len(str(caught.value)) < 500
-    assert check(constrained(regex="fine")) == "start: /fine/"
+    assert lark_of(check, "fine") == "start: /fine/"
 
 
 def test_only_its_own_type_is_taken(check):
@@ -112,10 +124,10 @@ def test_a_slow_grammar_is_stopped_and_harms_no_other(tiny):
     check = make_check(tiny, grammar_timeout=1)
     with ThreadPoolExecutor() as threads:
         slow = threads.submit(check, constrained(regex="(a{1000}){1000}{1000}"))
-        assert check(constrained(regex="a")) == "start: /a/"
+        assert lark_of(check, "a") == "start: /a/"
         with pytest.raises(RequestError, match="grammar_timeout, 1 seconds"):
             slow.result()
-    assert check(constrained(regex="b")) == "start: /b/"
+    assert lark_of(check, "b") == "start: /b/"
 
 
 def test_a_grammar_is_tried_once_and_no_process_outlives_the_check(tiny):
@@ -126,7 +138,7 @@ def test_a_grammar_is_tried_once_and_no_process_outlives_the_check(tiny):
     (first,) = (child._process for child in check._trials.__wrapped__._idle)
     first.kill()
     first.wait()
-    assert check(constrained(regex="b")) == "start: /b/"
+    assert lark_of(check, "b") == "start: /b/"
     (second,) = (child._process for child in check._trials.__wrapped__._idle)
     check.close()
     assert second.poll() is not None

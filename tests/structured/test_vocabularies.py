@@ -39,7 +39,8 @@ def tokenizer(request, tmp_path):
 
 
 def start(tokenizer, lark, size=320):
-    return Compiler(Vocabulary.of(tokenizer, size, [tokenizer.eos_token_id]), tokenizer)(lark)
+    vocabulary = Vocabulary.of(tokenizer, size, [tokenizer.eos_token_id])
+    return Compiler(vocabulary, tokenizer.backend)(lark)
 
 
 def allowed(matcher):

@@ -4,7 +4,7 @@ import logging
 from collections import deque
 from collections.abc import Callable
 from contextlib import ExitStack, closing
-from dataclasses import replace
+from functools import partial
 
 from manyrail.checkpoints.description import ModelDescription
 from manyrail.checkpoints.source import ModelSource
@@ -19,8 +19,8 @@ from manyrail.scheduling.policies import POLICIES
 from manyrail.scheduling.scheduler import TokenBudgetScheduler
 from manyrail.scheduling.speculation import Speculator
 from manyrail.sdk.discovery import Plugins, discover
-from manyrail.sdk.scheduling import Request, RequestUpdate, Scheduler, SchedulerStats
-from manyrail.sdk.step import StepPlan, StepResult
+from manyrail.sdk.scheduling import Request, RequestUpdate, SchedulerStats
+from manyrail.sdk.step import ChunkResult, StepPlan, StepResult
 
 logger = logging.getLogger(__name__)
 
@@ -28,7 +28,7 @@ logger = logging.getLogger(__name__)
 class EngineCore:
     """A scheduler and an executor. `replica` is its index among data-parallel engines."""
 
-    scheduler: Scheduler
+    scheduler: TokenBudgetScheduler
 
     def __init__(
         self,
@@ -48,7 +48,7 @@ class EngineCore:
         self.on_plan: Callable[[StepPlan], None] = lambda _: None
         """Called before each step runs."""
         with ExitStack() as parts:
-            self._guides = parts.enter_context(closing(Guides(settings, source, model)))
+            self._guides = parts.enter_context(closing(Guides(settings, source)))
             # A draft model loads first, since the target's cache takes all the memory that is left.
             self._proposer = make_proposer(settings, model, plugins, replica)
             if self._proposer is not None:
@@ -60,10 +60,14 @@ class EngineCore:
             self._parts = parts.pop_all()
 
     def add(self, request: Request) -> None:
-        if request.sampling.grammar is None:
-            self._schedule(request)
-        else:
-            self._guides.compile(request)
+        try:
+            self.scheduler.add(request)
+        except Exception as error:  # a plugin's policy must not take other requests down
+            logger.exception("Request %d could not be scheduled", request.request_id)
+            self._refused[request.request_id] = f"it could not be scheduled: {error!r}"
+            return
+        if request.sampling.grammar is not None:
+            self._guides.add(request)
 
     def abort(self, request_id: int) -> None:
         """Ends a request, which gets no further update. Unknown ids are ignored."""
@@ -72,12 +76,13 @@ class EngineCore:
         self._refused.pop(request_id, None)
 
     def has_work(self) -> bool:
-        return self.scheduler.has_work() or bool(self._guides.num_compiling or self._refused)
+        return self.scheduler.has_work() or bool(self._refused)
 
     def step(self) -> list[RequestUpdate]:
         """Starts a step if it can, and waits for the oldest only when it must."""
-        if self._guides.num_compiling:
-            self._schedule_compiled()
+        for request_id, reason in self._guides.collect().items():
+            self.abort(request_id)
+            self._refused[request_id] = reason
         updates = self._run()
         while self._refused:
             request_id, reason = self._refused.popitem()
@@ -86,14 +91,12 @@ class EngineCore:
         return updates
 
     def stats(self) -> SchedulerStats:
-        stats, compiling = self.scheduler.stats(), self._guides.num_compiling
-        return replace(stats, num_waiting=stats.num_waiting + compiling) if compiling else stats
+        return self.scheduler.stats()
 
     def reset(self) -> None:
         """Forgets every request and cached block: the way on from a step that was cut short."""
         info, settings = self.info, self._settings
         self.executor.reset()
-        self._guides.reset()
         self.scheduler = TokenBudgetScheduler(
             empty_cache(info),
             self._policy,
@@ -103,6 +106,7 @@ class EngineCore:
             num_batches=settings.pipeline_parallel_size,
             speculator=self._new_speculator(),
         )
+        self._guides.reset(self.scheduler)
         self._in_flight: deque[Callable[[], StepResult]] = deque()
         self._refused: dict[int, str] = {}
 
@@ -114,27 +118,16 @@ class EngineCore:
         if plan := self.scheduler.schedule():
             self.on_plan(plan)
             self.executor.forward(plan)
-            self._in_flight.append(self.executor.sample(self._guides.masks(plan)))
+            masks, unready = self._guides.masks(plan)
+            wait = self.executor.sample(masks)
+            self._in_flight.append(partial(_discard, wait, plan, unready) if unready else wait)
             if len(self._in_flight) < self.info.steps_in_flight:
                 return []
         if not self._in_flight:
             self.executor.check_health()
+            self._guides.wait()
             return []
         return self.scheduler.update(self._in_flight.popleft()())
-
-    def _schedule(self, request: Request) -> None:
-        try:
-            self.scheduler.add(request)
-        except Exception as error:  # a plugin's policy must not take other requests down
-            logger.exception("Request %d could not be scheduled", request.request_id)
-            self._refused[request.request_id] = f"it could not be scheduled: {error!r}"
-
-    def _schedule_compiled(self) -> None:
-        for request, error in self._guides.take_compiled(wait=not self.scheduler.has_work()):
-            if error is None:
-                self._schedule(request)
-            else:
-                self._refused[request.request_id] = error
 
     def _new_speculator(self) -> Speculator | None:
         if self._proposer is None or (config := self._settings.speculative_config) is None:
@@ -146,3 +139,14 @@ class EngineCore:
             config.max_step_tokens or self.info.memory_bound_tokens,
             self._guides.count_allowed,
         )
+
+
+def _discard(wait: Callable[[], StepResult], plan: StepPlan, unready: list[int]) -> StepResult:
+    """Drops the tokens that were drawn without their masks. They will be drawn again."""
+    result = wait()
+    for index in unready:
+        outcome = result.chunks[index]
+        # After drafts, an error may belong to a path that the grammar forbids.
+        error = None if plan.chunks[index].num_drafts else outcome.error
+        result.chunks[index] = ChunkResult(prompt_scores=outcome.prompt_scores, error=error)
+    return result

@@ -71,6 +71,12 @@ class EngineSettings:
     max_token_rules: int = setting(4096, "The most logit_bias entries, or stop tokens.", low=0)
     max_grammar_length: int = setting(1 << 18, "The most characters in a schema or grammar.", low=1)
     grammar_timeout: float = setting(10.0, "Seconds that a grammar may take to compile.", low=0.001)
+    grammar_mask_timeout: float = setting(
+        10.0, "Seconds that a request's slow masks may take, over all its sequences.", low=0.001
+    )
+    grammar_memory_bytes: int = setting(
+        1 << 30, "The memory for compiled grammars in the engine, such as 2G.", low=1
+    )
 
     enable_prefix_caching: bool = setting(True, "Reuse the cache between requests.")
     block_size: int | None = setting(None, "Tokens in a cache block.", low=1)

@@ -1,15 +1,21 @@
 """Turns a request's `structured_outputs` into a grammar that is known to compile."""
 
 import re
+import secrets
 import threading
 from collections.abc import Callable
 from functools import lru_cache
+from typing import TYPE_CHECKING
 
 from manyrail.engine.assets import ModelAssets
 from manyrail.engine.params import SamplingParams
 from manyrail.engine.settings import EngineSettings
 from manyrail.sdk.errors import RequestError
+from manyrail.text.grammar.checked import CheckedGrammar
 from manyrail.text.grammar.lark import PARAM, kind_of, to_lark
+
+if TYPE_CHECKING:
+    from manyrail.text.grammar.trial import Verdict
 
 _NUM_REMEMBERED = 64
 _POSITION = re.compile(r"^(at )?\d+\(\d+\): ")
@@ -22,11 +28,11 @@ class GrammarCheck:
 
     def __init__(self, settings: EngineSettings, assets: ModelAssets) -> None:
         self._settings, self._assets = settings, assets
-        self._trials: Callable[[str], str | None] | None = None
+        self._trials: Callable[[str], Verdict] | None = None
         self._starting = threading.Lock()
 
     def __call__(self, params: SamplingParams) -> str | None:
-        """As `SamplingSpec.grammar`. `params` has passed `check_params`."""
+        """As `SamplingSpec.grammar`, for one user's request. `params` has passed `check_params`."""
         if (wanted := params.structured_outputs) is None:
             return None
         kind = kind_of(wanted)
@@ -35,11 +41,12 @@ class GrammarCheck:
         self._check_length(kind, grammar := to_lark(wanted))
         if params.allowed_token_ids is not None:
             grammar += _ANY_SPELLING
-        if fault := self._fault_of(grammar):
+        fault, seconds = self._try(grammar)
+        if fault:
             if kind != "grammar":  # the user wrote no Lark for a position to be in
                 fault = _POSITION.sub("", fault)
             raise RequestError(f"{PARAM}.{kind} does not compile: {fault}", PARAM)
-        return grammar
+        return CheckedGrammar(grammar, secrets.token_hex(8), seconds).write()
 
     def close(self) -> None:
         """Ends the processes that try grammars."""
@@ -65,9 +72,9 @@ class GrammarCheck:
                 PARAM,
             )
 
-    def _fault_of(self, grammar: str) -> str | None:
+    def _try(self, grammar: str) -> "Verdict":
         from manyrail.text.grammar.matching import GrammarError
-        from manyrail.text.grammar.trial import Trials
+        from manyrail.text.grammar.trial import Trials, Verdict
 
         with self._starting:
             if self._trials is None:
@@ -76,5 +83,5 @@ class GrammarCheck:
             try_out = self._trials
         try:
             return try_out(grammar)
-        except GrammarError as error:  # not remembered: the machine may only have been busy
-            return str(error)
+        except GrammarError as error:  # not remembered: the machine may only have lacked memory
+            return Verdict(str(error), 0)

@@ -22,6 +22,8 @@ from manyrail.sdk.step import Admission, Chunk, ChunkResult, StepPlan, StepResul
 
 _Work = list[tuple[Sequence, Chunk]]
 
+_STALL_SECONDS = 0.25
+
 
 class TokenBudgetScheduler(Scheduler):
     """Running sequences go first; waiting ones are admitted with what is left of the budget.
@@ -29,6 +31,9 @@ class TokenBudgetScheduler(Scheduler):
     When blocks run out, the lowest-ranked sequence gives its own up, to be recomputed later. The
     highest-ranked can therefore always advance. A sequence that stops running *drains*: it keeps
     its row and its blocks until no step in flight uses them.
+
+    A *paused* sequence sits the steps out. If that lasts, it gives way to those that wait. A chunk
+    that samples, but whose result has no token, is taken back: its last token runs again.
 
     With `num_batches` above 1, the sequences are spread over that many steps in flight, and each
     waits for its own token. That keeps every stage of a pipeline busy.
@@ -77,6 +82,17 @@ class TokenBudgetScheduler(Scheduler):
             else:
                 self._stop_running(sequence)
 
+    def pause(self, request_id: int) -> None:
+        """Plans no chunk for an unfinished request until `resume`."""
+        sequence = self._unfinished[request_id]
+        sequence.paused_time = time.monotonic()
+        self._unclaim_all(sequence)  # nobody should wait for its blocks
+
+    def resume(self, request_id: int) -> None:
+        sequence = self._unfinished[request_id]
+        sequence.paused_time = None
+        self._waiting.resume(sequence)
+
     def schedule(self) -> StepPlan | None:
         work: _Work = []
         if self._speculator:
@@ -101,9 +117,7 @@ class TokenBudgetScheduler(Scheduler):
             if outcome.error:
                 self._cache.forget(sequence)
             elif was_running:
-                end = (
-                    self._judge_drafts(sequence, chunk, outcome) if chunk.num_drafts else chunk.end
-                )
+                end = self._keep(sequence, chunk, outcome)
                 self._waiting.unclaim(sequence, self._cache.settle(sequence, end))
             if sequence.finished or sequence in self._draining:
                 self._stop_running(sequence)
@@ -131,16 +145,22 @@ class TokenBudgetScheduler(Scheduler):
             num_restored_tokens=self._cache.num_restored_tokens,
         )
 
-    def _judge_drafts(self, sequence: Sequence, chunk: Chunk, outcome: ChunkResult) -> int:
-        """Takes the wrong drafts back, and returns how far the sequence has got."""
+    def _keep(self, sequence: Sequence, chunk: Chunk, outcome: ChunkResult) -> int:
+        """Takes back what gave no token, and returns how far the sequence has got."""
+        if outcome.token_ids and chunk.num_drafts:
+            self._judge_drafts(sequence, chunk, outcome)
+        elif outcome.token_ids or not chunk.samples:
+            return chunk.end
+        sequence.num_computed_tokens = len(sequence.token_ids) - 1
+        return sequence.num_computed_tokens
+
+    def _judge_drafts(self, sequence: Sequence, chunk: Chunk, outcome: ChunkResult) -> None:
         num_accepted = len(outcome.token_ids) - 1
         self._num_drafts += 1
         self._num_draft_tokens += chunk.num_drafts
         self._num_accepted_tokens += num_accepted
         if self._speculator:
             self._speculator.judge(sequence, chunk.num_drafts, num_accepted)
-        sequence.num_computed_tokens = len(sequence.token_ids) - 1
-        return sequence.num_computed_tokens
 
     def _continue_running(self, work: _Work, seats: int) -> int:
         """Returns the budget that is left for newcomers: none, if blocks ran short."""
@@ -170,16 +190,20 @@ class TokenBudgetScheduler(Scheduler):
 
     def _admit_waiting(self, work: _Work, budget: int, seats: int) -> list[Admission]:
         admissions = []
-        # Each parked sequence has a row kept for it, so that later arrivals cannot crowd it out.
-        while budget and len(work) < seats and len(self._free_rows) > self._waiting.num_parked:
-            sequence = self._waiting.first()
-            if sequence is None or not self._adapters.has_room_for(sequence.request.adapter):
+        while budget and len(work) < seats and (sequence := self._waiting.first()):
+            # Each parked sequence has a row kept for it, so that later ones cannot crowd it out.
+            has_row = len(self._free_rows) > self._waiting.num_parked
+            if not (has_row and self._adapters.has_room_for(sequence.request.adapter)):
+                if self._preempt_stalled():
+                    continue
                 break
             hashes = self._cache.reusable_hashes(sequence)
             num_cached = self._cache.count_cached(hashes)
             if self._waiting.park_first(hashes[num_cached:]):
                 continue
             if not self._cache.attach(sequence, hashes[:num_cached], self._budget):
+                if self._preempt_stalled():
+                    continue
                 break
             admissions.append(self._start_running(sequence))
             num_tokens = self._cache.room_for(sequence, min(sequence.num_ready_tokens, budget))
@@ -188,6 +212,20 @@ class TokenBudgetScheduler(Scheduler):
             work.append((sequence, sequence.advance(num_tokens, tables)))
             budget -= num_tokens
         return admissions
+
+    def _preempt_stalled(self) -> bool:
+        """Preempts the lowest-ranked sequence that has been paused for long, if there is one."""
+        long_ago = time.monotonic() - _STALL_SECONDS
+        for sequence in reversed(self._running):
+            is_stalled = sequence.paused_time is not None and sequence.paused_time <= long_ago
+            if is_stalled and not sequence.num_steps_in_flight:
+                self._num_preemptions += 1
+                self._stop_running(sequence)
+                return True
+        return False
+
+    def _unclaim_all(self, sequence: Sequence) -> None:
+        self._waiting.unclaim(sequence, sequence.block_hashes[sequence.num_published_blocks :])
 
     def _start_running(self, sequence: Sequence) -> Admission:
         request = sequence.request
@@ -220,7 +258,7 @@ class TokenBudgetScheduler(Scheduler):
         if sequence.num_steps_in_flight:
             return
         self._draining.remove(sequence)
-        self._waiting.unclaim(sequence, sequence.block_hashes[sequence.num_published_blocks :])
+        self._unclaim_all(sequence)
         self._cache.release(sequence)
         self._adapters.release(sequence.request.adapter)
         if self._speculator:

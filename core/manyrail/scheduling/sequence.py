@@ -37,6 +37,8 @@ class Sequence:
     """Until its last chunk is back, nobody knows where the next begins."""
     waits_for_token: bool = False
     """Its next chunk is not planned until the last sampled token has reached the host."""
+    paused_time: float | None = None
+    """Since when it has sat the steps out, by `time.monotonic`."""
 
     def __lt__(self, other: Sequence) -> bool:
         return self.rank < other.rank
@@ -53,6 +55,8 @@ class Sequence:
     @property
     def num_ready_tokens(self) -> int:
         """How many tokens the next step could compute."""
+        if self.paused_time is not None:
+            return 0
         if pending := self.num_pending_tokens:
             may_end = self.num_output_tokens + pending >= self.request.max_tokens
             return 0 if may_end or self.waits_for_token or self.is_checking_drafts else 1
@@ -78,7 +82,7 @@ class Sequence:
         if self.finished:  # the step ran past a stop or an abort
             return None
         self.prompt_scores += result.prompt_scores
-        if not (chunk.samples or result.error):
+        if not ((chunk.samples and result.token_ids) or result.error):
             return None
         update = RequestUpdate(
             self.request.request_id,

@@ -69,6 +69,7 @@ class Speculator:
 
     def draft(self, running: list[Sequence], budget: int) -> None:
         """Gives sequences their guesses for the next step. Those of higher rank get more."""
+        running = [sequence for sequence in running if sequence.paused_time is None]
         needed = sum(max(1, sequence.num_ready_tokens) for sequence in running)
         spare, wanted = min(self._max_step_tokens, budget) - needed, {}
         for index, sequence in enumerate(running):

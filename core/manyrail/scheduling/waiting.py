@@ -11,6 +11,7 @@ class WaitingRoom:
 
     A running sequence claims the blocks that it is about to fill. One that needs the same blocks
     is parked until they are published or given up, and then returns to its place in the queue.
+    One that is paused is set aside in the same way, until it is resumed.
     """
 
     def __init__(self) -> None:
@@ -19,9 +20,10 @@ class WaitingRoom:
         self._claims: dict[bytes, Sequence] = {}
         self._followers: dict[bytes, set[Sequence]] = {}
         self._awaited: dict[Sequence, bytes] = {}
+        self._set_aside: set[Sequence] = set()
 
     def __len__(self) -> int:
-        return len(self._queued) + len(self._awaited)
+        return len(self._queued) + len(self._awaited) + len(self._set_aside)
 
     @property
     def num_parked(self) -> int:
@@ -32,9 +34,21 @@ class WaitingRoom:
         self._queued.add(sequence)
 
     def first(self) -> Sequence | None:
-        while self._queue and self._queue[0].finished:
-            heapq.heappop(self._queue)
-        return self._queue[0] if self._queue else None
+        while self._queue:
+            sequence = self._queue[0]
+            if sequence.finished:
+                heapq.heappop(self._queue)
+            elif sequence.paused_time is not None:
+                self.pop()
+                self._set_aside.add(sequence)
+            else:
+                return sequence
+        return None
+
+    def resume(self, sequence: Sequence) -> None:
+        if sequence in self._set_aside:
+            self._set_aside.remove(sequence)
+            self.push(sequence)
 
     def pop(self) -> None:
         """Removes the sequence that `first` returned."""
@@ -42,6 +56,7 @@ class WaitingRoom:
 
     def discard(self, aborted: Sequence) -> None:
         self._queued.discard(aborted)
+        self._set_aside.discard(aborted)
         if aborted in self._awaited:
             self._followers[self._awaited.pop(aborted)].remove(aborted)
         if len(self._queue) > 2 * len(self._queued):  # or a full engine would hoard them

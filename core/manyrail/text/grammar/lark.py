@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 from manyrail.sdk.errors import RequestError
 from manyrail.text.grammar.gbnf import gbnf_to_lark, is_gbnf
-from manyrail.text.grammar.schema import read_schema
+from manyrail.text.grammar.schema import read_schema, refusing
+from manyrail.text.grammar.sets import SetGrammar, has_sets
 
 if TYPE_CHECKING:
     from manyrail.text.tokenizer import Tokenizer
@@ -56,8 +57,11 @@ def piece(params: StructuredOutputsParams) -> str:
 
 def json_piece(schema: object, name: str = f"{PARAM}.json") -> str:
     """JSON that fits a schema, with no whitespace before or after it."""
-    options = {"x-guidance": {"whitespace_pattern": _WHITESPACE}}
-    return f"%json {_quote(read_schema(schema, name) | options)}"
+    with refusing(name):
+        document = read_schema(schema)
+        if has_sets(document):
+            return SetGrammar(document, _WHITESPACE, _plain_json_piece, _quote).piece()
+        return _plain_json_piece(document.root)
 
 
 def literal_piece(text: str, tokenizer: "Tokenizer | None" = None) -> str:
@@ -82,6 +86,11 @@ def kind_of(params: StructuredOutputsParams) -> str:
             PARAM,
         )
     return given[0]
+
+
+def _plain_json_piece(schema: dict[str, Any]) -> str:
+    options = {"x-guidance": {"whitespace_pattern": _WHITESPACE}}
+    return f"%json {_quote(schema | options)}"
 
 
 def _regex_piece(regex: object) -> str:

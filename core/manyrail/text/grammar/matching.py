@@ -2,13 +2,20 @@
 
 import re
 from collections.abc import Iterable
-from functools import cached_property, lru_cache
-from typing import TYPE_CHECKING, NamedTuple
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
+from manyrail.text.grammar.repeats import find_enders
+
 if TYPE_CHECKING:
+    from tokenizers import Tokenizer as Backend
+
     from manyrail.text.tokenizer import Tokenizer
+
+STEP_LIMITS = LLParserLimits(max_items_in_row=1200, step_max_items=10_000, verbose_errors=False)
+"""Tighter than llguidance's own, since nothing can interrupt a mask in the step loop."""
 
 _LIMITS = LLParserLimits(verbose_errors=False)
 _SPECIAL_MARK = b"\xff"  # how llguidance tells special tokens from text; never part of UTF-8
@@ -37,16 +44,32 @@ class Vocabulary(NamedTuple):
             tokens[token_id] = (tokenizer.backend.id_to_token(token_id) or "<>").encode()
         return Vocabulary(tokens, special_ids, sorted(eos_ids))
 
+    def to_json(self) -> list[Any]:
+        return [[token.decode("latin-1") for token in self.tokens], self.special_ids, self.eos_ids]
+
+    @staticmethod
+    def from_json(value: list[Any]) -> "Vocabulary":
+        tokens, special_ids, eos_ids = value
+        return Vocabulary([token.encode("latin-1") for token in tokens], special_ids, eos_ids)
+
 
 class Compiler:
-    def __init__(self, vocabulary: Vocabulary, tokenizer: "Tokenizer | None" = None) -> None:
-        wrapped = TokenizerWrapper(_Speller(vocabulary, tokenizer))
+    def __init__(
+        self,
+        vocabulary: Vocabulary,
+        backend: "Backend | None" = None,
+        limits: LLParserLimits = _LIMITS,
+    ) -> None:
+        self.vocabulary = vocabulary
+        self.enders = find_enders(vocabulary.tokens)
+        self._limits = limits
+        wrapped = TokenizerWrapper(_Speller(vocabulary, backend))
         self._tokenizer = LLTokenizer(wrapped, eos_token=vocabulary.eos_ids)
 
     def __call__(self, grammar: str) -> LLMatcher:
         """A matcher at the start of a Lark grammar, which has given its first mask."""
         source = LLMatcher.grammar_from_lark(grammar)
-        matcher = LLMatcher(self._tokenizer, source, log_level=0, limits=_LIMITS)
+        matcher = LLMatcher(self._tokenizer, source, log_level=0, limits=self._limits)
         matcher.compute_bitmask()
         if matcher.is_error():
             raise GrammarError(cause_of(matcher.get_error()))
@@ -67,21 +90,23 @@ class _Speller:
 
     bos_token_id = None
 
-    def __init__(self, vocabulary: Vocabulary, tokenizer: "Tokenizer | None") -> None:
+    def __init__(self, vocabulary: Vocabulary, backend: "Backend | None") -> None:
         self.tokens, self.special_token_ids = vocabulary.tokens, vocabulary.special_ids
         self.eos_token_id = vocabulary.eos_ids[0]
-        self._tokenizer, self._special_ids = tokenizer, frozenset(vocabulary.special_ids)
+        self._backend = backend
+        self._special_ids = frozenset(vocabulary.special_ids)
+        self._ids = {token: i for i, token in enumerate(self.tokens) if i not in self._special_ids}
         self._spell = lru_cache(1024)(self._usual_or_greedy)
 
     def __call__(self, text: bytes) -> list[int]:
         return self._spell(text)
 
     def _usual_or_greedy(self, text: bytes) -> list[int]:
-        if self._tokenizer is None:
+        if self._backend is None:
             return self._greedy(text)
         for lead in ("", "\n"):  # a tokenizer may put a space before the start of a text
             # `Tokenizer.encode` would wake a pool of threads, in the middle of a step.
-            usual = self._tokenizer.backend.encode(lead + text.decode(), add_special_tokens=False)
+            usual = self._backend.encode(lead + text.decode(), add_special_tokens=False)
             if (token_ids := self._ending(usual.ids, text)) is not None:
                 return token_ids
         return self._greedy(text)
@@ -107,7 +132,3 @@ class _Speller:
             token_ids.append(self._ids[text[start:end]])
             start = end
         return token_ids
-
-    @cached_property
-    def _ids(self) -> dict[bytes, int]:
-        return {token: i for i, token in enumerate(self.tokens) if i not in self._special_ids}

@@ -2,28 +2,44 @@
 
 import json
 from collections.abc import Iterator
-from typing import Any
+from contextlib import contextmanager
 
 from manyrail.sdk.errors import RequestError
-
-_Schema = dict[str, Any]
+from manyrail.text.grammar.formats import replace_unknown_format
+from manyrail.text.grammar.names import fold_spent_patterns, restate_property_names
+from manyrail.text.grammar.references import Document, Schema, subschemas
+from manyrail.text.grammar.unions import relax_one_of, types_of
 
 _EXACT = 2**53  # llguidance reads numbers as doubles
-_DATA_KEYWORDS = ("const", "enum", "default", "examples")
-_KEYWORDS_OF_NAMES = ("properties", "patternProperties", "$defs", "definitions")
 _BOUNDS = {"minimum": -1, "exclusiveMinimum": -1, "maximum": 1, "exclusiveMaximum": 1}
 
 
-def read_schema(given: object, name: str) -> _Schema:
-    """A copy, from a dict or from text. `name` says where in the request it is."""
+def read_schema(given: object) -> Document:
+    """A copy, from a dict or from text. Call it under `refusing`."""
+    document = Document(_parse(given))
+    parts = list(subschemas(document.root))
+    targets = [document.look_up(part.get("$ref")) for part in parts]
+    for part in parts:
+        _restate_not(part)
+        _drop_idle_uniqueness(part)
+        replace_unknown_format(part)
+        _keep_integers_exact(part)
+        _close_narrow_range(part)
+        _check_min_properties(part)
+    for part in reversed(parts):  # inner unions first
+        restate_property_names(part, document)
+        fold_spent_patterns(part, document)
+        relax_one_of(part, document)
+    _mend_references(parts, targets, document)
+    return document
+
+
+@contextmanager
+def refusing(name: str) -> Iterator[None]:
+    """Turns a schema's fault into a `RequestError`. `name` says where in the request it is."""
     try:
-        schema = _parse(given)
-        for part in _subschemas(schema):
-            _drop_idle_keywords(part)
-            _keep_integers_exact(part)
-            _close_narrow_range(part)
-            _check_min_properties(part)
-        return schema
+        yield
+        return
     except RecursionError:
         reason = "it is nested too deeply"
     except UnicodeEncodeError:
@@ -33,7 +49,7 @@ def read_schema(given: object, name: str) -> _Schema:
     raise RequestError(f"{name} is not a usable JSON schema: {reason}", name.partition(".")[0])
 
 
-def _parse(given: object) -> _Schema:
+def _parse(given: object) -> Schema:
     value = json.loads(given.removeprefix("\ufeff")) if isinstance(given, str) else given
     if value is True:
         return {}
@@ -41,36 +57,42 @@ def _parse(given: object) -> _Schema:
         raise TypeError(f"it must be an object, not {type(value).__name__}")
     if "x-guidance" in value:
         raise ValueError("x-guidance is not supported")
-    schema: _Schema = json.loads(json.dumps(value, ensure_ascii=False, allow_nan=False).encode())
+    schema: Schema = json.loads(json.dumps(value, ensure_ascii=False, allow_nan=False).encode())
     return schema
 
 
-def _subschemas(value: object) -> Iterator[_Schema]:
-    """Under unknown keywords too, since a reference can point anywhere."""
-    if isinstance(value, list):
-        for item in value:
-            yield from _subschemas(item)
-    elif isinstance(value, dict):
-        yield value
-        for keyword, child in value.items():
-            if keyword in _KEYWORDS_OF_NAMES and isinstance(child, dict):
-                yield from _subschemas(list(child.values()))
-            elif keyword not in _DATA_KEYWORDS:
-                yield from _subschemas(child)
+def _mend_references(parts: list[Schema], targets: list[object], document: Document) -> None:
+    """Points each reference at its target again, where that has moved."""
+    moved: dict[int, Schema] = {}
+    for part, target in zip(parts, targets, strict=True):
+        if target is not None and document.look_up(part["$ref"]) is not target:
+            if id(target) not in moved:
+                document.spend(len(json.dumps(target)) // 8)
+                moved[id(target)] = document.share(target)
+            part |= moved[id(target)]
 
 
-def _drop_idle_keywords(schema: _Schema) -> None:
-    """Schema generators write these, which rule nothing out, and llguidance would refuse them."""
-    if schema.get("uniqueItems") is False:
+def _restate_not(schema: Schema) -> None:
+    """zod writes `{"not": {}}`, which nothing fits, for what is undefined."""
+    if schema.get("not") is False:
+        del schema["not"]
+    elif schema.get("not") is True or schema.get("not") == {}:
+        del schema["not"]
+        schema["allOf"] = [False]
+
+
+def _drop_idle_uniqueness(schema: Schema) -> None:
+    if not isinstance(is_unique := schema.get("uniqueItems"), bool):
+        return
+    may_repeat = "array" in types_of(schema) and schema.get("maxItems") not in (0, 1)
+    if not (is_unique and may_repeat):
         del schema["uniqueItems"]
-    if schema.get("propertyNames") in (True, {}, {"type": "string"}):
-        del schema["propertyNames"]
 
 
-def _keep_integers_exact(schema: _Schema) -> None:
+def _keep_integers_exact(schema: Schema) -> None:
     """The bounds of a 64-bit type are common, and can be drawn in. Any other would be rounded."""
     for keyword, side in _BOUNDS.items():
-        if type(bound := schema.get(keyword)) is int and bound * side > _EXACT:
+        if isinstance(bound := schema.get(keyword), int | float) and bound * side > _EXACT:
             schema[keyword] = side * _EXACT
     for keyword in ("const", "enum", "multipleOf", *_BOUNDS):
         if _holds_inexact_integer(schema.get(keyword)):
@@ -85,7 +107,7 @@ def _holds_inexact_integer(value: object) -> bool:
     return isinstance(value, int) and abs(value) > _EXACT
 
 
-def _close_narrow_range(schema: _Schema) -> None:
+def _close_narrow_range(schema: Schema) -> None:
     """In a range narrower than 1, llguidance lets an excluded whole number through."""
     bounds = {key: schema[key] for key in _BOUNDS if type(schema.get(key)) in (int, float)}
     lows = [bound for key, bound in bounds.items() if _BOUNDS[key] < 0]
@@ -100,7 +122,7 @@ def _close_narrow_range(schema: _Schema) -> None:
             schema[inclusive] = bound - _BOUNDS[inclusive] * float(f"{width / 1e6:.0e}")
 
 
-def _check_min_properties(schema: _Schema) -> None:
+def _check_min_properties(schema: Schema) -> None:
     """llguidance counts members, and cannot stop a model from repeating a name of its own."""
     least, required = schema.get("minProperties"), schema.get("required", [])
     if isinstance(least, int | float) and isinstance(required, list) and least > len(required) + 1:
