@@ -119,6 +119,15 @@ def test_nesting(small):
     assert "more than 5 levels" in small.post("/v1/completions", SHORT | {"x": [[[[[]]]]]}).text
 
 
+def test_a_body_of_very_many_values_is_read_like_any_other(server):
+    tokens = server.post("/tokenize", {"prompt": "é a", "add_special_tokens": False}).json()[
+        "tokens"
+    ]
+    body = json.dumps({"tokens": tokens * 60_000})
+    assert server.post("/detokenize", content=body).json() == {"prompt": "é a" * 60_000}
+    assert "not valid JSON" in server.post("/detokenize", content=body[:-1]).text
+
+
 def test_tokenizing_does_not_hold_the_event_loop(server):
     # Each of these is short enough to be tokenized whole.
     body = {"prompt": ["word " * 12_000] * 33, "truncate_prompt_tokens": 1024}

@@ -1,6 +1,7 @@
 """Turns each row's sampling parameters and history into the arrays of a `SamplingBatch`."""
 
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -19,7 +20,8 @@ class SamplingRow:
 
     def __init__(self, admission: Admission, vocab_size: int) -> None:
         self.spec = spec = admission.sampling
-        self.mask = _bitmask(spec.allowed_token_ids, vocab_size)
+        allowed = spec.allowed_token_ids
+        self.mask = None if allowed is None else _bitmask(tuple(allowed), vocab_size)
         self.may_edit = bool(
             spec.logit_bias or spec.min_tokens or spec.has_penalties or spec.bad_token_sequences
         )
@@ -175,9 +177,8 @@ def _gather_masks(masks: dict[int, np.ndarray], size: int) -> list[np.ndarray]:
     return [mask_of_row, np.stack(list(masks.values()))]
 
 
-def _bitmask(token_ids: list[int] | None, vocab_size: int) -> np.ndarray | None:
-    if token_ids is None:
-        return None
+@lru_cache(maxsize=1)  # a request's samples start in one step, and share theirs
+def _bitmask(token_ids: tuple[int, ...], vocab_size: int) -> np.ndarray:
     allowed = np.zeros(vocab_size + -vocab_size % 32, bool)
-    allowed[token_ids] = True
+    allowed[list(token_ids)] = True
     return np.packbits(allowed, bitorder="little").view(np.int32)

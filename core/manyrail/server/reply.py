@@ -204,7 +204,7 @@ def prompt_scores(generation: Generation) -> Iterator[TokenScore | None]:
 def positions(
     generation: Generation, scores: Iterable[TokenScore | None]
 ) -> Iterator[PositionLogprobs | None]:
-    return (score and generation.position_logprobs(score) for score in scores)
+    return (generation.position_logprobs(score) if score else None for score in scores)
 
 
 def top(position: PositionLogprobs, count: int) -> PositionLogprobs:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import json.scanner
 from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict, ValidationError
@@ -45,15 +46,25 @@ _SAMPLING_FIELDS.remove("structured_outputs")  # one of several spellings
 _MAX_TOKENS_FIELDS = ("max_completion_tokens", "max_new_tokens", "max_tokens")
 """OpenAI's newer name, transformers' and the usual one. The first that a request has counts."""
 
-_MAX_CONTAINERS = 500_000  # the parser holds every other thread up while it builds them
+_MAX_CONTAINERS = 500_000  # the garbage collector holds every thread up while it walks them
+_MAX_VALUES_AT_ONCE = 200_000
+
+
+class _YieldingDecoder(json.JSONDecoder):
+    """The standard library's parser in Python. Unlike that in C, it lets other threads run."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.scan_once = json.scanner.py_make_scanner(self)  # type: ignore[attr-defined]
 
 
 def parse_json(text: bytes, max_depth: int) -> Any:
     if text.count(b"[") + text.count(b"{") > _MAX_CONTAINERS:
         raise RequestError(f"the JSON has more than {_MAX_CONTAINERS} opening brackets")
     too_deep = RequestError(f"the JSON is nested more than {max_depth} levels deep")
+    decoder = _YieldingDecoder if text.count(b",") > _MAX_VALUES_AT_ONCE else None
     try:
-        level = [value := json.loads(text)]
+        level = [value := json.loads(text, cls=decoder)]
     except RecursionError:
         raise too_deep from None
     except ValueError as error:
