@@ -3,6 +3,7 @@ import re
 from functools import partial
 
 import psutil
+from prometheus_client.parser import text_string_to_metric_families
 
 from tests.server.sockets import ENDLESS, read_all, start_request
 from tests.support.server import wait_for
@@ -26,9 +27,7 @@ def by_replica(server, name, **labels):
 
 def occupy(server, num_samples):
     """A request that has started and fills an idle replica for long, and that replica's index."""
-    before = by_replica(server, "num_requests_running")
-    connection = start_request(server, ENDLESS | {"n": num_samples})
-    index = _wait_for_growth(server, "num_requests_running", before)
+    connection, index = enqueue(server, ENDLESS | {"n": num_samples})
     tokens = partial(server.metric, "generation_tokens_total", engine=str(index))
     count = tokens()
     wait_for(lambda: tokens() > count, "the request to start")
@@ -36,16 +35,26 @@ def occupy(server, num_samples):
 
 
 def enqueue(server, body):
-    """A request that waits, and its replica's index. It needs more samples than end meanwhile."""
-    before = by_replica(server, "num_requests_waiting")
-    return start_request(server, body), _wait_for_growth(server, "num_requests_waiting", before)
+    """A request that has arrived, and its replica. It needs more samples than end meanwhile."""
+    before = _unfinished(server)
+    connection = start_request(server, body)
 
-
-def _wait_for_growth(server, name, before):
     def grown():
-        return [at for at, now in enumerate(by_replica(server, name)) if now > before[at]]
+        return [at for at, now in enumerate(_unfinished(server)) if now > before[at]]
 
-    return wait_for(grown, f"{name} to grow")[0]
+    return connection, wait_for(grown, "the request to arrive")[0]
+
+
+def _unfinished(server):
+    """Each replica's sequences. A preemption moves one between the gauges, so neither alone tells
+    of an arrival, and both must come from one scrape.
+    """
+    counts = [0, 0]
+    for family in text_string_to_metric_families(server.get("/metrics").text):
+        if family.name in ("vllm:num_requests_running", "vllm:num_requests_waiting"):
+            for sample in family.samples:
+                counts[int(sample.labels["engine"])] += sample.value
+    return counts
 
 
 def assert_gives(connection, results):
