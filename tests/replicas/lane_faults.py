@@ -43,7 +43,7 @@ def wait_until_gone(processes):
 
 
 def test_a_stopped_replica_is_killed_and_its_requests_move(tiny, llm):
-    with running_server(tiny, *TWO, "--rank-timeout", 1, "--engine-timeout", 5) as server:
+    with running_server(tiny, *TWO, "--rank-timeout", 1) as server:
         first, second = replicas_of(server)
         first.suspend()
         request = start_request(server, {"prompt": ["a", "b"], "seed": 1})
@@ -52,12 +52,9 @@ def test_a_stopped_replica_is_killed_and_its_requests_move(tiny, llm):
         assert "Lost replica 0: the engine's process has been stopped for 1 s" in server.log
         assert server.get("/health").status_code == 200
 
-        second.suspend()  # the last one is waited for
-        wait_for(lambda: server.get("/health").status_code == 503, "health to fail")
-        second.resume()
-        wait_for(lambda: server.get("/health").status_code == 200, "health to return")
-        server.process.terminate()
-        assert server.process.wait(60) == 0
+        second.suspend()
+        assert server.process.wait(60) == 1
+        assert "replica 1: the engine's process has been stopped for 1 s" in server.log
         assert is_gone(second)
 
 

@@ -2,77 +2,23 @@
 
 import asyncio
 import contextlib
+import itertools
 import json
-import queue
 import tempfile
 from dataclasses import replace
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 
-from manyrail import EngineError, RequestError, SamplingParams
+from manyrail import AsyncLLM, EngineError, RequestError, SamplingParams
 from manyrail.engine import replicas, wire
-from manyrail.engine.children import describe_exit
 from manyrail.engine.client import EngineClient
 from manyrail.engine.settings import EngineSettings
 from manyrail.engine.suspects import SuspectLog, read_suspects
-from manyrail.sdk.scheduling import RequestUpdate, SchedulerStats
 from manyrail.server.batch import run_batch
 from manyrail.server.settings import read_settings
+from tests.replicas.puppets import CRASHED, KILLED, Puppet, admit
 from tests.support.server import wait_for
-
-KILLED, CRASHED = describe_exit(-9), describe_exit(-11)
-
-
-def admit(log, request_ids):
-    log.note(SimpleNamespace(admissions=[SimpleNamespace(request_id=i) for i in request_ids]))
-
-
-class Puppet:
-    """Stands in for `EngineProcess`. It is idle, and says so, until it is told what to do."""
-
-    pid, is_silent, is_stopped, is_closed = 0, False, False, False
-
-    def __init__(self, folder, info):
-        self.folder, self.info, self.events, self.commands = folder, info, queue.Queue(), []
-
-    @property
-    def request_ids(self):
-        submitted = (each for each in self.commands if isinstance(each, wire.Submit))
-        return [request.request_id for each in submitted for request in each.requests()]
-
-    def answer(self, request_ids, finish_reason="length"):
-        updates = [RequestUpdate(i, [7], finish_reason=finish_reason) for i in request_ids]
-        self.events.put(wire.Report(updates, SchedulerStats()))
-
-    def die(self, fate, reading=()):
-        admit(SuspectLog(self.folder), reading)
-        self.events.put(EngineError(fate))
-
-    def load(self, settings, source):
-        self.events.put(wire.Ready(self.info))
-
-    def send(self, command):
-        self.commands.append(command)
-
-    def receive(self, timeout):
-        try:
-            event = self.events.get(timeout=timeout / 20)
-        except queue.Empty:
-            return None if self.is_silent else wire.Report([], SchedulerStats())
-        if isinstance(event, Exception):
-            raise event
-        return event
-
-    def is_suspended(self):
-        return self.is_stopped
-
-    def stop(self):
-        self.events.put(EngineError(KILLED))
-
-    def close(self):
-        self.is_closed = True
 
 
 @pytest.fixture
@@ -206,18 +152,57 @@ def test_when_all_die_at_once_nobody_is_left_waiting(play):
 
 
 @pytest.mark.parametrize(("is_stopped", "limit"), [(True, "rank_timeout"), (False, "step_timeout")])
-def test_a_stalled_replica_is_given_up_unless_it_is_the_last(play, caplog, is_stopped, limit):
+def test_a_stalled_replica_is_given_up_and_so_is_the_last(play, caplog, is_stopped, limit):
     async def scene(client, first, second):
         request = await ask(client)
         first.is_silent, first.is_stopped = True, is_stopped
         await until(lambda: second.request_ids)
         second.is_silent, second.is_stopped = True, is_stopped
-        await until(lambda: client.seconds_silent > 3)
-        second.answer([0])
-        assert await request == [[7]]
+        with pytest.raises(EngineError, match=f"replica 1: .*{limit}"):
+            await request
 
     play(scene, rank_timeout=0.5, step_timeout=1)
     assert f"({limit})" in caplog.text
+
+
+def test_a_long_step_survives_a_profilers_short_stops(play):
+    async def scene(client, only):
+        request = await ask(client)
+        only.is_suspended = itertools.cycle([True, True, False]).__next__
+        only.is_silent = True
+        await until(lambda: client.seconds_silent > 3 or client.error)
+        only.answer([0])
+        assert await request == [[7]]
+
+    play(scene, size=1, rank_timeout=0.5)
+
+
+def test_an_engine_that_is_suspended_while_it_loads_fails_the_start(tiny, puppets, monkeypatch):
+    monkeypatch.setattr(Puppet, "load", lambda *_: None)
+    monkeypatch.setattr(Puppet, "is_silent", True)
+    monkeypatch.setattr(Puppet, "is_stopped", True)
+    with pytest.raises(EngineError, match="has been stopped for"):
+        AsyncLLM(tiny, rank_timeout=0.5)
+
+
+def test_a_suspended_sole_engine_ends_async_llm_and_a_batch(tiny, puppets, tmp_path, monkeypatch):
+    def suspend(puppet, _command):
+        puppet.is_silent = puppet.is_stopped = True
+
+    async def generate():
+        async with AsyncLLM(tiny, rank_timeout=0.5) as engine:
+            await asyncio.wait_for(anext(engine.generate("a")), 20)
+
+    monkeypatch.setattr(Puppet, "send", suspend)
+    with pytest.raises(EngineError, match="has been stopped for"):
+        asyncio.run(generate())
+
+    source, target = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
+    line = {"custom_id": "a", "url": "/v1/completions", "body": {"prompt": "a"}}
+    source.write_text(json.dumps(line))
+    with pytest.raises(EngineError, match="has been stopped for"):
+        run_batch(source, target, *read_settings({"model": tiny, "rank_timeout": 0.5}))
+    assert target.read_text() == ""
 
 
 def test_a_slow_replica_gets_no_more_until_it_answers(play):

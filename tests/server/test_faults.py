@@ -46,7 +46,7 @@ def test_the_engine_does_not_outlive_a_killed_front(tiny, loaded):
 
 
 def test_health_follows_the_engines_progress(tiny):
-    with running_server(tiny, "--engine-timeout", 2) as server:
+    with running_server(tiny, "--engine-timeout", 2, "--rank-timeout", 120) as server:
         engine = server.engine
         engine.suspend()
         try:
@@ -57,6 +57,17 @@ def test_health_follows_the_engines_progress(tiny):
         wait_for(lambda: server.get("/health").status_code == 200, "health to return")
 
 
+def test_a_suspended_engine_fails_its_waiters_and_the_server(tiny):
+    with running_server(tiny, "--max-num-seqs", 2, "--rank-timeout", 0.5) as server:
+        plain, streamed = start_two(server, ENDLESS | {"n": 100})
+        engine = server.engine
+        engine.suspend()
+        assert server.process.wait(30) == 1
+        assert read_all(plain).startswith("HTTP/1.1 503")
+        assert "has been stopped for 0.5 s (rank_timeout)" in read_all(streamed)
+        assert is_gone(engine)
+
+
 def test_sigterm_drains_and_then_exits(tiny):
     def refuses_connections():
         try:
@@ -64,7 +75,7 @@ def test_sigterm_drains_and_then_exits(tiny):
         except ConnectionError:
             return True
 
-    with running_server(tiny, "--max-num-seqs", 2) as server:
+    with running_server(tiny, "--max-num-seqs", 2, "--rank-timeout", 120) as server:
         plain, streamed = start_two(server, ENDLESS | {"n": 2})
         engine = server.engine
         engine.suspend()  # so that the requests are certain to be unfinished

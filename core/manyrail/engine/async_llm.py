@@ -61,7 +61,7 @@ class AsyncLLM:
         return True
 
     async def check_health(self) -> None:
-        """Raises `EngineError` if the engine has been closed, or its last replica has died."""
+        """Raises `EngineError` if the engine has been closed, or its last replica is lost."""
         self._client.check_health()
 
     def close(self) -> None:

@@ -46,6 +46,8 @@ class Replica:
     stats: SchedulerStats = field(default_factory=SchedulerStats)
     seconds_silent: float = 0.0
     """Since it last reported a step, or said that it was idle, while this process was running."""
+    seconds_suspended: float = 0.0
+    """For how much of that silence, without a break, its process has been stopped."""
     is_alive: bool = True
 
 
@@ -117,6 +119,7 @@ class Replicas:
     def _has_loaded(self, replica: Replica) -> bool:
         try:
             event = replica.process.receive(_POLL_SECONDS)
+            self._check_for_suspension(replica)
         except ManyrailError as error:
             raise type(error)(self._name_in(str(error), replica)) from None
         if isinstance(event, wire.Ready):
@@ -133,11 +136,13 @@ class Replicas:
         try:
             while True:
                 if isinstance(report := replica.process.receive(_POLL_SECONDS), wire.Report):
-                    replica.seconds_silent, replica.stats = 0, report.stats
+                    replica.seconds_silent = replica.seconds_suspended = 0
+                    replica.stats = report.stats
                     if report.updates:
                         on_updates(report.updates)
                 else:
                     replica.seconds_silent += _POLL_SECONDS
+                    self._check_for_suspension(replica)
                     self._check_for_stall(replica, stillness)
         except Exception as error:  # whatever it is, waiters must hear of it
             reason = str(error) if isinstance(error, ManyrailError) else repr(error)
@@ -149,22 +154,29 @@ class Replicas:
             with contextlib.closing(replica.process):  # last: a hung device can hold up the exit
                 on_loss(Loss(replica.index, self._name_in(reason, replica), suspects))
 
-    def _check_for_stall(self, replica: Replica, stillness: Stillness) -> None:
-        """A replica is given up only if another can take its place; the last may yet recover."""
-        silence, settings = replica.seconds_silent, self._settings
-        if not any(other is not replica for other in self.answering()):
+    def _check_for_suspension(self, replica: Replica) -> None:
+        """Call it after each poll. A profiler's short stops in a long step do not add up."""
+        if not replica.process.is_suspended():
+            replica.seconds_suspended = 0
             return
-        has_hung = replica.info.computes_on_host and stillness.has_lasted(_POLL_SECONDS)
+        replica.seconds_suspended += _POLL_SECONDS
+        if replica.seconds_suspended > (limit := self._settings.rank_timeout):
+            raise EngineError(
+                f"the engine's process has been stopped for {limit:g} s (rank_timeout)"
+            )
+
+    def _check_for_stall(self, replica: Replica, stillness: Stillness) -> None:
+        silence, settings = replica.seconds_silent, self._settings
+        # A step that waits for a reply looks hung too, so the last replica gets all its time.
+        has_stand_in = any(other is not replica for other in self.answering())
+        has_hung = (
+            has_stand_in and replica.info.computes_on_host and stillness.has_lasted(_POLL_SECONDS)
+        )
         if silence <= settings.rank_timeout:
             return
         if has_hung:
             raise EngineError(
                 f"the engine has done no work for {settings.rank_timeout:g} s (rank_timeout)"
-            )
-        if replica.process.is_suspended():
-            raise EngineError(
-                f"the engine's process has been stopped for {settings.rank_timeout:g} s "
-                "(rank_timeout)"
             )
         # With some time to spare, since a replica with ranks can tell which of them is stuck.
         if silence > settings.step_timeout + settings.rank_timeout:
