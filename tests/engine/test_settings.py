@@ -93,7 +93,9 @@ def test_a_nested_setting_is_a_mapping_or_json():
         YAML.replace(": ", ":\N{NO-BREAK SPACE}"),
         YAML.replace("max-num-seqs: 8", "--max_num-seqs: '8'"),
         YAML.replace("enable_prefix_caching: false", "no-enable-prefix-caching: true"),
-        "---\n" + YAML + "seed:\n",
+        YAML + "no-enforce-eager: true\nno-trust-remote-code: null",
+        YAML + "no-enable-prefix-caching: yes",
+        "---\n" + YAML + "seed: null\ndtype: ~\n",
         '{"model": "m", "max_num_seqs": 8, "enable_prefix_caching": false}',
     ],
 )
@@ -119,6 +121,48 @@ def test_keywords_win_over_the_file_and_false_survives(from_file):
     assert settings.platform_options == {"cpu.threads": 1, "cpu.isa": "avx2"}
 
 
+def test_a_negated_switch_may_be_false(from_file):
+    content = "model: m\nno-enable-prefix-caching: false\nno-enforce-eager: off"
+    assert from_file(content) == EngineSettings(model="m", enforce_eager=True)
+    assert not from_file(content, enforce_eager=False).enforce_eager
+
+
+NGRAM = "{method: ngram, num-speculative-tokens: 3, prompt_lookup_max: 2}"
+
+
+@pytest.mark.parametrize(
+    ("stored", "given", "meant"),
+    [
+        (
+            NGRAM,
+            '{"num_speculative_tokens": 8}',
+            {"method": "ngram", "num_speculative_tokens": 8, "prompt_lookup_max": 2},
+        ),
+        (
+            NGRAM,
+            {"prompt-lookup-max": None},
+            {"method": "ngram", "num_speculative_tokens": 3},
+        ),
+        (NGRAM, '{"model": "draft"}', {"model": "draft", "num_speculative_tokens": 3}),
+        ("{model: draft, revision: v1}", '{"method": "ngram"}', {"method": "ngram"}),
+        (
+            """'{"model": "draft"}'""",
+            '{"quantization": "int8"}',
+            {"model": "draft", "quantization": "int8"},
+        ),
+    ],
+)
+def test_speculative_config_merges_with_the_file(from_file, stored, given, meant):
+    settings = from_file(f"model: m\nspeculative-config: {stored}", speculative_config=given)
+    assert settings == read(speculative_config=meant)
+
+
+def test_platform_options_merge_at_every_depth(from_file):
+    content = YAML + "platform-options: {cpu: {threads: 2, isa: avx2}}"
+    settings = from_file(content, platform_options={"cpu": {"threads": 1}})
+    assert settings.platform_options == {"cpu": {"threads": 1, "isa": "avx2"}}
+
+
 @pytest.mark.parametrize(
     ("content", "reason"),
     [
@@ -126,6 +170,12 @@ def test_keywords_win_over_the_file_and_false_survives(from_file):
         (YAML + "max_num_seqs: 1", "max_num_seqs is given twice"),
         (YAML + "model: other", r"model is given twice \(line 6\)"),
         (YAML + "  seed: 1", "line 6"),
+        (YAML + "enforce-eager:", r"enforce_eager has no value \(line 6\)"),
+        (YAML + "seed:  # 7\ndtype: half", r"seed has no value \(line 6\)"),
+        (YAML + "platform-options:\n  cpu:\n    threads:", r"threads has no value \(line 8\)"),
+        (YAML + "speculative-config: {method: ngram, max_step_tokens}", "tokens has no value"),
+        (YAML + "no-enable-prefix-caching: false", "contradict each other"),
+        (YAML + "no-enforce-eager: maybe", "no_enforce_eager must be true or false"),
         ("- model", "setting: value"),
         ("model: !!python/name:os.getcwd", "cannot read"),
         (b"model: caf\xe9", "cannot read"),

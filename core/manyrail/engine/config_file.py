@@ -6,7 +6,8 @@ from typing import Any
 
 import yaml
 
-from manyrail.engine.typed import normalize_keys
+from manyrail.engine.speculative_config import merge_speculative_config
+from manyrail.engine.typed import normalize_keys, read_boolean
 from manyrail.sdk.errors import SettingsError
 
 
@@ -22,6 +23,23 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
+class _SettingsLoader(_Loader):
+    """Also refuses a key with nothing after it, which YAML reads as null.
+
+    Its writer meant a switch, or lost a value on the way. A null that is spelt out passes.
+    """
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        for key, value in node.value:
+            if value.tag == "tag:yaml.org,2002:null" and not value.value:
+                name = str(key.value).lstrip("-").replace("-", "_")
+                raise SettingsError(
+                    f"{name} has no value (line {key.start_mark.line + 1}); "
+                    "give it one, such as true for a switch, or remove it"
+                )
+        return super().construct_mapping(node, deep)
+
+
 def _as_text(_loader: _Loader, node: yaml.Node) -> str:
     return str(node.value)
 
@@ -30,11 +48,11 @@ for _tag in ("bool", "int", "float", "timestamp"):
     _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", _as_text)
 
 
-def read_config_file(path: str | Path) -> dict[str, Any]:
+def read_config_file(path: str | Path, loader: type[_Loader] = _Loader) -> dict[str, Any]:
     try:
         content = Path(path).expanduser().read_bytes()
         text = content.decode(json.detect_encoding(content))
-        values = yaml.load(text.replace("\N{NO-BREAK SPACE}", " "), _Loader)  # pasted from a page
+        values = yaml.load(text.replace("\N{NO-BREAK SPACE}", " "), loader)  # pasted from a page
         if not isinstance(values, dict | None):
             raise SettingsError("it must hold lines of the form `setting: value`")
         return normalize_keys(values or {})
@@ -50,12 +68,32 @@ def merge_config_file(given: dict[str, Any]) -> dict[str, Any]:
     values = {name: value for name, value in given.items() if value is not None}
     if (path := values.pop("config", None)) is None:
         return values
-    stored = read_config_file(path)
-    for name in [name for name in stored if name.startswith("no_")]:  # as in --no-enable-...
-        if str(stored[name]).lower() in ("true", "yes", "on"):
-            del stored[name]
-            stored[name.removeprefix("no_")] = False
+    stored = _without_negations(read_config_file(path, _SettingsLoader))
     for name, value in values.items():
-        if isinstance(value, dict) and isinstance(stored.get(name), dict):
-            values[name] = stored[name] | value
+        if name == "speculative_config" and stored.get(name) is not None:
+            values[name] = merge_speculative_config(stored[name], value)
+        else:
+            values[name] = _lay_over(stored.get(name), value)
     return stored | values
+
+
+def _without_negations(stored: dict[str, Any]) -> dict[str, Any]:
+    """Turns `no_x: true` into `x: false`, as the flag --no-x does, and the other way round."""
+    values = {name: value for name, value in stored.items() if not name.startswith("no_")}
+    for negation, value in stored.items():
+        if not negation.startswith("no_") or value is None:
+            continue
+        name = negation.removeprefix("no_")
+        is_on = not read_boolean(value, negation)
+        if values.get(name) is not None and read_boolean(values[name], name) != is_on:
+            raise SettingsError(f"{name} and {negation} contradict each other")
+        values[name] = is_on
+    return values
+
+
+def _lay_over(stored: Any, given: Any) -> Any:
+    """Mappings merge at every depth. Given keys come last, to win over other spellings too."""
+    if not (isinstance(stored, dict) and isinstance(given, dict)):
+        return given
+    untouched = {key: value for key, value in stored.items() if key not in given}
+    return untouched | {key: _lay_over(stored.get(key), value) for key, value in given.items()}

@@ -1,12 +1,14 @@
 """The setting `speculative_config`."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
-from manyrail.engine.typed import setting
+from manyrail.engine.typed import normalize_keys, read_mapping, setting
 from manyrail.sdk.errors import SettingsError
 
 _LOOKUP = (3, 5)
+_FOR_EITHER_METHOD = ("num_speculative_tokens", "max_step_tokens")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,3 +48,20 @@ class SpeculativeConfig:
         """The shortest and the longest match."""
         longest = self.prompt_lookup_max or max(_LOOKUP[1], self.prompt_lookup_min or 0)
         return self.prompt_lookup_min or min(_LOOKUP[0], longest), longest
+
+
+def merge_speculative_config(stored: Any, given: Any) -> Any:
+    """Lays the given fields over a file's. Another method drops those of the file's method."""
+    if isinstance(given, SpeculativeConfig):
+        return given
+    below = normalize_keys(read_mapping(stored, "speculative_config"))
+    above = normalize_keys(read_mapping(given, "speculative_config"))
+    if _method(below) and _method(above) not in (None, _method(below)):
+        below = {name: value for name, value in below.items() if name in _FOR_EITHER_METHOD}
+    return below | above
+
+
+def _method(fields: Mapping[str, Any]) -> str | None:
+    if (named := fields.get("method") or fields.get("model")) is None:
+        return None
+    return "ngram" if named == "ngram" else "draft_model"

@@ -77,11 +77,9 @@ def _convert(value: Any, hint: Any, name: str) -> Any:
         items = value if isinstance(value, list | tuple) else [value]
         return origin(_convert(item, arguments[0], name) for item in items)
     if isinstance(hint, type) and dataclasses.is_dataclass(hint):
-        return (
-            value
-            if isinstance(value, hint)
-            else from_values(hint, _object(value, name), f"{name}.")
-        )
+        if isinstance(value, hint):
+            return value
+        return from_values(hint, read_mapping(value, name), f"{name}.")
     if origin is dict:
         if not isinstance(value, Mapping):
             raise SettingsError(f"{name} must be a mapping, not {value!r}")
@@ -92,8 +90,12 @@ def _convert(value: Any, hint: Any, name: str) -> Any:
         raise SettingsError(f"{name} must be {_KINDS[hint]}, not {value!r}") from None
 
 
-def _object(value: Any, name: str) -> Mapping[str, Any]:
-    """A flag gives it as JSON."""
+def read_boolean(value: Any, name: str) -> bool:
+    return bool(_convert(value, bool, name))
+
+
+def read_mapping(value: Any, name: str) -> Mapping[str, Any]:
+    """A mapping, or its JSON as a flag gives it."""
     try:
         fields = json.loads(value) if isinstance(value, str) else value
     except (ValueError, RecursionError) as error:
