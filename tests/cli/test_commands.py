@@ -5,9 +5,10 @@ import sys
 from pathlib import Path
 
 import pytest
+import typer.main
 
 import manyrail
-from manyrail.cli.main import main
+from manyrail.cli.main import app
 from manyrail.engine.core import EngineCore
 from manyrail.sdk.discovery import discover
 from tests.support.checkpoints import random_model, write_checkpoint
@@ -15,20 +16,6 @@ from tests.support.compare import complete, greedy
 from tests.support.platforms import entry, plugin
 
 GREEDY = ("--temperature", 0, "--max-tokens", 5)
-
-
-@pytest.fixture
-def cli(monkeypatch, capsys):
-    """Returns the exit status or error message, and what was printed."""
-
-    def call(*arguments):
-        capsys.readouterr()
-        monkeypatch.setattr(sys, "argv", ["manyrail", *map(str, arguments)])
-        with pytest.raises(SystemExit) as ended:
-            main()
-        return ended.value.code, capsys.readouterr().out
-
-    return call
 
 
 def test_the_installed_command_prints_text_alone_and_logs_its_plan(tiny, llm):
@@ -130,6 +117,70 @@ def test_a_failed_request_fails_the_command(cli, tmp_path):
     model = random_model("llama")
     model.model.norm.weight.fill_(float("nan"))
     assert cli("generate", write_checkpoint(tmp_path, model=model), "Hi")[0] == 1
+
+
+def test_the_file_may_name_the_model_and_hold_a_servers_settings(cli, tiny, llm, tmp_path):
+    def prompts(*words):
+        status, out = cli("generate", "--config", path, *words, "--json", *GREEDY)
+        assert status == 0
+        return [json.loads(line)["prompt"] for line in out.splitlines()]
+
+    path = tmp_path / "settings.yaml"
+    path.write_text(f"model: {tiny}\nport: 1\nserved-model-name: [m]")
+    answer = complete(llm, "hi", greedy(5)).text + "\n"
+    assert cli("generate", "--config", path, "hi", *GREEDY) == (0, answer)
+    assert prompts("Why not?", "hi") == ["Why not?", "hi"]
+    assert f"is a prompt, add --model {tiny}" in cli("generate", "--config", path, "./a", "b")[0]
+    sizes = ["--input-len", 4, "--output-len", 2, "--num-iters", 1, "--num-iters-warmup", 0]
+    assert cli("bench", "latency", "--config", path, *sizes)[0] == 0
+
+    path.write_text("model: ./missing")
+    assert prompts(tiny, "hi") == ["hi"]
+    assert prompts("--model", tiny, "hi", "there") == ["hi", "there"]
+    assert "a model and at least one prompt" in cli("generate", "hi")[0]
+
+
+def all_commands(command, words=()):
+    yield words, command
+    for name, child in getattr(command, "commands", {}).items():
+        yield from all_commands(child, (*words, name))
+
+
+def test_help_spells_every_flag_out_in_80_columns(cli, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    for words, command in all_commands(typer.main.get_command(app)):
+        status, text = cli(*words, "--help")
+        shown = [each for each in command.params if not each.hidden]
+        flags = {x for each in shown for x in (*each.opts, *each.secondary_opts) if x[0] == "-"}
+        assert (status, flags - set(text.replace(",", " ").split())) == (0, set())
+        assert max(map(len, text.splitlines())) <= 80
+
+
+def test_a_full_disk_under_standard_output_is_one_line():
+    with Path("/dev/full").open("w") as full:
+        command = [sys.executable, "-m", "manyrail", "--version"]
+        child = subprocess.run(command, stdout=full, stderr=subprocess.PIPE, text=True, check=False)
+    assert child.returncode == 1
+    assert child.stderr == "Error: cannot write the output: No space left on device\n"
+
+
+def test_a_full_disk_costs_a_benchmark_neither_its_figures_nor_the_saved_ones(
+    cli, tiny, tmp_path, small_disk
+):
+    path = tmp_path / "figures.json"
+    path.write_text("earlier figures")
+    sizes = ["--input-len", 4, "--output-len", 2, "--num-iters", 1, "--num-iters-warmup", 0]
+    with small_disk(500):
+        message, out = cli("bench", "latency", tiny, *sizes, "--output-json", path)
+    assert message == f"Error: cannot write {path}: File too large"
+    assert "Output tokens/s" in out
+    assert [each.read_text() for each in tmp_path.iterdir()] == ["earlier figures"]
+
+
+def test_a_full_disk_does_not_cost_a_conformance_run_its_results(cli):
+    message, out = cli("conformance", "--case", "ops/norm", "--quick", "--junit", "/dev/full")
+    assert message == "Error: cannot write /dev/full: No space left on device"
+    assert "0 failed" in out
 
 
 def test_version(cli):

@@ -13,6 +13,7 @@ from rich.table import Table
 
 import manyrail
 from manyrail.bench.measures import Figures
+from manyrail.engine.replacing import replacing, writing_to
 from manyrail.sdk.errors import SettingsError
 
 FORMAT_VERSION = 1
@@ -60,10 +61,16 @@ class Report:
         return json.dumps(content, indent=2, allow_nan=False) + "\n"
 
     def save(self, path: Path) -> None:
-        try:
-            path.write_text(self.to_json())
-        except OSError as error:
-            raise SettingsError(f"cannot write {path}: {error.strerror}") from None
+        """A failure leaves the runs that were saved before."""
+        with writing_to(path), replacing(path) if _can_replace(path) else path.open("wb") as file:
+            file.write(self.to_json().encode())
+
+
+def _can_replace(path: Path) -> bool:
+    """False for a new file, a device, and a file that is mounted or in another's folder."""
+    folder = path.resolve().parent
+    is_in_place = path.is_file() and path.stat().st_dev == folder.stat().st_dev
+    return is_in_place and os.access(folder, os.W_OK)
 
 
 def ensure_writable(path: Path) -> None:

@@ -20,8 +20,10 @@ from manyrail.bench.settings import (
     WorkloadSettings,
     take,
 )
-from manyrail.cli.flags import given_flags, with_engine_flags, with_flags
+from manyrail.cli.flags import given_flags, offline_settings, with_engine_flags, with_flags
+from manyrail.cli.help import SectionedCommand
 from manyrail.cli.serve import Model, ModelFlag, one_model
+from manyrail.engine.replacing import writing_to
 
 logger = logging.getLogger(__name__)
 
@@ -31,7 +33,7 @@ AsJson = Annotated[bool, Option("--json", help="Print JSON; the tables go to sta
 OutputJson = Annotated[Path | None, Option(help="Save the results to this file.")]
 
 
-@app.command()
+@app.command(cls=SectionedCommand)
 @with_flags(LoadSettings, "Load")
 @with_flags(WorkloadSettings, "Prompts")
 @with_flags(TargetSettings, "Server")
@@ -61,7 +63,7 @@ def serve(
     _publish(report, benchmark.runs(), as_json, path, plot)
 
 
-@app.command()
+@app.command(cls=SectionedCommand)
 @with_engine_flags
 @with_flags(WorkloadSettings, "Prompts")
 def throughput(
@@ -81,11 +83,12 @@ def throughput(
     values = aliases | given_flags(flags | {"model": one_model(model, model_flag)})
     if output_json:
         ensure_writable(output_json)
-    settings, run = offline.throughput(WorkloadSettings.take_from(values), values)
+    workload = WorkloadSettings.take_from(values)
+    settings, run = offline.throughput(workload, offline_settings(values))
     _publish(Report("throughput", settings), [run], as_json, output_json)
 
 
-@app.command()
+@app.command(cls=SectionedCommand)
 @with_engine_flags
 @with_flags(LatencySettings, "Batch")
 def latency(
@@ -101,7 +104,8 @@ def latency(
     values = given_flags(flags | {"model": one_model(model, model_flag)})
     if output_json:
         ensure_writable(output_json)
-    settings, run = offline.latency(take(LatencySettings, values), values)
+    batch = take(LatencySettings, values)
+    settings, run = offline.latency(batch, offline_settings(values))
     _publish(Report("latency", settings), [run], as_json, output_json)
 
 
@@ -116,15 +120,18 @@ def _publish(
     console = Console(stderr=as_json, markup=False, emoji=False, highlight=False)
     for run in runs:
         report.runs.append(run)
-        if path:
-            report.save(path)
-        print_run(run, console)
+        try:
+            if path:
+                report.save(path)
+        finally:  # on a full disk, the screen is all there is
+            print_run(run, console)
     if len(report.runs) > 1:
         print_sweep(report.runs, console)
     if as_json:
         print(report.to_json(), end="")
     if plot:
-        draw_sweep(report).savefig(plot, dpi=110)
+        with writing_to(plot):
+            draw_sweep(report).savefig(plot, dpi=110)
     for saved in filter(None, (path, plot)):
         logger.info("Saved %s", saved)
     if any(run["failed"] for run in report.runs):

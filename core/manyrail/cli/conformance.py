@@ -1,6 +1,7 @@
 """`manyrail conformance`. The suite is imported only when it runs."""
 
 import os
+import tempfile
 from pathlib import Path
 from typing import Annotated
 
@@ -8,13 +9,14 @@ import typer
 from typer import Argument, Option
 
 from manyrail.cli.flags import given_flags
+from manyrail.engine.replacing import writing_to
 from manyrail.sdk.errors import SettingsError
 
 app = typer.Typer()
 
 
 def _report_option(flag: str, text: str) -> object:
-    return Option(flag, metavar="FILE", dir_okay=False, help=text, rich_help_panel="Reports")
+    return Option(flag, metavar="FILE", dir_okay=False, help=text)
 
 
 @app.callback(invoke_without_command=True)
@@ -73,8 +75,12 @@ def conformance(
     from manyrail_conformance.target import Target
     from manyrail_conformance.terminal import print_report, progress
 
+    # pytest writes this one before it returns, and a full disk must not cost the run's results.
+    draft = None
+    if junit:
+        draft = Path(context.with_resource(tempfile.TemporaryDirectory())) / "junit.xml"
     plan = Plan(
-        patterns=case or [], quick=quick, timed=perf, seed=seed, waivers=waivers, junit=junit
+        patterns=case or [], quick=quick, timed=perf, seed=seed, waivers=waivers, junit=draft
     )
     suite = Suite(Target(platform, options, kernels or [], emulate=emulate), plan)
     if only_list:
@@ -87,6 +93,8 @@ def conformance(
         _write(json_file, report.to_json())
     if html:
         _write(html, render_page(report))
+    if junit and draft:
+        _write(junit, draft.read_text("utf-8"))
     raise typer.Exit(1 if report.summary["failed"] else 0)
 
 
@@ -117,7 +125,5 @@ def _check_outputs(paths: list[Path], waivers: Path | None) -> None:
 
 
 def _write(path: Path, text: str) -> None:
-    try:
+    with writing_to(path):
         path.write_text(text, encoding="utf-8", errors="backslashreplace")
-    except OSError as error:
-        raise SettingsError(f"cannot write {path}: {error}") from None

@@ -8,9 +8,11 @@ from typing import Annotated, Any, Literal
 
 import typer
 
+from manyrail.engine.config_file import merge_config_file
 from manyrail.engine.settings import EngineSettings
 from manyrail.engine.typed import without_none
 from manyrail.sdk.errors import SettingsError
+from manyrail.server.settings import ServerSettings
 
 Command = Callable[..., None]
 
@@ -66,6 +68,12 @@ def given_flags(flags: dict[str, Any]) -> dict[str, Any]:
             raise SettingsError(f"--platform-option takes PLUGIN.OPTION=VALUE, not {bad[0]!r}")
         values["platform_options"] = dict(pair.split("=", 1) for pair in pairs)
     return values
+
+
+def offline_settings(given: dict[str, Any]) -> dict[str, Any]:
+    """Flags laid over their YAML file, less the server's settings: one file suits any command."""
+    servers = {field.name for field in dataclasses.fields(ServerSettings)}
+    return {name: value for name, value in merge_config_file(given).items() if name not in servers}
 
 
 def spread_values(words: list[str]) -> list[str]:

@@ -2,6 +2,8 @@
 
 import dataclasses
 import json
+import os
+import re
 import sys
 from typing import Annotated, Any
 
@@ -9,14 +11,24 @@ import typer
 from typer import Argument, Option
 
 import manyrail
-from manyrail.cli.flags import given_flags, with_engine_flags
-from manyrail.sdk.errors import RequestError
+from manyrail.cli.flags import given_flags, offline_settings, with_engine_flags
+from manyrail.sdk.errors import CheckpointError, RequestError, SettingsError
+
+_PATH_OR_HUB_NAME = re.compile(r"(~|\.\.?)?/.*|\w[\w./:-]*", re.ASCII)
 
 
 @with_engine_flags
 def generate(
-    model: Annotated[str, Argument(help="A name on the Hugging Face hub, or a folder.")],
-    prompts: Annotated[list[str], Argument(metavar="PROMPT...", help="`-` reads standard input.")],
+    words: Annotated[
+        list[str],
+        Argument(
+            metavar="[MODEL] PROMPT",
+            help="The model, unless --model or --config names it. `-` reads standard input.",
+        ),
+    ],
+    model: Annotated[
+        str | None, Option(metavar="TEXT", help="A name on the Hugging Face hub, or a folder.")
+    ] = None,
     chat: Annotated[bool, Option("--chat", help="Send each prompt as a user's message.")] = False,
     max_tokens: Annotated[int, Option(help="The most tokens to generate for each.")] = 128,
     temperature: Annotated[float | None, Option(help="0 is greedy. Default: the model's.")] = None,
@@ -27,9 +39,11 @@ def generate(
     **flags: Any,
 ) -> None:
     """Complete some prompts, and print the results in order."""
+    settings = offline_settings(given_flags(flags | {"model": model}))
+    named, prompts = (None, words) if model else _split_words(words, bool(settings.get("model")))
     texts = [_read_standard_input() if prompt == "-" else prompt for prompt in prompts]
     asked = {"temperature": temperature, "top_p": top_p, "top_k": top_k, "stop": stop}
-    with manyrail.LLM(model, **given_flags(flags)) as llm:
+    with _load(named, settings) as llm:
         params = llm.get_default_sampling_params()
         params = dataclasses.replace(params, max_tokens=max_tokens, **given_flags(asked))
         use_tqdm = sys.stderr.isatty()
@@ -47,6 +61,27 @@ def generate(
             print(heading + result.outputs[0].text)
     if any(result.outputs[0].finish_reason == "error" for result in results):
         raise typer.Exit(1)
+
+
+def _split_words(words: list[str], file_has_model: bool) -> tuple[str | None, list[str]]:
+    """The model that the arguments name, if any, and the prompts. An argument wins over a file."""
+    first, *rest = words
+    could_be_model = _PATH_OR_HUB_NAME.fullmatch(first) or os.path.exists(first)  # noqa: PTH110 - never raises
+    if file_has_model and not (rest and could_be_model):
+        return None, words
+    if not rest:
+        raise SettingsError("a model and at least one prompt are needed")
+    return first, rest
+
+
+def _load(named: str | None, settings: dict[str, Any]) -> "manyrail.LLM":
+    try:
+        return manyrail.LLM(**settings | given_flags({"model": named}))
+    except CheckpointError as error:
+        if named is None or not settings.get("model"):
+            raise
+        advice = f"if {named!r} is a prompt, add --model {settings['model']}"
+        raise CheckpointError(f"{error}; {advice}") from None
 
 
 def _read_standard_input() -> str:
