@@ -8,8 +8,9 @@ from openai.types import Completion
 from openai.types.chat import ChatCompletion
 
 from manyrail import SamplingParams, SettingsError
-from manyrail.server.batch import run_batch
-from manyrail.server.batch_files import Results, read_lines
+from manyrail.server.batch import Summary, run_batch
+from manyrail.server.batch_files import read_lines
+from manyrail.server.batch_results import Results
 from manyrail.server.settings import read_settings
 from tests.support.server import wait_for
 
@@ -28,7 +29,7 @@ def files(tmp_path):
     return tmp_path / "in.jsonl", tmp_path / "out.jsonl"
 
 
-def test_each_line_gives_one_row_and_a_rerun_adds_none(files, tiny, llm):
+def test_each_line_gives_one_row(files, tiny, llm):
     source, target = files
     chat = line(
         "chat", "/v1/chat/completions", messages=[{"role": "user", "content": "a"}], max_tokens=3
@@ -45,7 +46,7 @@ def test_each_line_gives_one_row_and_a_rerun_adds_none(files, tiny, llm):
     )
     settings = read_settings({"model": tiny})
 
-    assert run_batch(source, target, *settings) == {"succeeded": 2, "failed": 6, "kept": 0}
+    assert run_batch(source, target, *settings) == Summary(succeeded=2, failed=6)
     bodies = {row["custom_id"]: row["response"]["body"] for row in rows(target) if not row["error"]}
     expected = llm.generate("안녕\u2028", SamplingParams(seed=1))[0].outputs[0].text
     assert Completion.model_validate(bodies["text"]).choices[0].text == expected
@@ -62,10 +63,6 @@ def test_each_line_gives_one_row_and_a_rerun_adds_none(files, tiny, llm):
     for number, (error, cause) in enumerate(zip(errors, causes, strict=True), 4):
         assert error.startswith(f"line {number}: ")
         assert cause in error
-
-    written = target.read_bytes()
-    assert run_batch(source, target, *settings) == {"kept": 8}
-    assert target.read_bytes() == written
 
 
 def test_a_killed_run_resumes_without_touching_finished_rows(files, tiny):
@@ -93,7 +90,9 @@ def test_a_killed_run_resumes_without_touching_finished_rows(files, tiny):
     target.write_bytes(finished + finished[:50])  # as if it had died in mid-row
 
     second = subprocess.run(command, capture_output=True, text=True, check=True)
-    assert "30/30" in second.stderr
+    kept = finished.count(b"\n")
+    assert f"30 succeeded ({kept} kept from an earlier run), 0 failed" in second.stderr
+    assert "30/30" not in second.stderr  # a progress bar is for terminals
     assert target.read_bytes().startswith(finished)
     assert sorted(row["custom_id"] for row in rows(target)) == sorted(f"r{i}" for i in range(30))
 
@@ -118,8 +117,13 @@ def test_an_output_file_that_is_something_else_is_left_alone(files, content):
 
 
 def test_two_runs_cannot_share_an_output(files):
-    with closing(Results(files[1])), pytest.raises(SettingsError, match="another run"):
-        Results(files[1])
+    files[1].write_text('{"id": "batch_req_torn')
+    with closing(Results(files[1])) as first:
+        with pytest.raises(SettingsError, match="another run"):
+            Results(files[1])
+        first.keep_only([])  # which puts a new file in its place
+        with pytest.raises(SettingsError, match="another run"):
+            Results(files[1])
 
 
 def test_the_input_cannot_be_the_output(files):

@@ -28,7 +28,7 @@ def serve(model: Model = None, model_flag: ModelFlag = None, **flags: Any) -> No
 @with_engine_flags
 def run_batch(
     input_file: Annotated[Path, Option("--input-file", "-i", help="Requests, as JSON Lines.")],
-    output_file: Annotated[Path, Option("--output-file", "-o", help="Results are added to it.")],
+    output_file: Annotated[Path, Option("--output-file", "-o", help="Results, one row a request.")],
     model: Model = None,
     model_flag: ModelFlag = None,
     served_model_name: Annotated[
@@ -44,12 +44,12 @@ def run_batch(
 
     flags |= {"model": one_model(model, model_flag), "served_model_name": served_model_name}
     flags["lora_modules"] = lora_modules
-    counts = batch.run_batch(input_file, output_file, *read_settings(given_flags(flags)))
+    summary = batch.run_batch(input_file, output_file, *read_settings(given_flags(flags)))
     logger.info(
-        "%d succeeded, %d failed, %d were already in %s",
-        *(counts["succeeded"], counts["failed"], counts["kept"], output_file),
+        "%s: %d succeeded (%d kept from an earlier run), %d failed",
+        *(output_file, summary.succeeded, summary.kept, summary.failed),
     )
-    if counts["failed"] and not (counts["succeeded"] or counts["kept"]):
+    if summary.failed and not summary.succeeded:
         raise Exit(1)
 
 

@@ -75,9 +75,9 @@ class EngineClient:
     def __init__(self, settings: EngineSettings, replicas: Replicas | None = None) -> None:
         self.settings, self.replicas = settings, replicas or Replicas(settings)
         try:
-            source = open_model(settings)
-            self.replicas.load(source)
-            self.assets = load_assets(settings, source)
+            self.source = open_model(settings)
+            self.replicas.load(self.source)
+            self.assets = load_assets(settings, self.source)
             self.replicas.wait_until_ready()
             infos = [replica.info for replica in self.replicas]
             smallest = min(infos, key=lambda info: (info.max_model_len, info.num_blocks))
