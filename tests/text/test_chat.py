@@ -1,8 +1,12 @@
 """Rendering equals `apply_chat_template`, takes what clients send, and drops nothing."""
 
 import copy
+import dataclasses
+import enum
 import json
 
+import numpy as np
+import pydantic
 import pytest
 import transformers
 
@@ -136,7 +140,6 @@ def test_a_template_that_knows_the_developer_role_gets_it():
         ([USER | {"content": 5}], {}, "text or a list of parts"),
         ([USER | {"content": [{"type": "image_url"}]}], {}, "'image_url'; only text"),
         ([USER | {"tool_calls": [{}]}], {}, "without a function's name"),
-        ([USER | {"tool_calls": [{"function": {"name": "f", "arguments": "{"}}]}], {}, "not JSON"),
         ([USER, USER | {"role": "hidden"}], {}, r"no place for messages\[1\] \(role 'hidden'\)"),
         ([USER], {"source": CHAT_TEMPLATE, "tools": [TOOL]}, "no place for tools"),
         (TOOL_TALK, {"source": CHAT_TEMPLATE}, r"no place for the tool calls of messages\[1\]"),
@@ -150,6 +153,11 @@ def test_a_template_that_knows_the_developer_role_gets_it():
         ([USER], {"source": "{% for %}"}, "not valid"),
         ([USER], {"source": "{{ messages.__class__.__name__ }}"}, "unsafe"),
         ([USER], {"source": "{{ messages.pop() }}"}, "unsafe"),
+        ([USER], {"source": "{{ dict.update(messages[0], a=1) }}{{ messages }}"}, "no attribute"),
+        ([USER], {"source": "{{ namespace(__html__=1) }}{{ messages }}"}, "unsafe"),
+        ([USER], {"source": "{{ namespace({'_a': 1}) }}{{ messages }}"}, "unsafe"),
+        ([USER], {"source": "{% set n = namespace() %}{% set n._a = 1 %}{{ messages }}"}, "unsafe"),
+        ([USER], {"source": "{{ messages | tojson(default=range) }}"}, "unexpected keyword"),
     ],
 )
 def test_refused(messages, options, reason):
@@ -159,3 +167,42 @@ def test_refused(messages, options, reason):
 
 def test_a_message_that_the_template_rewrites_is_not_taken_for_dropped():
     assert render([{"role": "user", "content": "hi"}], "{{ messages[0].content | upper }}") == "HI"
+
+
+@pytest.mark.parametrize(
+    ("reach", "inputs"),
+    [
+        ("path", lambda path: {"variables": {"path": path}}),
+        ("documents[0].path", lambda path: {"variables": {"documents": [{"path": path}]}}),
+        ("tools[0].path", lambda path: {"tools": [TOOL | {"path": path}]}),
+        ("messages[0].path", lambda path: {"messages": [USER | {"path": path}]}),
+    ],
+)
+def test_a_template_cannot_call_the_methods_of_its_inputs(tmp_path, reach, inputs):
+    options = {"messages": [USER]} | inputs(tmp_path / "file")
+    with pytest.raises(RequestError, match="only JSON data, not a PosixPath"):
+        render(source=f"{{{{ {reach}.touch() }}}}{RICH}", **options)
+    assert not (tmp_path / "file").exists()
+    assert USER["content"] in render(source="{{ messages[0].content }}{{ tools }}", **options)
+
+
+def test_data_in_other_types_and_the_helpers_render_as_in_transformers():
+    class Effort(str, enum.Enum):  # noqa: UP042 - this kind prints as its name
+        LOW = "low"
+
+    class Note(pydantic.BaseModel):
+        text: str
+
+    point = dataclasses.make_dataclass("Point", ["x"])((1, 2))
+    variables = {"data": [Effort.LOW, Note(text="a"), point, np.float64(0.5), np.bool_(False)]}
+    source = """{% set n = namespace({'a': 1}, self=2) %}{% set n.a = dict(b=n.self) %}
+{{ n.a }}{{ dict.fromkeys('ab', 0) | tojson(false, 1) }}{{ data }}{{ messages[0].content }}"""
+    expected = theirs(byte_tokenizer(), [USER], variables, chat_template=source)
+    assert render([USER], source, variables=variables) == expected
+
+
+def test_data_that_contains_itself_is_refused():
+    loop = []
+    loop.append(loop)
+    with pytest.raises(RequestError, match="chat_template_kwargs is nested too deeply"):
+        render([USER], variables={"loop": loop})

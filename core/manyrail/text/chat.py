@@ -1,20 +1,22 @@
 """The one path from messages to a prompt, offline and online."""
 
+import contextlib
 import json
 import os
 import re
 import secrets
 from collections.abc import Mapping, Sequence
-from datetime import datetime
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import jinja2
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2 import nodes
 
 from manyrail.checkpoints.source import ModelSource
 from manyrail.sdk.errors import CheckpointError, RequestError, SettingsError
-from manyrail.text.messages import Message, normalize_messages
+from manyrail.text.history import render_to_fit
+from manyrail.text.messages import Message, Turns, normalize_messages
+from manyrail.text.sandbox import new_environment, plain_data
 
 # These tags only mark the assistant's text for training.
 _GENERATION_TAG = re.compile(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})")
@@ -48,16 +50,35 @@ class ChatTemplate:
 
     def compile(self) -> jinja2.Template:
         if self._template is None:
-            plain = _GENERATION_TAG.sub(
-                lambda tag: f"{tag[1]}{'endif' if tag[2] else 'if true'}{tag[3]}", self.source
-            )
             try:
-                self._template = _environment().from_string(plain)
+                self._template = new_environment().from_string(self._parse())
             except jinja2.TemplateError as error:
                 raise RequestError(
                     f"the chat template is not valid: {error}", "chat_template"
                 ) from None
         return self._template
+
+    def constants(self) -> set[str]:
+        """The strings and attribute names in its code: all that it can compare its input with."""
+        self.compile()
+        tree = self._parse()
+        values = [node.value for node in tree.find_all(nodes.Const) if isinstance(node.value, str)]
+        paths = [value.split(".") for value in values]  # as in map(attribute="function.name")
+        return {node.attr for node in tree.find_all(nodes.Getattr)}.union(values, *paths)
+
+    def own_text(self) -> list[str]:
+        """What it writes by itself. Trial renderings show what it puts together from pieces."""
+        texts = [self.source, *self.constants()]
+        answer = {"role": "assistant", "content": "Hi", "reasoning": "Hm"}
+        trials: list[tuple[list[Message], list[Message] | None]] = [
+            ([_QUESTION, answer, _QUESTION], None),
+            ([{"role": "system", "content": "Hi"}, _QUESTION], None),
+            ([*_TRIAL_ROUND, answer], [_TRIAL_TOOL]),
+        ]
+        for messages, tools in trials:
+            with contextlib.suppress(RequestError):  # few templates take them all
+                texts.append(self.render(messages, tools=tools))
+        return texts
 
     def render(
         self,
@@ -73,18 +94,22 @@ class ChatTemplate:
                 "continue_final_message needs add_generation_prompt to be false",
                 "continue_final_message",
             )
-        _check_tools(tools)
-        _check_variables(variables)
-        turns = self.normalize(messages)
-        context = {"documents": None, **self._special_tokens, **(variables or {})}
-        context |= {"tools": tools or None, "add_generation_prompt": add_generation_prompt}
-        self._check_nothing_is_dropped(turns, context)
-        if continue_final_message:
-            return self._run_to_final_message(turns, context)
-        return self._run(turns, context)
+        context = {"documents": None, **self._special_tokens, **plain_variables(variables)}
+        context["tools"] = plain_tools(tools) or None
+        context["add_generation_prompt"] = add_generation_prompt
 
-    def normalize(self, messages: Sequence[Message]) -> list[dict[str, Any]]:
-        return normalize_messages(messages, bool(_DEVELOPER_ROLE.search(self.source)))
+        def render_turns(turns: Turns) -> str:
+            self._check_nothing_is_dropped(turns, context)
+            if continue_final_message:
+                return self._run_to_final_message(turns, context)
+            return self._run(turns, context)
+
+        return render_to_fit(self.normalize(messages), render_turns)
+
+    def normalize(self, messages: Sequence[Message]) -> Turns:
+        keep_developer = bool(_DEVELOPER_ROLE.search(self.source))
+        turns: Turns = plain_data(normalize_messages(messages, keep_developer), "messages")
+        return turns
 
     def shows_tools(self, variables: Mapping[str, Any] | None) -> bool:
         """Any other fault is left for the real rendering to report."""
@@ -102,29 +127,37 @@ class ChatTemplate:
             return False
         return True
 
-    def _run_to_final_message(self, turns: list[dict[str, Any]], context: dict[str, Any]) -> str:
-        end = _marker()
-        turns[-1]["content"] += f"{end} "  # the space shows whether the template trims messages
-        prompt, found, rest = self._run(turns, context).partition(end)
+    def _parse(self) -> nodes.Template:
+        plain = _GENERATION_TAG.sub(
+            lambda tag: f"{tag[1]}{'endif' if tag[2] else 'if true'}{tag[3]}", self.source
+        )
+        return new_environment().parse(plain)
+
+    def _run_to_final_message(self, turns: Turns, context: dict[str, Any]) -> str:
+        end = f"m{_marker()}m"
+        # The space shows whether the template trims messages.
+        final = turns[-1] | {"content": f"{turns[-1]['content']}{end} "}
+        prompt, found, rest = self._run([*turns[:-1], final], context).partition(end)
         if not found:
             raise RequestError("the chat template leaves out the final message", "messages")
         return prompt if rest.startswith(" ") else prompt.rstrip()
 
-    def _check_nothing_is_dropped(
-        self, turns: list[dict[str, Any]], context: dict[str, Any]
-    ) -> None:
+    def _check_nothing_is_dropped(self, turns: Turns, context: dict[str, Any]) -> None:
         """Renders once with a marker in each message, call and tool, and looks for them all."""
         stem = _marker()
         labels: list[str] = []
 
         def mark(label: str) -> str:
             labels.append(label)
-            return f"{stem}{len(labels) - 1}x"
+            return f"m{stem}{len(labels) - 1}x"
 
         def rename(item: Mapping[str, Any], label: str) -> dict[str, Any]:
-            if isinstance(function := item.get("function"), Mapping):
-                return {**item, "function": {**function, "name": mark(label)}}
-            return {**item, "name": mark(label)}
+            if not isinstance(function := item.get("function"), Mapping):
+                return {**item, "name": mark(label)}
+            function = {**function, "name": mark(label)}
+            if isinstance(function.get("arguments"), str):  # some templates skip all but objects
+                function["arguments"] += mark(label)
+            return {**item, "function": function}
 
         marked = [dict(turn) for turn in turns]
         for index, turn in enumerate(marked):
@@ -133,16 +166,18 @@ class ChatTemplate:
                     rename(c, f"the tool calls of messages[{index}]") for c in calls
                 ]
             elif turn["content"].strip():
-                turn["content"] += mark(f"messages[{index}] (role {turn['role']!r:.40})")
+                # Templates cut past reasoning out, which may be all that a reply had.
+                kept = "" if turn["role"] == "assistant" else turn["content"]
+                turn["content"] = kept + mark(f"messages[{index}] (role {turn['role']!r:.40})")
         tools = [rename(tool, "tools") for tool in context["tools"] or ()]
         rendered = self._run(marked, context | {"tools": tools or None})
-        shown = set(map(int, re.findall(rf"(?i){stem}(\d+)x", rendered)))
+        shown = set(map(int, re.findall(rf"{stem}(\d+)[xX]", rendered)))
         for index, label in enumerate(labels):
             if index not in shown:
                 param = "tools" if label == "tools" else "messages"
                 raise RequestError(f"the chat template has no place for {label}", param)
 
-    def _run(self, turns: list[dict[str, Any]], context: dict[str, Any]) -> str:
+    def _run(self, turns: Turns, context: dict[str, Any]) -> str:
         template = self.compile()
         try:
             return template.render(context | {"messages": turns})
@@ -150,20 +185,23 @@ class ChatTemplate:
             raise RequestError(f"the chat template failed: {error}", "messages") from None
 
 
-def _check_tools(tools: object) -> None:
-    is_list = isinstance(tools, list | tuple) and all(isinstance(t, Mapping) for t in tools)
-    if tools is not None and not is_list:
+def plain_tools(tools: object) -> list[dict[str, Any]] | None:
+    if tools is None:
+        return None
+    if not (isinstance(tools, list | tuple) and all(isinstance(t, Mapping) for t in tools)):
         raise RequestError("tools must be a list of JSON objects", "tools")
+    return list(plain_data(tools, "tools"))
 
 
-def _check_variables(variables: object) -> None:
+def plain_variables(variables: object) -> dict[str, Any]:
     name = "chat_template_kwargs"
     if variables is None:
-        return
+        return {}
     if not isinstance(variables, Mapping):
         raise RequestError(f"{name} must be a mapping", name)
     if reserved := sorted(_RESERVED_VARIABLES.intersection(variables)):
         raise RequestError(f"{name} cannot set {reserved[0]}", name)
+    return dict(plain_data(variables, name))
 
 
 def read_model_template(source: ModelSource) -> str | None:
@@ -221,20 +259,5 @@ def read_template_file(path: Path) -> str:
 
 
 def _marker() -> str:
-    return f"m{secrets.token_hex(8)}m"
-
-
-def _environment() -> jinja2.Environment:
-    def raise_exception(message: str) -> NoReturn:
-        raise jinja2.TemplateError(message)
-
-    def to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
-        return json.dumps(value, ensure_ascii=ensure_ascii, **options)  # Jinja's escapes HTML
-
-    environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-    )
-    environment.filters["tojson"] = to_json
-    environment.globals["raise_exception"] = raise_exception
-    environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
-    return environment
+    """Digits, which survive a change of case."""
+    return f"9{secrets.randbits(64):020}"

@@ -8,12 +8,15 @@ from typing import Any
 from manyrail.sdk.errors import RequestError
 
 Message = Mapping[str, Any]
+Turns = list[dict[str, Any]]
+
+REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")  # each template reads one
 
 _TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
-_REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")  # each template reads one
+_MAX_DEPTH = 64  # of arguments; templates and the JSON encoder recurse
 
 
-def normalize_messages(messages: Sequence[Message], keep_developer: bool) -> list[dict[str, Any]]:
+def normalize_messages(messages: Sequence[Message], keep_developer: bool) -> Turns:
     if not isinstance(messages, list | tuple) or not messages:
         raise RequestError("messages must be a list of at least one message", "messages")
     return [
@@ -30,8 +33,8 @@ def _normalize(message: object, where: str, keep_developer: bool) -> dict[str, A
     if result["role"] == "developer" and not keep_developer:
         result["role"] = "system"
     result["content"] = _text(result.get("content", ""), where)
-    if names := [name for name in _REASONING_KEYS if name in result]:
-        result |= dict.fromkeys(_REASONING_KEYS, result[names[0]])
+    if names := [name for name in REASONING_KEYS if name in result]:
+        result |= dict.fromkeys(REASONING_KEYS, result[names[0]])
     if result.pop("function_call", None):
         raise RequestError(f"{where}.function_call is not supported; use tool_calls", "messages")
     if calls := result.pop("tool_calls", None):
@@ -69,11 +72,29 @@ def _tool_call(call: object, where: str) -> dict[str, Any]:
     if not (isinstance(call, Mapping) and isinstance(function, Mapping) and function.get("name")):
         raise RequestError(f"{where} has a tool call without a function's name", "messages")
     arguments = function.get("arguments") or {}
-    if isinstance(arguments, str):  # the API sends JSON text; templates want the object
-        try:
-            arguments = json.loads(arguments)
-        except (ValueError, RecursionError) as error:
-            raise RequestError(
-                f"{where} has tool arguments that are not JSON: {error}", "messages"
-            ) from None
+    if isinstance(arguments, str):
+        arguments = _parse_arguments(arguments)
     return {**call, "function": {**function, "arguments": arguments}}
+
+
+def _parse_arguments(text: str) -> object:
+    """The API sends JSON text, and templates want the object.
+
+    What a model wrote may be cut off or malformed, and then stays text.
+    """
+    try:
+        arguments = json.loads(text)
+        json.dumps(arguments, ensure_ascii=False).encode()  # an escape may be half a surrogate pair
+    except (ValueError, RecursionError):
+        return text
+    return arguments if isinstance(arguments, dict) and not _is_too_deep(arguments) else text
+
+
+def _is_too_deep(value: object) -> bool:
+    level: list[Any] = [value]
+    for _ in range(_MAX_DEPTH):
+        containers = [x.values() if isinstance(x, dict) else x for x in level]
+        level = [x for items in containers for x in items if isinstance(x, dict | list)]
+        if not level:
+            return False
+    return True
