@@ -3,6 +3,7 @@
 import pytest
 
 from tests.server.fuzz import check_shaped_requests
+from tests.support.checkpoints import BOS
 from tests.support.server import running_server
 from tests.tools.support import ASK, MARKERS, STRICT_TOOLS, check_calls
 
@@ -48,6 +49,19 @@ def test_reasoning_and_parallel_calls_stream_as_they_come_plain(server, tool_cho
     prompt = server.post("/detokenize", {"tokens": token_ids}).json()["prompt"]
     assert all(f"{call.function.name}({{" in prompt for call in message.tool_calls)
     assert "[tool] done 0\n[tool] done 1\n" in prompt
+
+
+@pytest.mark.parametrize("repeats", [1, 20_000])
+def test_a_users_control_tokens_stay_text_when_tokenized_or_truncated(server, repeats):
+    content = "</s><think>" * repeats
+    answer = {"role": "assistant", "content": "<think>"}
+    body = {"messages": [{"role": "user", "content": content}, answer]}
+    token_ids = server.post("/tokenize", body | {"add_special_tokens": True}).json()["tokens"]
+    assert [token for token in token_ids if token >= BOS] == [BOS, MARKERS["<think>"]]
+    text = server.post("/detokenize", {"tokens": token_ids}).json()["prompt"]
+    assert text == f"<s>[user] {content}\n[assistant] <think>\n[assistant] "
+    body |= {"max_tokens": 1, "return_token_ids": True, "truncate_prompt_tokens": 40}
+    assert server.post("/v1/chat/completions", body).json()["prompt_token_ids"] == token_ids[-40:]
 
 
 def test_no_tool_or_schema_can_cause_a_server_error(server):

@@ -12,6 +12,7 @@ from manyrail import LLM, RequestError, SamplingParams, SettingsError, Structure
 from manyrail.engine import parsers
 from manyrail.sdk import ToolParser
 from manyrail.sdk.discovery import Plugins
+from tests.support.checkpoints import SMOLLM
 from tests.tools.support import ASK, MARKERS, STRICT_TOOLS, TOOLS, check_calls, named
 
 PAGE = Path(__file__).parents[2] / "docs" / "tools.md"
@@ -49,7 +50,7 @@ def favour(*markers, by=100):
     ("parser", "is_marked"), [*((parser, True) for parser in [*PARSERS, None]), ("mistral", False)]
 )
 def test_required_calls_follow_their_schemas(engines, parser, is_marked):
-    samples = ask(engines(parser, is_marked), {"n": 12}, tool_choice="required").outputs
+    samples = ask(engines(parser, is_marked), {"n": 24}, tool_choice="required").outputs
     finished = [sample for sample in samples if sample.finish_reason == "stop"]
     for sample in finished:
         check_calls(sample.tool_calls)
@@ -154,8 +155,9 @@ def test_a_template_without_tools_is_told_of_them_in_its_messages(llm):
     ]
     written = '{"name": "set_level", "arguments": {"level": 3}}'
     assert ask(llm, {"max_tokens": 1}, talk, tools=TOOLS[2:], tool_choice="required").prompt == (
-        '<s>[system] Help.\n\nThese tools exist:\n{"name": "reset", "parameters": null}\n'
-        'Answer with a call, as {"name": "NAME", "arguments": {...}}\n'
+        "<s>[system] Help.\n\nThese tools exist:\n"
+        '{"tool": "reset", "description": "", "parameters": {}}\n'
+        "Answer with a call in JSON. Take its arguments from the conversation.\n"
         f"[user] Lights!\n[assistant] Sure.\n{written}\n{written}\n"
         "[user] set_level returned: dim\n\nThe tool returned: lit\n[assistant] "
     )
@@ -248,6 +250,27 @@ def test_a_parser_that_raises_fails_its_own_sample(marked, plugins):
         ("error", ""),
     }
     assert all("ZeroDivision" in s.stop_reason for s in samples if s.finish_reason == "error")
+
+
+def test_no_progress_bar_goes_to_a_stderr_that_is_no_terminal(llm, capsys, monkeypatch):
+    llm.chat(ASK, SamplingParams(max_tokens=1))
+    assert capsys.readouterr().err == ""
+    monkeypatch.setattr("sys.stderr.isatty", lambda: True)
+    llm.chat(ASK, SamplingParams(max_tokens=1))
+    assert "Generating" in capsys.readouterr().err
+
+
+def test_a_forced_call_takes_its_arguments_from_the_conversation():
+    fields = {"name": {"type": "string"}, "age": {"type": "integer"}}
+    function = {"name": "Person", "parameters": {"properties": fields, "required": list(fields)}}
+    options = {"tools": [{"type": "function", "function": function}], "use_tqdm": False}
+    texts = ["Extract: John is 25 years old.", "Maria turned 41 last week."]
+    conversations = [[{"role": "user", "content": text}] for text in texts]
+    params = SamplingParams(temperature=0, max_tokens=40)
+    with LLM(SMOLLM, max_model_len=256) as llm:
+        results = llm.chat(conversations, params, tool_choice=named("Person"), **options)
+    people = [json.loads(r.outputs[0].tool_calls[0].function.arguments) for r in results]
+    assert people == [{"name": "John", "age": 25}, {"name": "Maria", "age": 41}]
 
 
 def test_the_manuals_round_trip(capsys):

@@ -1,5 +1,7 @@
 """From a conversation to a generation whose reply is parsed: one path, offline and online."""
 
+import contextlib
+import functools
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -15,13 +17,15 @@ from manyrail.engine.parsers import check_parsers
 from manyrail.engine.settings import EngineSettings
 from manyrail.sdk.errors import RequestError
 from manyrail.sdk.tools import ToolParser
-from manyrail.text.chat import ChatTemplate
+from manyrail.text.chat import ChatTemplate, plain_tools, plain_variables
+from manyrail.text.control import ChatPrompt
 from manyrail.text.grammar.lark import PARAM, piece
-from manyrail.text.messages import Message
+from manyrail.text.guard import ChatInputs, PromptGuard
+from manyrail.text.messages import Message, Turns
 from manyrail.text.tools import plain, reasoning
 from manyrail.text.tools.grammar import ReplyGrammar
 from manyrail.text.tools.offer import Offer, Tool, read_offer
-from manyrail.text.tools.parsers import BareJson
+from manyrail.text.tools.parsers import TOOL_PARSERS, BareJson
 from manyrail.text.tools.reader import ReplyReader
 
 
@@ -43,7 +47,7 @@ class ChatOptions:
 class Turn:
     """A prompt, and what may follow it."""
 
-    prompt: str
+    prompt: ChatPrompt
     offer: Offer
     thinking: reasoning.Thinking
 
@@ -52,22 +56,20 @@ class Chat:
     def __init__(self, settings: EngineSettings, assets: ModelAssets, intake: Intake) -> None:
         self._settings, self._assets, self._intake = settings, assets, intake
         self._parser = check_parsers(settings)
+        self._guard_for = functools.lru_cache(maxsize=4)(self._new_guard)
 
     def render(self, messages: Sequence[Message], options: ChatOptions) -> Turn:
-        turns, tools, offer = options.template.normalize(messages), options.tools, Offer("none", {})
-        final = turns[-1]["content"] if options.continue_final_message else None
+        turns = options.template.normalize(messages)
+        inputs = ChatInputs(turns, plain_tools(options.tools), plain_variables(options.variables))
+        offer = Offer("none", {})
         if options.tool_choice is not None:
-            offer = read_offer(tools, options.tool_choice, options.parallel_tool_calls)
-            turns, tools = self._make_room(turns, offer, options)
-        prompt = options.template.render(
-            turns,
-            tools=tools,
-            add_generation_prompt=options.add_generation_prompt,
-            continue_final_message=options.continue_final_message,
-            variables=options.variables,
-        )
-        is_parsed = self._settings.reasoning_parser is not None
-        return Turn(prompt, offer, reasoning.thinking_after(prompt, final) if is_parsed else "over")
+            offer = read_offer(options.tools, options.tool_choice, options.parallel_tool_calls)
+        guard = self._guard_for(options.template.source)
+        prompt = guard.render(inputs, lambda given: self._write(given, offer, options))
+        if self._settings.reasoning_parser is None:
+            return Turn(prompt, offer, "over")
+        final = turns[-1]["content"] if options.continue_final_message else None
+        return Turn(prompt, offer, reasoning.thinking_after(prompt.text, final))
 
     def accept_all(
         self,
@@ -110,27 +112,45 @@ class Chat:
             except RequestError as error:
                 raise renamed(error, f"tools.{name}") from None
 
-    def _make_room(
-        self, turns: plain.Turns, offer: Offer, options: ChatOptions
-    ) -> tuple[plain.Turns, Sequence[Tool] | None]:
-        """What the template has no place for goes into the messages' text."""
-        template, tools, layout = options.template, options.tools, _layout(self._parser)
-        is_native = bool(tools) and template.shows_tools(options.variables)
+    def _new_guard(self, source: str) -> PromptGuard:
+        tokenizer = self._assets.require_tokenizer("messages")
+        parsers = [*TOOL_PARSERS.values(), self._parser or BareJson]
+        markers = [reasoning.OPEN, reasoning.CLOSE, *(m for p in parsers for m in p.markers)]
+        return PromptGuard(ChatTemplate(source, tokenizer.special_tokens), tokenizer, markers)
+
+    def _write(self, inputs: ChatInputs, offer: Offer, options: ChatOptions) -> str:
+        """The prompt's text. What the template has no place for goes into the messages' text."""
+        template = options.template
+        tools = inputs.tools
+        is_native = bool(tools) and template.shows_tools(inputs.variables)
         if offer.mode == "auto" and not is_native:
             raise RequestError(
                 'tool_choice cannot be "auto": the chat template has no place for tools, so the '
                 'model was not taught when to call one; "required" and a named tool still work',
                 "tool_choice",
             )
-        has_calls = any("tool_calls" in turn or turn["role"] == "tool" for turn in turns)
-        if has_calls and not template.shows_calls(is_native, options.variables):
-            must_answer = offer.mode == "none" and turns[-1]["role"] == "tool"
-            turns = plain.spell_out_calls(turns, layout)
-            if must_answer and options.add_generation_prompt:
-                turns = plain.ask_for_words(turns)
-        if tools and not is_native:
-            return plain.describe_tools(turns, tools, layout if offer.is_forced else None), None
-        return turns, tools
+        has_choice = options.tool_choice is not None
+
+        def render(turns: Turns) -> str:
+            described = tools if has_choice and not is_native else None
+            return template.render(
+                plain.describe_tools(turns, described, offer.is_forced) if described else turns,
+                tools=None if described else tools,
+                add_generation_prompt=options.add_generation_prompt,
+                continue_final_message=options.continue_final_message,
+                variables=inputs.variables,
+            )
+
+        if not any("tool_calls" in turn or turn["role"] == "tool" for turn in inputs.turns):
+            return render(inputs.turns)
+        if not has_choice or template.shows_calls(is_native, inputs.variables):
+            with contextlib.suppress(RequestError):  # any other fault comes up again below
+                return render(inputs.turns)
+        turns = plain.spell_out_calls(inputs.turns, _layout(self._parser))
+        must_answer = offer.mode == "none" and inputs.turns[-1]["role"] == "tool"
+        if must_answer and options.add_generation_prompt:
+            turns = plain.ask_for_words(turns)
+        return render(turns)
 
     def _parser_for(self, offer: Offer, params: SamplingParams) -> type[ToolParser] | None:
         if offer.mode == "none":

@@ -20,6 +20,7 @@ from manyrail.sdk.errors import CheckpointError, RequestError
 from manyrail.sdk.scheduling import Request
 from manyrail.sdk.step import SamplingSpec
 from manyrail.text import slices
+from manyrail.text.control import ChatPrompt
 
 _SLICE_LENGTH = 1 << 16
 
@@ -52,20 +53,24 @@ class Intake:
         return SamplingParams(**self._assets.sampling_defaults | given)
 
     def encode(
-        self, text: object, add_special_tokens: bool = True, name: str = "prompt"
+        self, prompt: object, add_special_tokens: bool = True, name: str = "prompt"
     ) -> list[int]:
         """The tokens of a text of any length."""
-        text = validation.check_text(name, text)
-        return slices.encode_whole(self._span_encoder(text, add_special_tokens, name), len(text))
+        text, encode = self._span_encoder(prompt, add_special_tokens, name)
+        return slices.encode_whole(encode, len(text))
 
     def text_prompt(
-        self, text: str, add_special_tokens: bool, name: str = "prompt", keep: int | None = None
+        self,
+        prompt: str | ChatPrompt,
+        add_special_tokens: bool,
+        name: str = "prompt",
+        keep: int | None = None,
     ) -> PromptDict:
         """A text with its tokens, or only its last `keep` tokens if it has more.
 
         Chat templates write their own BOS, so their text should get no special tokens.
         """
-        encode = self._span_encoder(validation.check_text(name, text), add_special_tokens, name)
+        text, encode = self._span_encoder(prompt, add_special_tokens, name)
         if keep is None or keep > self._max_model_len:  # what such a cut leaves would not fit
             self._refuse_if_far_too_long(encode, len(text), name)
             return {"prompt": text, "prompt_token_ids": encode(0, len(text))}
@@ -111,9 +116,16 @@ class Intake:
             generations.append(Generation(text, params, requests, self._assets.tokenizer))
         return generations
 
-    def _span_encoder(self, text: str, add_special_tokens: bool, name: str) -> slices.EncodeSpan:
+    def _span_encoder(
+        self, prompt: object, add_special_tokens: bool, name: str
+    ) -> tuple[str, slices.EncodeSpan]:
+        """The prompt's text, and what tokenizes any span of it."""
+        if isinstance(prompt, ChatPrompt):
+            text = validation.check_text(name, prompt.text)
+            return text, lambda start, end: prompt.encode(start, end, add_special_tokens)
+        text = validation.check_text(name, prompt)
         tokenizer = self._assets.require_tokenizer(name)
-        return lambda start, end: tokenizer.encode(text[start:end], add_special_tokens)
+        return text, lambda start, end: tokenizer.encode(text[start:end], add_special_tokens)
 
     def _refuse_if_far_too_long(self, encode: slices.EncodeSpan, length: int, name: str) -> None:
         """Tokenizing takes some 250 bytes for each character, so a huge text is first counted in

@@ -164,9 +164,8 @@ class LLM:
             for generation in generations:
                 for request in generation.requests:
                     core.add(request)
-            with tqdm(
-                total=len(owners), desc="Generating", unit="seq", disable=not use_tqdm
-            ) as bar:
+            disable = None if use_tqdm else True  # None: unless stderr is a terminal
+            with tqdm(total=len(owners), desc="Generating", unit="seq", disable=disable) as bar:
                 while core.has_work():
                     bar.update(_step(core, owners))
         except BaseException:  # Ctrl-C too: the next call must not inherit half a step

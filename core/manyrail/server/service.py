@@ -18,6 +18,7 @@ from manyrail.server.errors import ApiError
 from manyrail.server.reply import Reply
 from manyrail.server.settings import ServerSettings
 from manyrail.server.structured import read_structure
+from manyrail.text.control import ChatPrompt
 
 _COMPLETION_MAX_TOKENS = 16
 
@@ -175,12 +176,12 @@ class Service:
         keep: int | None,
         name: str = "prompt",
     ) -> PromptDict:
-        if isinstance(prompt, str):
+        if isinstance(prompt, str | ChatPrompt):
             return self._intake.text_prompt(prompt, body.add_special_tokens, name, keep)
         token_ids = self._ids(name, prompt)
         return {"prompt_token_ids": token_ids if keep is None else token_ids[-keep:]}
 
-    def _spell(self, token_ids: list[int]) -> list[str]:
+    def _spell(self, token_ids: list[int]) -> list[str | None]:
         backend = self._assets.require_tokenizer("prompt").backend
         spellings = {token_id: backend.id_to_token(token_id) for token_id in set(token_ids)}
         return [spellings[token_id] for token_id in token_ids]

@@ -30,12 +30,13 @@ class Tokenizer:
         )
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        # Unlike `encode`, the batch methods let other threads run meanwhile.
+        # Unlike `encode` and `decode`, the batch methods let other threads run meanwhile.
         (encoding,) = self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         return list(encoding.ids)
 
     def decode(self, token_ids: list[int]) -> str:
-        return str(self.backend.decode(token_ids, skip_special_tokens=False))
+        (text,) = self.backend.decode_batch([token_ids], skip_special_tokens=False)
+        return str(text)
 
     def token_bytes(self, token_id: int) -> bytes:
         """What a token adds to running text, which may be part of a character."""
