@@ -30,6 +30,10 @@ TEXTS = st.lists(st.sampled_from(PIECES) | st.text(max_size=3), max_size=10).map
 STRIPPING = {"content": "<x>", "lstrip": True, "rstrip": True, "special": True, "normalized": False}
 PADDING = {"strategy": "BatchLongest", "direction": "Right", "pad_to_multiple_of": None}
 PADDING |= {"pad_id": 0, "pad_type_id": 0, "pad_token": "<new>"}
+UNORDERED = [
+    STRIPPING | {"id": 901, "content": "<new>", "single_word": False},
+    STRIPPING | {"id": 900, "content": "<|im_end|>", "single_word": False},
+]
 
 
 def write(folder, family, config, other_files=None, pieces=False):
@@ -98,6 +102,7 @@ CASES = {
     "generic": (True, "llama", GENERIC),
     "gpt2 by class": (True, "llama", {"tokenizer_class": "GPT2Tokenizer"}),
     "gpt2 by family": (True, "gpt2", {}),
+    "phi4": (True, "phi3", GPT2_CLASS),
     "generic in gpt2": (True, "gpt2", GENERIC),
     "qwen3": (True, "qwen3", {"tokenizer_class": "Qwen2Tokenizer", "bos_token": None}),
     "generic in qwen2": (True, "qwen2", GENERIC),
@@ -152,8 +157,9 @@ def test_every_family_with_every_class(tmp_path, family):
         lambda file: file["added_tokens"][1].update(lstrip=True),
         lambda file: file.update(normalizer={"type": "Lowercase"}, post_processor=None),
         lambda file: file.update(padding=PADDING),
+        lambda file: file["added_tokens"].extend(UNORDERED),
     ],
-    ids=["ignore_merges", "lstrip", "normalizer", "padding"],
+    ids=["ignore_merges", "lstrip", "normalizer", "padding", "unordered"],
 )
 def test_what_a_class_keeps_of_the_file(tmp_path, family, change, in_process):
     source = write(tmp_path, family, GENERIC if family == "llama" else {})

@@ -1,5 +1,6 @@
 """Reads the byte-level tokenizers for which we know what transformers would make of the files."""
 
+import json
 import re
 from pathlib import Path
 from typing import Any
@@ -92,7 +93,7 @@ def read_directly(source: ModelSource) -> Tokenizer | None:
         backend.add_special_tokens([_END])
     if not _has_special_tokens(backend, kind, named):
         return None
-    if kind != _PLAIN and not _is_plain_bpe(backend.model):
+    if kind != _PLAIN and not _survives_rebuilding(backend, path, named):
         return None
     _apply_class(backend, kind)
     return Tokenizer(backend, special)
@@ -145,8 +146,11 @@ def _has_special_tokens(backend: tokenizers.Tokenizer, kind: str, named: dict[st
     ]
     for key in _TOKEN_LISTS:
         declared += _listed(named.get(key))
+    contents = list(map(_content, declared))
     if kind == "Qwen2Tokenizer":  # which adds them again, with these options
-        declared += [_options(tokenizers.AddedToken(_content(x), special=True)) for x in declared]
+        declared += [_options(tokenizers.AddedToken(x, special=True)) for x in contents]
+    else:  # transformers may make them special
+        declared += [{"content": x, "special": True} for x in contents]
     return all(_is_same(token, added.get(_content(token))) for token in declared)
 
 
@@ -159,10 +163,18 @@ def _options(token: tokenizers.AddedToken) -> dict[str, Any]:
     return {option: getattr(token, option) for option in _TOKEN_OPTIONS}
 
 
-def _is_plain_bpe(model: tokenizers.models.Model) -> bool:
-    """Whether a class that builds its own model from the vocabulary and merges gets this one."""
-    is_bpe = isinstance(model, tokenizers.models.BPE)
-    return is_bpe and not any(getattr(model, option) for option in _BPE_OPTIONS)
+def _survives_rebuilding(backend: tokenizers.Tokenizer, path: Path, named: dict[str, Any]) -> bool:
+    """Whether a class that builds its own model, and then adds the tokens, gets the same ones."""
+    model = backend.model
+    if not isinstance(model, tokenizers.models.BPE):
+        return False
+    if any(getattr(model, option) for option in _BPE_OPTIONS):
+        return False
+    if "added_tokens_decoder" in named:  # which has been compared already
+        return True
+    # The class numbers them in order of id, and `tokenizers` in the file's order.
+    ids = [token["id"] for token in json.loads(path.read_bytes()).get("added_tokens", [])]
+    return ids == sorted(ids)
 
 
 def _apply_class(backend: tokenizers.Tokenizer, kind: str) -> None:
