@@ -163,8 +163,14 @@ def peak_mib(server):
     return int(re.search(r"VmHWM:\s+(\d+)", status)[1]) / 1024
 
 
+def reset_peak_mib(server):
+    """An earlier test's peak would hide this one's."""
+    Path(f"/proc/{server.process.pid}/clear_refs").write_text("5")
+    return peak_mib(server)
+
+
 def test_a_huge_prompt_is_refused_without_the_memory_to_tokenize_it(server):
-    before = peak_mib(server)
+    before = reset_peak_mib(server)
     refused = server.post("/v1/completions", {"prompt": "a, " * 2_500_000})
     assert "about 7500000 tokens, but the maximum context length is 1024" in refused.text
     assert peak_mib(server) - before < 200
@@ -177,7 +183,7 @@ def test_a_huge_prompt_is_truncated_without_the_memory_to_tokenize_it(server, pa
             return {"messages": [{"role": "user", "content": text}]}
         return {"prompt": text}
 
-    before = peak_mib(server)
+    before = reset_peak_mib(server)
     options = {"truncate_prompt_tokens": 100, "max_tokens": 1, "return_token_ids": True}
     reply = server.post(path, fields("a, " * 2_300_000) | options).json()
     kept = (reply if "chat" in path else reply["choices"][0])["prompt_token_ids"]
@@ -187,7 +193,7 @@ def test_a_huge_prompt_is_truncated_without_the_memory_to_tokenize_it(server, pa
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_long_reply_is_made_only_as_it_is_read(server, stream):
-    before = peak_mib(server)
+    before = reset_peak_mib(server)
     body = {"prompt": "p" * 1000, "n": 180, "max_tokens": 0, "echo": True, "logprobs": 20}
     with start_request(server, body | {"stream": stream, "return_tokens_as_token_ids": True}) as c:
         assert b'"tokens":["token_id:' in c.makefile("rb").read(2000)
