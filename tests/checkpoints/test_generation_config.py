@@ -6,10 +6,11 @@ import pytest
 import torch
 import transformers
 
-from manyrail import LLM, CheckpointError
+from manyrail import LLM, CheckpointError, RequestError
 from manyrail.checkpoints.source import ModelSource
 from manyrail.engine.assets import load_assets
 from manyrail.engine.settings import EngineSettings
+from tests.server.test_fields import service_for
 from tests.support.checkpoints import EOS, edit_json
 from tests.support.compare import greedy, load_oracle, random_prompt, run
 
@@ -56,6 +57,46 @@ def test_min_new_tokens(tiny_copy, likeliest):
     assert len(ours) > 5
 
 
+@pytest.mark.parametrize(
+    ("fields", "expected"),
+    [
+        ({"max_tokens": 60}, (40, 60)),
+        ({}, (16, 16)),
+        ({"max_tokens": 3}, (3, 3)),
+        ({"max_tokens": 0}, (0, 0)),
+        ({"min_tokens": 2}, (2, 16)),
+        ({"structured_outputs": {"choice": ["a", "b"]}}, (0, 16)),
+        ({"allowed_token_ids": [EOS]}, (0, 16)),
+    ],
+)
+def test_min_new_tokens_yields_to_the_request(tiny_copy, fields, expected):
+    edit_json(tiny_copy / FILE, min_new_tokens=40)
+    reply = service_for(tiny_copy).completion({"prompt": "Hello"} | fields)
+    (request,) = reply.generations[0].requests
+    assert (request.sampling.min_tokens, request.max_tokens) == expected
+
+
+def test_only_the_models_min_tokens_yields(tiny_copy):
+    edit_json(tiny_copy / FILE, min_new_tokens=40)
+    with LLM(tiny_copy, max_model_len=20) as llm:
+        params = llm.get_default_sampling_params()
+        for max_tokens, expected in [(3, 3), (None, 8)]:  # 8 are left after the prompt
+            params.max_tokens = max_tokens
+            assert len(run(llm, PROMPT, params)[0].outputs[0].token_ids) == expected
+        params.min_tokens = 40
+        with pytest.raises(RequestError, match="needs room for 40"):
+            run(llm, PROMPT, params)
+        params.max_tokens = 3
+        with pytest.raises(RequestError, match="min_tokens must be at most max_tokens"):
+            run(llm, PROMPT, params)
+
+
+def test_defaults_that_do_not_stand_in_the_way(tiny_copy):
+    edit_json(tiny_copy / FILE, stop_strings=["a"], max_time=120.0)
+    reply = service_for(tiny_copy, skip_tokenizer_init=True).completion({"prompt": [5, 6]})
+    assert reply.generations[0].params.stop == []
+
+
 def test_stop_strings(tiny_copy, likeliest):
     texts = map(assets(tiny_copy).tokenizer.token_text, likeliest[1:])
     stop = next(text for text in texts if text.isascii() and text.isprintable() and text)
@@ -85,12 +126,14 @@ def test_the_end_tokens_of_another_folder(tiny, tmp_path, likeliest):
         ("forced_eos_token_id", 0),
         ("min_length", 30),
         ("do_sample", "false"),
+        ("presence_penalty", 3),
+        ("top_p", 2),
     ],
 )
 def test_what_we_cannot_do_is_refused(tiny_copy, key, value):
     edit_json(tiny_copy / FILE, **{key: value})
-    with pytest.raises(CheckpointError, match=f"{FILE}.* {key}"):
-        assets(tiny_copy)
+    with pytest.raises(CheckpointError, match=f"{FILE}.* {key}.*--generation-config vllm"):
+        service_for(tiny_copy)
     assert assets(tiny_copy, generation_config="vllm").sampling_defaults == {}
 
 

@@ -35,7 +35,6 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "encoder_repetition_penalty": (1,),
     "exponential_decay_length_penalty": (),
     "min_length": (0, 1),  # it counts the prompt, which is never empty
-    "max_time": (),
     "bad_words_ids": ([],),
     "suppress_tokens": ([],),
     "begin_suppress_tokens": ([],),
@@ -71,17 +70,22 @@ def sampling_defaults(source: ModelSource) -> dict[str, Any]:
     config = {key: value for key, value in stored.items() if value is not None}
     path = source.origin_of(GENERATION_CONFIG)
     if unsupported := _unsupported(config):
-        raise CheckpointError(
-            f"{path} asks for {unsupported}, which is not supported; set generation_config "
-            "to a folder with a copy that does not, or to vllm for none of its defaults"
-        )
+        raise refusal(f"{path} asks for {unsupported}, which is not supported")
     defaults = {ours: config[key] for key, ours in _SAMPLING_KEYS.items() if key in config}
     # Left out, it does not mean greedy: many checkpoints give a temperature and nothing more.
     if not isinstance(do_sample := config.get("do_sample", True), bool):
-        raise CheckpointError(f"{path}: do_sample must be true or false, not {do_sample!r}")
+        raise refusal(f"{path}: do_sample must be true or false, not {do_sample!r}")
     if not do_sample:
         defaults["temperature"] = 0.0
     return defaults
+
+
+def refusal(fault: str) -> CheckpointError:
+    """The error for a sampling default, with the ways to start the model in spite of it."""
+    return CheckpointError(
+        f'{fault}; pass --generation-config vllm (in Python, generation_config="vllm") '
+        "to take none of the file's defaults, or name a folder with an edited copy"
+    )
 
 
 def _unsupported(config: dict[str, Any]) -> str:

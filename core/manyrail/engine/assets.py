@@ -60,7 +60,9 @@ def load_assets(settings: EngineSettings, source: ModelSource) -> ModelAssets:
         defaults = sampling_defaults(generation_source)
         eos_ids |= eos_token_ids(generation_source, (GENERATION_CONFIG,))
     tokenizer = template = None
-    if not settings.skip_tokenizer_init:
+    if settings.skip_tokenizer_init:
+        defaults.pop("stop", None)  # there is no text to find it in
+    else:
         text_source = source
         if settings.tokenizer not in (None, settings.model):
             text_source = ModelSource.open(

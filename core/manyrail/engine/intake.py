@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
+from manyrail.checkpoints.generation import GENERATION_CONFIG, refusal
 from manyrail.engine import validation
 from manyrail.engine.adapters import AdapterCheck
 from manyrail.engine.assets import ModelAssets
@@ -16,13 +17,20 @@ from manyrail.engine.processors import ProcessorCheck
 from manyrail.engine.samples import expand_samples
 from manyrail.engine.settings import EngineSettings
 from manyrail.engine.structured import GrammarCheck
-from manyrail.sdk.errors import CheckpointError, RequestError
+from manyrail.sdk.errors import RequestError
 from manyrail.sdk.scheduling import Request
 from manyrail.sdk.step import SamplingSpec
 from manyrail.text import slices
 from manyrail.text.control import ChatPrompt
 
 _SLICE_LENGTH = 1 << 16
+
+
+class _DefaultMinTokens(int):
+    """A `min_tokens` from the generation config, which yields to whatever a request rules out.
+
+    It is told by its type, since users edit the default parameters before they send them.
+    """
 
 
 class Intake:
@@ -44,13 +52,16 @@ class Intake:
             random.SystemRandom() if settings.seed is None else random.Random(settings.seed)
         )
         try:
-            validation.check_params(self.default_params(), self._limits)
+            self._check_params(self.default_params())
         except RequestError as error:
-            raise CheckpointError(f"generation_config.json: {error}") from None
+            raise refusal(f"{GENERATION_CONFIG}: {error}") from None
 
     def default_params(self, **given: Any) -> SamplingParams:
         """The model's generation config, under whatever is given."""
-        return SamplingParams(**self._assets.sampling_defaults | given)
+        defaults = dict(self._assets.sampling_defaults)
+        if type(least := defaults.get("min_tokens")) is int:
+            defaults["min_tokens"] = _DefaultMinTokens(least)
+        return SamplingParams(**defaults | given)
 
     def encode(
         self, prompt: object, add_special_tokens: bool = True, name: str = "prompt"
@@ -96,8 +107,7 @@ class Intake:
         lora_request: object = None,
     ) -> list[Generation]:
         """The generations share one copy of the parameters, and differ in their seeds at most."""
-        params = self.default_params() if params is None else params
-        params = validation.check_params(params, self._limits)
+        params = self._check_params(self.default_params() if params is None else params)
         sampling, checked_priority = self._sampling_spec(params), self._check_priority(priority)
         _check_a_token_is_left(sampling)
         adapter, generations = self.check_adapter(lora_request), []
@@ -115,6 +125,17 @@ class Intake:
             requests = expand_samples(first, [next(self._ids) for _ in range(params.n)])
             generations.append(Generation(text, params, requests, self._assets.tokenizer))
         return generations
+
+    def _check_params(self, params: SamplingParams) -> SamplingParams:
+        if not isinstance(least := getattr(params, "min_tokens", None), _DefaultMinTokens):
+            return validation.check_params(params, self._limits)
+        validation.check_integer("min_tokens", least, 0)
+        params = validation.check_params(replace(params, min_tokens=0), self._limits)
+        if params.structured_outputs is not None or params.allowed_token_ids is not None:
+            return params  # these may leave nothing but an end token
+        if params.max_tokens is not None and params.max_tokens < least:
+            least = _DefaultMinTokens(params.max_tokens)
+        return replace(params, min_tokens=least)
 
     def _span_encoder(
         self, prompt: object, add_special_tokens: bool, name: str
@@ -160,7 +181,8 @@ class Intake:
 
     def _room_for_output(self, num_prompt_tokens: int, params: SamplingParams) -> int:
         room = self._max_model_len - num_prompt_tokens
-        least = max(params.min_tokens, 0 if params.max_tokens == 0 else 1)
+        asked = 0 if isinstance(params.min_tokens, _DefaultMinTokens) else params.min_tokens
+        least = max(asked, 0 if params.max_tokens == 0 else 1)
         if room < least:
             needed = f" and needs room for {least} more" if room >= 0 else ""
             raise RequestError(
@@ -196,7 +218,7 @@ class Intake:
             bad_token_sequences=self._bad_token_sequences(params.bad_words or []),
             eos_token_ids=frozenset() if params.ignore_eos else self._assets.eos_token_ids,
             stop_token_ids=frozenset(params.stop_token_ids or ()),
-            min_tokens=params.min_tokens,
+            min_tokens=int(params.min_tokens),
             num_logprobs=params.logprobs,
             num_prompt_logprobs=params.prompt_logprobs,
             grammar=self._check_grammar(params),
