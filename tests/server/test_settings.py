@@ -47,6 +47,8 @@ def test_origins_as_a_json_list():
         ("serve --config c --api-key a b", "serve --config c --api-key a --api-key b"),
         ("serve --api-key=a M", "serve --api-key=a M"),
         ("serve --api-key a b --model M", "serve --api-key a --api-key b --model M"),
+        ("serve M --allowed-hosts a b", "serve M --allowed-hosts a --allowed-hosts b"),
+        ("serve --port 1 M", "serve --port 1 M"),
         ("bench serve --goodput a:1 b:2", "bench serve --goodput a:1 --goodput b:2"),
     ],
 )

@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 
 import typer
 
+from manyrail.bench.settings import LoadSettings
 from manyrail.engine.config_file import merge_config_file
 from manyrail.engine.settings import EngineSettings
 from manyrail.engine.typed import without_none
@@ -22,14 +23,12 @@ _SHORT_FORMS = {
     "data_parallel_size": "-dp",
     "quantization": "-q",
 }
-_TAKE_SEVERAL = (
-    "--served-model-name",
-    "--lora-modules",
-    "--api-key",
-    "--allowed-origins",
-    "--goodput",
-    "--request-rate",
-)
+_TAKE_SEVERAL = {
+    f"--{name.replace('_', '-')}"
+    for settings in (ServerSettings, EngineSettings, LoadSettings)
+    for name, hint in typing.get_type_hints(settings).items()
+    if typing.get_origin(without_none(hint)) is tuple
+}
 _METAVARS = {int: "N", float: "X", str: "TEXT"}
 
 
