@@ -13,13 +13,13 @@ from manyrail.server.settings import read_settings
 OWN = "localhost:8000"
 
 
-def status(host, origin=None, site=None, address="127.0.0.1", **settings):
+def status(host, origin=None, site=None, address="127.0.0.1", content_type=None, **settings):
     """From the check alone, as if the server were bound to `address`."""
     from manyrail.server.browsers import RefuseForeignPages
 
     server, _ = read_settings({"model": "m"} | settings)
     transport = httpx.ASGITransport(RefuseForeignPages(Response(), server, address))
-    given = {"Host": host, "Origin": origin, "Sec-Fetch-Site": site}
+    given = {"Host": host, "Origin": origin, "Sec-Fetch-Site": site, "Content-Type": content_type}
     headers = {name: value for name, value in given.items() if value}
     request = httpx.Request("POST", "http://127.0.0.1/", headers=headers)
     return asyncio.run(transport.handle_async_request(request)).status_code
@@ -79,6 +79,17 @@ def test_a_public_address_serves_proxies_and_clusters_but_no_rebound_page(addres
     assert status("10.0.0.1:8000", "https://evil.test", "cross-site", address) == 403
     assert status("evil.test:8000", "http://evil.test:8000", address=address) == 403
     assert status("evil.test:8000", "http://evil.test:8000", "same-origin", address) == 403
+
+
+@pytest.mark.parametrize("origin", ["http://evil.test:8000", "https://evil.test:8000", "null"])
+def test_a_rebound_page_cannot_post_a_form_to_a_public_address(origin):
+    assert status("evil.test:8000", origin, None, "0.0.0.0", "text/plain") == 403
+
+
+def test_a_page_behind_an_https_proxy_may_post_any_type():
+    page = ("llm.example", "https://llm.example")
+    assert status(*page, None, "0.0.0.0", "application/json") == 200
+    assert status(*page, "same-origin", "0.0.0.0", "text/plain;charset=UTF-8") == 200
 
 
 @pytest.mark.parametrize("address", ["127.0.0.1", "0.0.0.0"])

@@ -52,6 +52,22 @@ def test_other_names_for_max_tokens(server, path, name):
     assert reply.json()["usage"]["completion_tokens"] == 3
 
 
+def test_openais_names_for_max_tokens_come_first():
+    body = schemas.CompletionBody.read({"prompt": "a", "max_tokens": 3, "max_new_tokens": 900})
+    assert body.sampling_fields() == {"max_tokens": 3}
+
+
+@pytest.mark.parametrize("path", ROUTES)
+def test_spaces_between_special_tokens_are_refused_where_they_would_show(server, path):
+    def post(spaces, skip):
+        fields = {"spaces_between_special_tokens": spaces, "skip_special_tokens": skip}
+        return server.post(path, ROUTES[path] | fields | {"max_tokens": 1})
+
+    assert post(True, False).json()["error"]["param"] == "spaces_between_special_tokens"
+    for spaces, skip in [(True, True), (True, None), (False, False), (None, False)]:
+        assert post(spaces, skip).status_code == 200
+
+
 @pytest.mark.parametrize("path", ROUTES)
 def test_the_generation_config_gives_the_default_length(tiny_copy, path):
     (tiny_copy / "generation_config.json").write_text(json.dumps({"max_new_tokens": 3}))

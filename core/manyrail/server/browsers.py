@@ -14,6 +14,7 @@ from manyrail.server.transport import error_response
 
 # No stranger's name server answers for these.
 _LOCAL_NAMES = ("localhost", "*.localhost", "host.docker.internal", "host.containers.internal")
+_FORM_TYPES = ("text/plain", "application/x-www-form-urlencoded", "multipart/form-data")
 
 
 class RefuseForeignPages:
@@ -53,12 +54,14 @@ class RefuseForeignPages:
     def _is_own_page(self, origin: str, headers: Headers) -> bool:
         """Whether the page comes from the address that it calls, as it may behind a proxy."""
         scheme, _, authority = origin.lower().partition("://")
-        is_same_origin = (
-            authority == headers.get("host", "").lower()
-            or headers.get("sec-fetch-site") == "same-origin"  # the proxy has replaced `Host`
-        )
         # A rebound name is same-origin too, but there is no certificate for it here.
-        return is_same_origin and (scheme == "https" or self._is_known(authority))
+        if headers.get("sec-fetch-site") == "same-origin":  # the proxy may have replaced `Host`
+            return scheme == "https" or self._is_known(authority)
+        if authority != headers.get("host", "").lower():
+            return False
+        # A form, unlike a script, may go from an https page to plain HTTP at the same name.
+        may_be_form = headers.get("content-type", "").lower().startswith(_FORM_TYPES)
+        return self._is_known(authority) or (scheme == "https" and not may_be_form)
 
     def _is_known(self, authority: str) -> bool:
         name = host_name(authority)

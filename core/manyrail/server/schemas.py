@@ -43,8 +43,8 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
 
 _SAMPLING_FIELDS = {field.name for field in dataclasses.fields(SamplingParams)}
 _SAMPLING_FIELDS.remove("structured_outputs")  # one of several spellings
-_MAX_TOKENS_FIELDS = ("max_completion_tokens", "max_new_tokens", "max_tokens")
-"""OpenAI's newer name, transformers' and the usual one. The first that a request has counts."""
+_MAX_TOKENS_FIELDS = ("max_completion_tokens", "max_tokens", "max_new_tokens")
+"""OpenAI's newer name, the usual one and transformers'. The first that a request has counts."""
 
 _MAX_CONTAINERS = 500_000  # the garbage collector holds every thread up while it walks them
 _MAX_VALUES_AT_ONCE = 200_000
@@ -129,6 +129,7 @@ class GenerationBody(Body):
     prompt_logprobs: int | None = None
     detokenize: bool | None = None
     skip_special_tokens: bool | None = None
+    spaces_between_special_tokens: bool = False
     include_stop_str_in_output: bool | None = None
     logit_bias: Any = None
     allowed_token_ids: Any = None
@@ -154,6 +155,11 @@ class GenerationBody(Body):
     def sampling_fields(self) -> dict[str, Any]:
         if self.best_of not in (None, self.n or 1):
             raise RequestError("best_of is not supported, unless it equals n", "best_of")
+        if self.spaces_between_special_tokens and self.skip_special_tokens is False:
+            raise RequestError(
+                "spaces_between_special_tokens is not supported, unless those tokens are skipped",
+                "spaces_between_special_tokens",
+            )
         fields = {name: getattr(self, name) for name in self.model_fields_set & _SAMPLING_FIELDS}
         for name in _MAX_TOKENS_FIELDS:
             if (limit := getattr(self, name)) is not None:
