@@ -113,6 +113,11 @@ def test_arguments_that_give_no_usable_object_stay_text(arguments):
     assert render(SINGLE, [calls(a=arguments)]) == f"[f arguments={arguments}]"
 
 
+@pytest.mark.parametrize("arguments", [None, "", "null", "{}"])
+def test_a_call_without_arguments(arguments):
+    assert render(STRICT, [ASK, calls(**{ONE: arguments})]) == "[user Go][f {}]"
+
+
 def test_arguments_are_not_lost_to_a_template_that_skips_text():
     source = """{% set f = messages[0].tool_calls[0].function %}
 {{ f.name }}{{ f.arguments if f.arguments is mapping }}"""

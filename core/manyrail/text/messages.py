@@ -87,6 +87,8 @@ def _parse_arguments(text: str) -> object:
         json.dumps(arguments, ensure_ascii=False).encode()  # an escape may be half a surrogate pair
     except (ValueError, RecursionError):
         return text
+    if arguments is None:  # how some clients write a call without arguments
+        return {}
     return arguments if isinstance(arguments, dict) and not _is_too_deep(arguments) else text
 
 
