@@ -154,7 +154,7 @@ class Intake:
         """
         count = 0
         for end in range(_SLICE_LENGTH, length, _SLICE_LENGTH):
-            count += len(encode(end - _SLICE_LENGTH, end))
+            count += len(encode(end - _SLICE_LENGTH, end)) - len(encode(0, 0))  # without a BOS
             if count > 2 * self._max_model_len:
                 raise RequestError(
                     f"the prompt has about {count * length // end} tokens, "
