@@ -55,6 +55,7 @@ TYPES = {
     "bounded-set": Annotated[set[Literal["a", 1, 12, None]], Field(min_length=2, max_length=3)],
     "long-set": Annotated[set[Literal[tuple(range(130))]], Field(min_length=70)],
     "range-set": set[Annotated[int, Field(gt=0, le=4)]],
+    "wide-range-set": Annotated[set[Annotated[int, Field(ge=1, le=99)]], Field(min_length=30)],
     "optional-set": set[bool | None] | None,
     "string-set": Annotated[set[str], Field(min_length=4)],
     "sets-inside": tuple[list[set[Tint]], dict[str, set[bool]], Path],
@@ -153,6 +154,22 @@ def test_a_set_takes_just_what_jsonschema_does(items, bounds):
     for length in range(4):
         for values in map(list, product([1, 12, True, "1"], repeat=length)):
             assert follow(schema, json.dumps(values))[0].endswith("$") == is_valid(values), values
+
+
+@pytest.mark.parametrize("size", [63, 70])
+@pytest.mark.parametrize("name", [int, "größe, {}".format], ids=["numbers", "strings"])
+def test_a_long_enum_comes_in_any_order_and_no_value_twice(size, name):
+    values = [name(number) for number in range(size)]
+    schema = {"type": "array", "items": {"enum": values}, "uniqueItems": True}
+    Random(0).shuffle(values := values.copy())
+    whole = json.dumps(values, ensure_ascii=False)
+    assert follow(schema, whole)[0].endswith("$")
+    for repeated in (values[:5] + values[:1], values + values[:1]):
+        reached, fault = follow(schema, json.dumps(repeated, ensure_ascii=False))
+        assert not reached.endswith("$")
+        assert fault is None  # another value is still open to the model
+    drawn = json.loads(sample(schema | {"minItems": size}, 0))
+    assert sorted(drawn) == sorted(values)
 
 
 @pytest.mark.parametrize(

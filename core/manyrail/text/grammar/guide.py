@@ -18,10 +18,9 @@ class Guide:
         self._start, self._matcher = start, start.deep_copy()
         self._stop_ids = sampling.stop_token_ids
         self._end_ids = sampling.stop_token_ids | sampling.eos_token_ids
-        tokens = compiler.vocabulary.tokens
-        self._num_words = -(-len(tokens) // 32)
+        self._num_words = -(-len(compiler.vocabulary.tokens) // 32)
         has_sets = needs_watching(sampling.grammar or "")
-        self._repeats = RepeatWatch(tokens, compiler.enders) if has_sets else None
+        self._repeats = RepeatWatch(compiler.spellings) if has_sets else None
         self._token_ids: list[int] = []
         self.fault: str | None = None
         """Why the latest masks have an empty row."""
@@ -68,9 +67,8 @@ class Guide:
                 words[token_id // 32] |= 1 << token_id % 32
 
     def _ban_repeats(self, repeats: RepeatWatch, row: np.ndarray) -> None:
-        words = row.view(np.uint32)
-        for token_id in repeats.banned():
-            words[token_id // 32] &= ~np.uint32(1 << token_id % 32)
+        banned = np.array(repeats.banned(), np.uint32)
+        np.bitwise_and.at(row.view(np.uint32), banned // 32, ~(np.uint32(1) << banned % 32))
         if repeats.has_repeated or not row.any():
             row[:] = 0
             self.fault = REPEATED

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
-from manyrail.text.grammar.repeats import find_enders
+from manyrail.text.grammar.repeats import Spellings
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer as Backend
@@ -61,7 +61,7 @@ class Compiler:
         limits: LLParserLimits = _LIMITS,
     ) -> None:
         self.vocabulary = vocabulary
-        self.enders = find_enders(vocabulary.tokens)
+        self.spellings = Spellings(vocabulary.tokens)
         self._limits = limits
         wrapped = TokenizerWrapper(_Speller(vocabulary, backend))
         self._tokenizer = LLTokenizer(wrapped, eos_token=vocabulary.eos_ids)

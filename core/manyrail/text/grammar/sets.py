@@ -19,10 +19,7 @@ _PLAIN_NAME = r'/"[^"\\\x00-\x1f]*"/'
 _COMMA = '"," WS?'
 _MOST_CHARACTERS = 1 << 20  # each `%json` repeats the definitions that it uses
 
-# A rule's parameter has 64 bits: one for each value of a run that has been used, and a count.
-_RUN = 56
-_COUNT = f"[{_RUN}:64]"
-_MOST_COUNTED = 255
+_MOST_BITS = 63  # a rule's parameter marks the values that a set has used, and counts this far
 
 
 def has_sets(document: Document) -> bool:
@@ -150,7 +147,8 @@ class SetGrammar:
             items = schema.get("additionalItems", True)
         least, most = _bounds(schema, "minItems", "maxItems")
         is_set = schema.get("uniqueItems") is True
-        if is_set and not leading and (values := listed_values(items, self._document)) is not None:
+        values = listed_values(items, self._document) if is_set and not leading else None
+        if values is not None:
             return self._subset(values, least, most)
         label = self._new_name()
 
@@ -184,35 +182,39 @@ class SetGrammar:
         return tail
 
     def _subset(self, values: list[Any], least: int, most: int | None) -> str:
-        """Each value at most once. Within a run any order goes; the runs come in their own."""
+        """Each value at most once, in any order."""
         most = len(values) if most is None else min(most, len(values))
-        if least > min(most, _MOST_COUNTED):
+        if least > most:
             raise ValueError(f"minItems is {least}, but at most {most} items can differ")
         if not most:
             return '"[" WS? "]"'
-        has_room = "true" if most == len(values) else f"lt({_COUNT}, {min(most, _MOST_COUNTED)})"
-        next_pick = None
-        for start in reversed(range(0, len(values), _RUN)):
-            run = values[start : start + _RUN]
-            pick, picked, counted = (self._new_name() for _ in range(3))
-            options = [
-                f"{self._literal(value)} {picked}::set_bit({bit}) %if bit_clear({bit})"
-                for bit, value in enumerate(run)
-            ]
-            if next_pick:
-                needed = max(0, least - len(values[start + _RUN :]))
-                forgetting = f"bit_and({_MOST_COUNTED << _RUN:#x})"
-                options.append(f"{next_pick}::{forgetting} %if ge({_COUNT}, {needed})")
-            has_more = "true" if next_pick else f"not(is_ones([0:{len(run)}]))"
-            self._add(f"{pick}::_: {' | '.join(options)}")
-            self._add(f"{picked}::_: WS? {counted}::incr({_COUNT})")
-            self._add(
-                f'{counted}::_: "]" %if ge({_COUNT}, {least})'
-                f" | {_COMMA} {pick}::_ %if and({has_room}, {has_more})"
-            )
-            next_pick = pick
+        if len(values) > _MOST_BITS:
+            return self._watched_subset(values, least, most)
+        pick = self._new_name()
+        picked = self._new_name()
+        options = [
+            f"{self._literal(value)} WS? {picked}::set_bit({bit}) %if bit_clear({bit})"
+            for bit, value in enumerate(values)
+        ]
+        self._add(f"{pick}::_: {' | '.join(options)}")
+        self._add(
+            f'{picked}::_: "]" %if bit_count_ge(_, {least})'
+            f" | {_COMMA} {pick}::_ %if bit_count_lt(_, {most})"
+        )
         empty = "" if least else ' | "[" WS? "]"'
-        return self._rule(f'"[" WS? {next_pick}::0x0{empty}')
+        return self._rule(f'"[" WS? {pick}::0x0{empty}')
+
+    def _watched_subset(self, values: list[Any], least: int, most: int) -> str:
+        """The grammar allows any value each time, and a `RepeatWatch` takes the used ones away."""
+        label = self._new_name()
+        terminal = label.upper()
+        self._add(f"{terminal}: {' | '.join(map(self._literal, values))}")
+        opening = self._rule('"["', capture_name("open", label, map(self._quote, values)))
+        item = self._rule(terminal, capture_name("item", label))
+        comma = self._rule('","', capture_name("comma", label))
+        closing = self._rule('"]"', capture_name("close", label))
+        body = self._sequence([], [f"{item} WS?"], f"{comma} WS?", least, most)
+        return f"{opening} WS? {body} {closing}"
 
     def _is_possible(self, schema: Any) -> bool:
         return bool(branches_of(schema, self._document))

@@ -14,7 +14,7 @@ _TYPE_NAMES = {
     list: "array",
     dict: "object",
 }
-_MOST_INTEGERS = 56  # a wider range is not listed
+_MOST_INTEGERS = 1024  # a wider range is not listed
 _MOST_BRANCHES = 4096
 
 
