@@ -2,6 +2,7 @@
 
 import itertools
 import time
+from contextlib import suppress
 from dataclasses import replace
 
 import psutil
@@ -9,6 +10,7 @@ import pytest
 
 from manyrail import LLM
 from manyrail.scheduling import scheduler
+from manyrail.text.grammar.checked import CheckedGrammar
 from manyrail.text.grammar.guide import Guide
 from tests.structured.support import constrained, random_schema
 from tests.support.checkpoints import EOS
@@ -34,8 +36,12 @@ def slow_down(monkeypatch, seconds):
 
 
 def followers():
-    found = psutil.Process().children()
-    return {p for p in found if p.status() != "zombie" and "grammar.follower" in p.cmdline()[-1]}
+    found = set()
+    for child in psutil.Process().children():
+        with suppress(psutil.NoSuchProcess):  # it may end at any moment
+            if "manyrail.text.grammar.follower" in child.cmdline():
+                found.add(child)
+    return found
 
 
 def add(llm, params):
@@ -116,6 +122,27 @@ def test_others_go_on_while_it_hangs_and_hanging_up_ends_the_work(tiny, monkeypa
         while child in followers():
             time.sleep(0.01)
         assert tokens == complete(llm, "hi", greedy(20)).token_ids
+
+
+def test_closing_leaves_no_child(tiny, monkeypatch):
+    slow_down(monkeypatch, lambda _: 1)
+    others = followers()
+    with LLM(tiny) as llm:
+        add(llm, constrained(regex=REPEATS))
+        while not llm._core.step():
+            pass
+        tools = llm._core._guides._tools  # as a traceback might hold on to it
+        while not llm._core._guides._answers:
+            time.sleep(0.01)
+    tools._pool.threads.shutdown()
+    assert followers() <= others
+
+
+def test_a_grammar_cannot_pass_for_another_request(llm):
+    (first,) = llm._intake.accept("hi", constrained(grammar='start: "a"')).requests
+    (second,) = llm._intake.accept("hi", constrained(grammar=first.sampling.grammar)).requests
+    owners = {CheckedGrammar.read(each.sampling.grammar).owner for each in (first, second)}
+    assert len(owners) == 2
 
 
 def test_too_much_work_fails_the_whole_request_and_no_other(small, llm):

@@ -17,7 +17,7 @@ from manyrail.text.grammar.guide import Guide
 from manyrail.text.grammar.matching import Compiler, GrammarError, Vocabulary
 
 _FREE_SECONDS = 0.025  # of each mask: no ordinary grammar then runs out, at any `n`
-_NICENESS = 10
+_NICENESS = 10  # the model's threads come first, but leave it a tenth of a core
 
 
 class Answer(NamedTuple):
@@ -39,13 +39,20 @@ class FollowerPool:
         self.threads = ThreadPoolExecutor(MAX_CHILDREN, "manyrail-slow-grammars")
         self.idle: list[Child] = []
         self._load = load
+        self._is_closed = False
 
     def greeting(self) -> list[object]:
         """With the tokenizer, a child spells forced text in the same tokens as the engine."""
         vocabulary, backend = self._load()
         return [self.timeout, vocabulary.to_json(), backend.to_str()]
 
+    def give_back(self, child: Child) -> None:
+        self.idle.append(child)
+        if self._is_closed:  # a follower's thread may outlast the engine
+            self.idle.clear()
+
     def close(self) -> None:
+        self._is_closed = True
         self.threads.shutdown(wait=False, cancel_futures=True)
         self.idle.clear()
 
@@ -112,7 +119,7 @@ class Follower:
                 self._deliver(Answer(request_id, mask, fault))
                 if request_id is None:
                     break
-        self._pool.idle.append(child)
+        self._pool.give_back(child)
 
     def _exchange(self, child: Child, message: list[Any]) -> Any:
         with self._lock:
@@ -167,5 +174,5 @@ class _Session:
 
 
 if __name__ == "__main__":
-    os.nice(_NICENESS)  # where cores are short, the model's threads come first
+    os.nice(_NICENESS)
     serve(_Session)
