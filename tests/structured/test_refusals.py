@@ -9,7 +9,6 @@ from manyrail import RequestError, SamplingParams
 from manyrail.engine.assets import load_assets, open_model
 from manyrail.engine.settings import EngineSettings
 from manyrail.engine.structured import GrammarCheck
-from manyrail.text.grammar.checked import CheckedGrammar
 from tests.structured.support import constrained, record
 
 
@@ -26,7 +25,7 @@ def check(tiny):
 
 
 def lark_of(check, regex):
-    return CheckedGrammar.read(check(constrained(regex=regex))).lark
+    return check(constrained(regex=regex)).lark
 
 
 def nested(depth):

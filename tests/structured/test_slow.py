@@ -10,7 +10,6 @@ import pytest
 
 from manyrail import LLM
 from manyrail.scheduling import scheduler
-from manyrail.text.grammar.checked import CheckedGrammar
 from manyrail.text.grammar.guide import Guide
 from tests.structured.support import constrained, random_schema
 from tests.support.checkpoints import EOS
@@ -141,8 +140,7 @@ def test_closing_leaves_no_child(tiny, monkeypatch):
 def test_a_grammar_cannot_pass_for_another_request(llm):
     (first,) = llm._intake.accept("hi", constrained(grammar='start: "a"')).requests
     (second,) = llm._intake.accept("hi", constrained(grammar=first.sampling.grammar)).requests
-    owners = {CheckedGrammar.read(each.sampling.grammar).owner for each in (first, second)}
-    assert len(owners) == 2
+    assert first.sampling.grammar_parent_id != second.sampling.grammar_parent_id
 
 
 def test_too_much_work_fails_the_whole_request_and_no_other(small, llm):

@@ -42,7 +42,6 @@ _MAX_DEBT_SECONDS = 0.1  # how far they may get ahead of that average
 class _Group:
     """The sequences of one user's request. It has `compiled` or `follower`, or waits for room."""
 
-    key: str
     grammar: CheckedGrammar
     sampling: SamplingSpec
     members: dict[int, _Member] = field(default_factory=dict)
@@ -84,7 +83,7 @@ class Guides:
     def __init__(self, settings: EngineSettings, source: ModelSource) -> None:
         self._tools = GrammarTools(settings, source)
         self._cache = GrammarCache(self._tools.compile, settings.grammar_memory_bytes)
-        self._groups: dict[str, _Group] = {}
+        self._groups: dict[CheckedGrammar, _Group] = {}
         self._members: dict[int, _Member] = {}
         self._request_of_row: dict[int, int] = {}
         self._compiling: dict[_Group, None] = {}  # in order of arrival
@@ -95,8 +94,12 @@ class Guides:
 
     def add(self, request: Request) -> None:
         """Takes a request with a grammar, which the scheduler has just been given."""
-        key = str(request.sampling.grammar)
-        group = self._groups.get(key) or self._new_group(key, request.sampling)
+        sampling = request.sampling
+        assert sampling.grammar is not None
+        grammar = CheckedGrammar(
+            sampling.grammar, sampling.grammar_parent_id, sampling.grammar_compile_seconds
+        )
+        group = self._groups.get(grammar) or self._new_group(grammar, sampling)
         member = _Member(request.request_id, group)
         group.members[request.request_id] = self._members[request.request_id] = member
         if group.follower:
@@ -191,8 +194,8 @@ class Guides:
         for request_id in list(self._members):
             self.forget(request_id)
 
-    def _new_group(self, key: str, sampling: SamplingSpec) -> _Group:
-        group = self._groups[key] = _Group(key, CheckedGrammar.read(key), sampling)
+    def _new_group(self, grammar: CheckedGrammar, sampling: SamplingSpec) -> _Group:
+        group = self._groups[grammar] = _Group(grammar, sampling)
         if self._cache.takes(group.grammar):
             self._compiling[group] = None
         else:
@@ -200,7 +203,7 @@ class Guides:
         return group
 
     def _end_group(self, group: _Group) -> None:
-        del self._groups[group.key]
+        del self._groups[group.grammar]
         self._compiling.pop(group, None)
         self._release(group)
         if group.follower:

@@ -205,7 +205,7 @@ class Intake:
         return secrets.token_hex(16) if num_samples > 1 else None
 
     def _sampling_spec(self, params: SamplingParams) -> SamplingSpec:
-        return SamplingSpec(
+        spec = SamplingSpec(
             temperature=params.temperature,
             min_p=params.min_p,
             top_k=params.top_k,
@@ -221,8 +221,15 @@ class Intake:
             min_tokens=int(params.min_tokens),
             num_logprobs=params.logprobs,
             num_prompt_logprobs=params.prompt_logprobs,
-            grammar=self._check_grammar(params),
             processors=self._check_processors(params.logits_processors),
+        )
+        if (grammar := self._check_grammar(params)) is None:
+            return spec
+        return replace(
+            spec,
+            grammar=grammar.lark,
+            grammar_parent_id=grammar.parent_id,
+            grammar_compile_seconds=grammar.compile_seconds,
         )
 
     def _bad_token_sequences(self, words: list[str]) -> list[list[int]]:

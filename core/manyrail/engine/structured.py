@@ -31,8 +31,8 @@ class GrammarCheck:
         self._trials: Callable[[str], Verdict] | None = None
         self._starting = threading.Lock()
 
-    def __call__(self, params: SamplingParams) -> str | None:
-        """As `SamplingSpec.grammar`, for one user's request. `params` has passed `check_params`."""
+    def __call__(self, params: SamplingParams) -> CheckedGrammar | None:
+        """The grammar of one user's request. `params` has passed `check_params`."""
         if (wanted := params.structured_outputs) is None:
             return None
         kind = kind_of(wanted)
@@ -46,7 +46,7 @@ class GrammarCheck:
             if kind != "grammar":  # the user wrote no Lark for a position to be in
                 fault = _POSITION.sub("", fault)
             raise RequestError(f"{PARAM}.{kind} does not compile: {fault}", PARAM)
-        return CheckedGrammar(grammar, secrets.token_hex(8), seconds).write()
+        return CheckedGrammar(grammar, secrets.token_hex(8), seconds)
 
     def close(self) -> None:
         """Ends the processes that try grammars."""

@@ -39,6 +39,9 @@ class SamplingSpec:
     """In Lark's syntax, as llguidance reads it."""
     processors: list[tuple[str, str]] = field(default_factory=list)
     """Each logits processor's name, and its keyword arguments as JSON."""
+    grammar_parent_id: str = ""
+    """Names the user's request, whose sequences share one allowance of work on their grammar."""
+    grammar_compile_seconds: float = 0.0
 
     @property
     def has_penalties(self) -> bool:
