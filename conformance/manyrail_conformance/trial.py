@@ -48,10 +48,13 @@ class Trial:
 
     # Kernels
 
-    def build(self, dtype: torch.dtype, contract: Any, *args: Any) -> Any:
+    def build(
+        self, dtype: torch.dtype, contract: Any, *args: Any, allow_bfloat16: bool = False
+    ) -> Any:
         """The kernel that an engine would get."""
-        self._builders.append(KernelBuilder(self.platform, self.suppliers, dtype))
-        return self._builders[-1](contract, *args)
+        builder = KernelBuilder(self.platform, self.suppliers, dtype, allow_bfloat16=allow_bfloat16)
+        self._builders.append(builder)
+        return builder(contract, *args)
 
     def claims(self, quality: str) -> bool:
         """Whether every kernel built so far, parts included, is `invariant` or `capturable`."""

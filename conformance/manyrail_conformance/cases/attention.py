@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from manyrail import sdk
-from manyrail.engine.negotiation import EIGHT_BIT_CACHES, default_cache_dtype
+from manyrail.engine.negotiation import EIGHT_BIT_CACHES, default_cache_dtype, widens_bfloat16
 from manyrail_conformance.case import Case, NotDeclared
 from manyrail_conformance.cases.paged import PagedCache, Span, Tokens, random_tokens
 from manyrail_conformance.cases.problems import head_sizes
@@ -33,6 +33,7 @@ class _Setup:
     soft_cap: float | None = None
     sharpness: float = 1.0
     """The scale, over the usual `head_size ** -0.5`."""
+    allow_bfloat16: bool = False
 
     def spec(self) -> sdk.AttentionSpec:
         return sdk.AttentionSpec(
@@ -49,8 +50,11 @@ class _Setup:
     def tokens(self, trial: Trial, length: int) -> Tokens:
         return random_tokens(trial, self.spec(), torch_dtype(self.dtype), length)
 
-    def cache(self, trial: Trial, tokens: Sequence[Tokens], poisoned: bool = False) -> PagedCache:
-        return PagedCache(trial, self.spec(), torch_dtype(self.dtype), tokens, poisoned)
+    def cache(
+        self, trial: Trial, tokens: Sequence[Tokens], poisoned: bool = False, skipped: int = 0
+    ) -> PagedCache:
+        dtype = torch_dtype(self.dtype)
+        return PagedCache(trial, self.spec(), dtype, tokens, poisoned, skipped, self.allow_bfloat16)
 
     def prepare(
         self, trial: Trial, lengths: Lengths | None = None, poisoned: bool = False
@@ -77,6 +81,8 @@ def cases(can: sdk.Capabilities) -> Iterator[Case]:
         for name in EIGHT_BIT_CACHES:
             if name in can.cache_dtypes and name != cache_dtype:
                 yield from _eight_bits(replace(usual, cache_dtype=name), dtype == can.dtypes[0])
+    if widens_bfloat16(can) and "bfloat16" in can.cache_dtypes:
+        yield from _bfloat16_products(can)
     if "float16" in can.cache_dtypes and (wide := [d for d in can.dtypes if d != "float16"]):
         narrow = replace(usual, dtype=wide[0], cache_dtype="float16")
         yield _case("saturation", _saturation, narrow, True)
@@ -84,6 +90,7 @@ def cases(can: sdk.Capabilities) -> Iterator[Case]:
 
 def _case(name: str, check: Callable[..., None], setup: _Setup, quick: bool, **more: Any) -> Case:
     types = "-".join(dict.fromkeys([setup.dtype, setup.cache_dtype]))
+    types += "-rounded" if setup.allow_bfloat16 else ""
     return Case(
         f"attention/{name}/{types}",
         partial(check, setup=setup, **more),
@@ -146,6 +153,15 @@ def _eight_bits(setup: _Setup, quick: bool) -> Iterator[Case]:
     """All behaviours. `--quick` takes only the smallest, besides those of the declared shapes."""
     for case in _behaviours(setup, quick):
         yield replace(case, quick=case.quick and "/extreme_heads/" in case.id)
+
+
+def _bfloat16_products(can: sdk.Capabilities) -> Iterator[Case]:
+    """With `allow_bfloat16`, which may lead to other kernels and to another layout of the cache."""
+    usual = _Setup(
+        "float32", "bfloat16", head_sizes(can)[0], can.block_sizes[0], allow_bfloat16=True
+    )
+    yield from _behaviours(usual, quick=False)
+    yield from _declared_shapes(replace(can, cache_dtypes=("bfloat16",)), usual)
 
 
 def _declared_shapes(can: sdk.Capabilities, usual: _Setup) -> Iterator[Case]:
@@ -238,7 +254,7 @@ def _high_slots(trial: Trial, setup: _Setup) -> None:
     """A sequence lies beyond the slots that 16 bits can number."""
     tokens = setup.tokens(trial, 70)
     skipped = 2**16 // setup.block_size
-    cache = PagedCache(trial, setup.spec(), torch_dtype(setup.dtype), [tokens], skipped=skipped)
+    cache = setup.cache(trial, [tokens], skipped=skipped)
     cache.load([Span(tokens, 0, 40)])
     cache.run_and_judge([Span(tokens, 40, 70)])
     cache.expect_contents("the sequence's blocks", cache.tables[tokens].tolist())

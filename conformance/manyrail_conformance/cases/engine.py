@@ -6,7 +6,7 @@ from functools import partial, wraps
 from typing import get_args
 
 from manyrail import sdk
-from manyrail.engine.negotiation import EIGHT_BIT_CACHES
+from manyrail.engine.negotiation import EIGHT_BIT_CACHES, widens_bfloat16
 from manyrail_conformance.case import Case, NotDeclared, expect
 from manyrail_conformance.cases.generation import SmallModel, Variant, generate, small_model
 from manyrail_conformance.cases.models import FAMILIES
@@ -35,6 +35,10 @@ def cases(can: sdk.Capabilities) -> Iterator[Case]:
                     quick=is_plain and likeness >= (1 if check is _oracle else 2),
                     mandatory=check is _oracle,
                 )
+        if widens_bfloat16(can) and check is not _oracle:  # other kernels may run such a model
+            for variant in (Variant(family, "bfloat16") for family in ("qwen3", "qwen3_moe")):
+                on_model = partial(_on_a_model(check), variant=variant)
+                yield Case(f"engine/{name}/{variant}", on_model, quick=False)
     for variant in (Variant("llama", dtype, q) for dtype in can.dtypes for q in (None, "int8")):
         check = partial(_on_a_model(_adapters), variant=variant)
         yield Case(f"engine/adapters/{variant}", check, quick=False)

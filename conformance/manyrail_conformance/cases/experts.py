@@ -53,7 +53,7 @@ def _layer(
     """Its weights, and its formula."""
     if form is None:
         layer = make.linear(outputs, inputs, bias=False)
-        return layer, partial(oracle.linear, weight=layer.weight)
+        return layer, partial(make.product, weight=layer.weight)
     matrix = form.matrix(make, outputs, inputs)
     return matrix.weights, matrix
 

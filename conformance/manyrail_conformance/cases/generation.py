@@ -16,7 +16,7 @@ from manyrail.checkpoints.families import describe_model
 from manyrail.checkpoints.opening import open_weights
 from manyrail.checkpoints.source import ModelSource
 from manyrail.engine.core import EngineCore
-from manyrail.engine.negotiation import default_cache_dtype
+from manyrail.engine.negotiation import allows_bfloat16, default_cache_dtype
 from manyrail.engine.settings import EngineSettings
 from manyrail.execution.kernels import KernelBuilder
 from manyrail.execution.loading import load_model
@@ -94,6 +94,11 @@ class SmallModel:
     def _round_inputs(self) -> bool:
         return bool(self._variant.quantization) and self._dtype_setting != "float32"
 
+    @property
+    def _allow_bfloat16(self) -> bool:
+        variant, can = self._variant, self._trial.can
+        return allows_bfloat16(self._dtype_setting, variant.weights, variant.quantization, can)
+
     def requests(self, lengths: Sequence[int], max_tokens: int, **sampling: Any) -> list[Request]:
         """Greedy and seeded by turns. They share nothing through the prefix cache."""
         return [
@@ -148,7 +153,10 @@ class SmallModel:
         for done in completions:
             model = self._adapted.get(done.request.adapter, self._oracle)
             rounding = replace(
-                model, cache_dtype=torch_dtype(self._cache_dtype), round_inputs=self._round_inputs
+                model,
+                cache_dtype=torch_dtype(self._cache_dtype),
+                round_inputs=self._round_inputs,
+                allow_bfloat16=self._allow_bfloat16,
             )
             scores = done.prompt_scores + done.scores
             tokens = (done.request.prompt_token_ids + done.token_ids)[:-1]

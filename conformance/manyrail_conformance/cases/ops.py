@@ -1,6 +1,6 @@
 """The same checks, for each op that a model is built from."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, get_args
 
@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from manyrail import sdk
+from manyrail.engine.negotiation import widens_bfloat16
 from manyrail_conformance.case import Case, expect
 from manyrail_conformance.cases import experts, lora, problems, quantized
 from manyrail_conformance.cases.footprint import bytes_held
@@ -46,8 +47,24 @@ def cases(can: sdk.Capabilities) -> Iterator[Case]:
                     contract.name,
                     quick=quick and not recipe.large,
                 )
+    if widens_bfloat16(can):
+        yield from _bfloat16_products(usual | others)
     yield from experts.cases(can)
     yield from lora.cases(can)
+
+
+def _bfloat16_products(recipes: Mapping[type[sdk.Op], Sequence[Recipe]]) -> Iterator[Case]:
+    """With `allow_bfloat16`, which may lead to other kernels and to another packing."""
+    for contract in (sdk.Linear, sdk.GatedMlp, sdk.Embedding, sdk.TiedEmbedding, sdk.Experts):
+        whole = problems.whole_linear_recipes() if contract is sdk.Linear else []
+        for name, check, recipe in _checks([*recipes[contract], *whole], all_of_them=True):
+            layer = partial(_Layer, contract, recipe, "float32", "bfloat16", allow_bfloat16=True)
+            yield Case(
+                f"ops/{contract.name}/{name}/{recipe.name}/float32-bfloat16-rounded",
+                partial(check, layer=layer),
+                contract.name,
+                quick=not recipe.large,
+            )
 
 
 def _checks(
@@ -65,11 +82,19 @@ class _Layer:
     """A kernel, built for a problem."""
 
     def __init__(
-        self, contract: type[sdk.Op], recipe: Recipe, dtype: str, weights: str, trial: Trial
+        self,
+        contract: type[sdk.Op],
+        recipe: Recipe,
+        dtype: str,
+        weights: str,
+        trial: Trial,
+        allow_bfloat16: bool = False,
     ) -> None:
         self.trial, self.dtype = trial, torch_dtype(dtype)
-        self.problem = recipe.make(Maker(trial, self.dtype, torch_dtype(weights)))
-        self.kernel = trial.build(self.dtype, contract, *self.problem.arguments)
+        self.problem = recipe.make(Maker(trial, self.dtype, torch_dtype(weights), allow_bfloat16))
+        self.kernel = trial.build(
+            self.dtype, contract, *self.problem.arguments, allow_bfloat16=allow_bfloat16
+        )
         self.problem.prepare(self.kernel)
         self.method = getattr(self.kernel, self.problem.method)
 

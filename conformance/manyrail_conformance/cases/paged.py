@@ -88,7 +88,9 @@ class PagedCache:
         sequences: Sequence[Tokens],
         poisoned: bool = False,
         skipped: int = 0,
+        allow_bfloat16: bool = False,
     ) -> None:
+        self._allow_bfloat16 = allow_bfloat16
         self._trial, self._spec, self._dtype = trial, spec, dtype
         self._filler = torch.nan if poisoned else _STALE_VALUE_SCALE
         self.padded = trial.can.static_shapes
@@ -108,7 +110,9 @@ class PagedCache:
         noise = trial.normal(len(self.blocks), *shape, dtype=torch.float32)
         noise[:, :, 0 if poisoned else 1 :] *= self._filler
         self.contents = Contents(stale_rows(trial, noise, spec.cache_dtype))
-        self.kernel: sdk.Attention = trial.build(dtype, sdk.Attention, spec)
+        self.kernel: sdk.Attention = trial.build(
+            dtype, sdk.Attention, spec, allow_bfloat16=allow_bfloat16
+        )
         self.kernel.allocate(len(self.blocks))
 
     def share(self, first: Tokens, other: Tokens, num_blocks: int) -> None:
@@ -160,7 +164,7 @@ class PagedCache:
         query = tokens.query[:, start:end].to(dtype)
         blocks, offsets = self._places(Span(tokens, 0, end))
         key, value = cache_heads(self.contents[blocks, :, :, offsets]).to(dtype).transpose(0, 2)
-        scoring = (spec.scale, spec.sliding_window, spec.soft_cap)
+        scoring = (spec.scale, spec.sliding_window, spec.soft_cap, self._allow_bfloat16)
         layers = zip(query, key, value, strict=True)
         return torch.stack([oracle.attention(*layer, *scoring) for layer in layers])
 

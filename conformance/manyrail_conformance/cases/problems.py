@@ -1,7 +1,7 @@
 """What a problem is, and the layers that the ops over plain weights are tried on."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal, NamedTuple, get_args
 
@@ -38,6 +38,11 @@ class Maker(NamedTuple):
     trial: Trial
     dtype: torch.dtype
     weight_dtype: torch.dtype
+    allow_bfloat16: bool = False
+
+    def product(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        """The oracle never rounds. Plain torch rounds all that it may, and so sets the bound."""
+        return oracle.linear(oracle.bfloat16_factor(x, self.allow_bfloat16), weight, bias)
 
     def weights(self, *shape: int, scale: float = 1.0) -> Tensor:
         return self.trial.normal(*shape, dtype=self.weight_dtype, scale=scale)
@@ -88,7 +93,7 @@ def _projection(make: Maker, vocab_size: int, width: int) -> Problem:
     return Problem(
         [table],
         lambda tokens: [make.rows(tokens, width)],
-        lambda _, x: oracle.linear(x, table),
+        lambda _, x: make.product(x, table),
         "project",
     )
 
@@ -102,7 +107,15 @@ def _linear(
     return Problem(
         [layer],
         lambda tokens: [make.rows(tokens, inputs, scales=(1.0, 30.0))],
-        lambda _, x: oracle.linear(x, layer.weight, layer.bias),
+        lambda _, x: make.product(x, layer.weight, layer.bias),
+    )
+
+
+def _whole_linear(make: Maker, outputs: int, inputs: int) -> Problem:
+    """Rounding to bfloat16 leaves these inputs as they are, so the bound is the tight one."""
+    problem = _linear(make, outputs, inputs, bias=True)
+    return replace(
+        problem, inputs=lambda tokens: [x.bfloat16().to(x.dtype) for x in problem.inputs(tokens)]
     )
 
 
@@ -139,8 +152,8 @@ def _gated_mlp(
     gate_up, down = make.linear(2 * inner, width, bias), make.linear(width, inner, bias)
 
     def formula(_: torch.dtype, x: Tensor) -> Tensor:
-        hidden = oracle.activation(oracle.linear(x, gate_up.weight, gate_up.bias), kind, gated=True)
-        return oracle.linear(hidden, down.weight, down.bias)
+        hidden = oracle.activation(make.product(x, gate_up.weight, gate_up.bias), kind, gated=True)
+        return make.product(hidden, down.weight, down.bias)
 
     return Problem([gate_up, down, kind], lambda tokens: [make.rows(tokens, width)], formula)
 
@@ -194,6 +207,14 @@ _KINDS = get_args(sdk.ActivationKind)
 def head_sizes(can: sdk.Capabilities) -> tuple[int, ...]:
     """Those declared; or for "any", the usual ones and some that no vector width divides."""
     return can.head_sizes or (64, 12, 32, 80, 96, 128, 256)
+
+
+def whole_linear_recipes() -> list[Recipe]:
+    """For `allow_bfloat16`, whose usual bound would hide sums that are narrowed too."""
+    return [
+        _recipe("131x521-whole", _whole_linear, 131, 521),
+        _large("64x14336-whole", _whole_linear, 64, 14_336),
+    ]
 
 
 def recipes(can: sdk.Capabilities) -> dict[type[sdk.Op], list[Recipe]]:

@@ -48,10 +48,13 @@ class Format:
     offsets: bool = False
     bias: torch.dtype | None = None
     round_inputs: bool = False
+    levels: tuple[int, ...] = ()
+    """The only int8 codes that occur, ascending. A kernel may find that, and store fewer bits."""
 
     def __str__(self) -> str:
         group = f"group{self.group_size}" if self.group_size else "row"
         options = {"offsets": self.offsets, "bias": self.bias, "rounded": self.round_inputs}
+        options[f"{len(self.levels)}levels"] = bool(self.levels)
         return "-".join([self.layout, group, *(name for name, on in options.items() if on)])
 
     @property
@@ -63,7 +66,7 @@ class Format:
         trial, group_size = make.trial, self.group_size or inputs
         shape, size = (outputs, -(-inputs // group_size)), inputs**-0.5
         scales = trial.random.uniform(0.5, 1.5, shape) * trial.random.choice([-1, 1], shape)
-        scales *= size / _TYPICAL_CODES[self.layout]
+        scales *= size / (np.std(self.levels) if self.levels else _TYPICAL_CODES[self.layout])
         codes = self._bytes(make, outputs, inputs)
         if self.layout == "fp8":  # beside larger codes, subnormals would go unnoticed
             codes[5::6] &= 0x87
@@ -82,6 +85,10 @@ class Format:
 
     def _bytes(self, make: Maker, outputs: int, inputs: int) -> np.ndarray:
         width, random = inputs // 2 if self.layout == "int4" else inputs, make.trial.random
+        if self.levels:
+            chosen = random.choice(self.levels, (outputs, width))
+            chosen[0], chosen[1] = self.levels[0], self.levels[-1]
+            return chosen.astype(np.int8).view(np.uint8)
         codes = random.integers(256, size=(outputs, width), dtype=np.uint8)
         if self.layout == "fp8":
             codes[codes & 0x7F == 0x7F] -= 1  # from NaN to 448
@@ -227,6 +234,25 @@ def _linear_recipes() -> list[Recipe]:
     ]
 
 
+def _few_code_recipes() -> list[Recipe]:
+    """As GGUF's 5-bit, 6-bit and non-linear types come, and each with one code too many."""
+    uneven = tuple(index**2 - 128 for index in range(16))
+    forms = [
+        Format("int8", 32, offsets=True, levels=tuple(range(-16, 16))),
+        Format("int8", 32, levels=tuple(range(-16, 17))),
+        Format("int8", 16, levels=tuple(range(-32, 32))),
+        Format("int8", 16, levels=tuple(range(-33, 32))),
+        Format("int8", 32, levels=uneven),
+        Format("int8", 32, levels=(*uneven, 127)),
+        Format("int8", 64, levels=(-1, 0, 1)),
+    ]
+    return [
+        *(_linear(form, 67, 202) for form in forms),
+        *(_linear(form.rounded, 131, 544, whole_inputs) for form in forms),
+        *(_linear(form.rounded, 67, 202).with_claims for form in forms[:6:2]),
+    ]
+
+
 def _mlp_recipes() -> list[Recipe]:
     first = Format("int4", 128, offsets=True, bias=torch.float32)
     second = _wide("int8", 16, bias=torch.float32)
@@ -266,7 +292,7 @@ def _table_recipes() -> list[Recipe]:
 
 def recipes() -> dict[type[sdk.Op], list[Recipe]]:
     return {
-        sdk.QuantizedLinear: _linear_recipes(),
+        sdk.QuantizedLinear: [*_linear_recipes(), *_few_code_recipes()],
         sdk.QuantizedGatedMlp: _mlp_recipes(),
         sdk.QuantizedTable: _table_recipes(),
     }

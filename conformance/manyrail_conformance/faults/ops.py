@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from manyrail import sdk
+from manyrail_conformance.faults import sound
 from manyrail_conformance.faults.fault import Fault, collector
 
 FAULTS: list[Fault] = []
@@ -89,6 +90,48 @@ class SpreadsNan(_Linear):
     def __call__(self, x: Tensor) -> Tensor:
         scale = x.abs().max().log2().ceil().exp2()
         return self._sound(x / scale * scale)
+
+
+class _Float32Platform(sound.Platform):
+    """It computes a bfloat16 model in float32, and so may be allowed to round."""
+
+    capabilities = replace(sound.Platform.capabilities, dtypes=("float32",))
+    linear: type[sdk.Linear]
+
+    def kernels(self) -> sdk.KernelSet:
+        return sdk.KernelSet([self.linear])
+
+
+class _AlwaysRounding(_Linear):
+    def __init__(self, context: sdk.OpContext, weights: sdk.LinearWeights) -> None:
+        super().__init__(context, weights)
+        self._input_dtype = weights.weight.dtype
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self._sound(x.to(self._input_dtype).to(x.dtype))
+
+
+@caught_by("ops/linear/values/256x128/float32-bfloat16")
+class RoundsUnasked(_Float32Platform):
+    """Inputs are rounded to the weights' type without leave."""
+
+    linear = _AlwaysRounding
+
+
+class _RoundingResults(_Linear):
+    def __init__(self, context: sdk.OpContext, weights: sdk.LinearWeights) -> None:
+        super().__init__(context, weights)
+        self._sum_dtype = torch.bfloat16 if context.allow_bfloat16 else context.dtype
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self._sound(x).to(self._sum_dtype).to(x.dtype)
+
+
+@caught_by("ops/linear/values/131x521-whole")
+class RoundsSums(_Float32Platform):
+    """Leave to round a product's inputs is taken for its sums."""
+
+    linear = _RoundingResults
 
 
 @caught_by("ops/norm/values/rms-577/bfloat16")

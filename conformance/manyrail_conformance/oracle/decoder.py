@@ -26,6 +26,8 @@ class Decoder:
     """Keys and values are rounded to it."""
     round_inputs: bool = False
     """Of every linear layer but a router, which is never quantized."""
+    allow_bfloat16: bool = False
+    """What multiplies bfloat16 weights, or a bfloat16 cache, is rounded to that type."""
 
     def logprobs(self, token_ids: Sequence[int], dtype: torch.dtype) -> Tensor:
         """`[tokens, vocab_size]`: what each position predicts."""
@@ -54,13 +56,15 @@ class Decoder:
         if self.cache_dtype is not None:
             rows = quantized.cache_rows(torch.stack([key, value]), self.cache_dtype)
             key, value = quantized.cache_heads(rows).to(x.dtype)
-        mixed = ops.attention(query, key, value, size**-0.5, window)
+        narrow = self.allow_bfloat16 and self.cache_dtype == torch.bfloat16
+        mixed = ops.attention(query, key, value, size**-0.5, window, allow_bfloat16=narrow)
         return self._linear(mixed.flatten(1), f"{name}.o_proj")
 
     def _mlp(self, x: Tensor, name: str) -> Tensor:
         if (router := self.weights.get(f"{name}.gate.weight")) is not None:
             experts = [partial(self._mlp, name=f"{name}.experts.{i}") for i in range(len(router))]
-            return ops.mixture(x, *ops.route(ops.linear(x, router), self.top_k, True), experts)
+            logits = ops.linear(self._factor(x, router), router)
+            return ops.mixture(x, *ops.route(logits, self.top_k, True), experts)
         inner = self._linear(x, f"{name}.up_proj")
         if f"{name}.gate_proj.weight" in self.weights:
             inner = inner * ops.activation(self._linear(x, f"{name}.gate_proj"), self.activation)
@@ -69,11 +73,16 @@ class Decoder:
         return self._linear(inner, f"{name}.down_proj")
 
     def _linear(self, x: Tensor, name: str) -> Tensor:
-        weights, rounded = self.weights, quantized.rounded_inputs(x) if self.round_inputs else x
-        y = ops.linear(rounded, weights[f"{name}.weight"], weights.get(f"{name}.bias"))
+        weights = self.weights
+        weight = weights[f"{name}.weight"]
+        rounded = quantized.rounded_inputs(x) if self.round_inputs else self._factor(x, weight)
+        y = ops.linear(rounded, weight, weights.get(f"{name}.bias"))
         if (a := weights.get(f"{name}.lora_A.weight")) is None:
             return y
         return y + ops.linear(ops.linear(x, a), weights[f"{name}.lora_B.weight"])
+
+    def _factor(self, x: Tensor, weight: Tensor) -> Tensor:
+        return ops.bfloat16_factor(x, self.allow_bfloat16 and weight.dtype == torch.bfloat16)
 
     def _norm(self, x: Tensor, name: str) -> Tensor:
         bias = self.weights.get(f"{name}.bias")

@@ -12,6 +12,11 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return y if bias is None else y + bias.to(x.dtype)
 
 
+def bfloat16_factor(x: Tensor, allowed: bool) -> Tensor:
+    """After the rounding that `allow_bfloat16` permits. In float64, the oracle never rounds."""
+    return x.bfloat16().to(x.dtype) if allowed and x.dtype != torch.float64 else x
+
+
 def norm(x: Tensor, kind: str, eps: float, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     wide = x.to(torch.promote_types(x.dtype, torch.float32))  # squares overflow float16
     if kind == "layer":
@@ -98,11 +103,13 @@ def attention(
     scale: float,
     window: int | None = None,
     soft_cap: float | None = None,
+    allow_bfloat16: bool = False,
 ) -> Tensor:
     """The queries are the sequence's last tokens. All are `[tokens, heads, head_size]`."""
     visible = torch.ones(len(query), len(key), dtype=torch.bool).tril(len(key) - len(query))
     if window is not None:
         visible = visible.triu(len(key) - len(query) - window + 1)
+    query = bfloat16_factor(query, allow_bfloat16)
     heads, group = [], query.shape[1] // key.shape[1]
     for head in range(query.shape[1]):
         scores = _product(query[:, head], key[:, head // group].T) * scale
@@ -110,7 +117,8 @@ def attention(
             scores = (scores / soft_cap).tanh() * soft_cap
         scores = scores.where(visible, -math.inf)
         weights = (scores - scores.amax(1, keepdim=True)).exp()
-        heads.append(_product(weights / weights.sum(1, keepdim=True), value[:, head // group]))
+        shares = bfloat16_factor(weights / weights.sum(1, keepdim=True), allow_bfloat16)
+        heads.append(_product(shares, value[:, head // group]))
     return torch.stack(heads, dim=1)
 
 

@@ -36,7 +36,7 @@ class EngineInfo:
         tier = f", and {on_host:,} blocks in host memory" * bool(on_host)
         return (
             f"{self.platform} ({self.device}): {self.weight_dtype} weights, "
-            f"{self.dtype} arithmetic; {self.cache_dtype} cache of {size} = "
+            f"{self.dtype} activations; {self.cache_dtype} cache of {size} = "
             f"{self.num_blocks:,} blocks x {self.block_size} tokens{self._shares()}{tier}; "
             f"context {self.max_model_len:,}; up to {self.max_num_seqs} sequences "
             f"and {self.max_num_batched_tokens:,} tokens a step"

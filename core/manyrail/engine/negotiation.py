@@ -108,6 +108,19 @@ def default_cache_dtype(dtype: str, can: Capabilities) -> str:
     return next((choice for choice in preferred if choice in can.cache_dtypes), "float32")
 
 
+def allows_bfloat16(
+    dtype_setting: str, weight_dtype: str, quantization: str | None, can: Capabilities
+) -> bool:
+    """`OpContext.allow_bfloat16`, for models whose weights are no more precise than that."""
+    is_coarse = weight_dtype == "bfloat16" or quantization is not None
+    return is_coarse and dtype_setting != "float32" and widens_bfloat16(can)
+
+
+def widens_bfloat16(can: Capabilities) -> bool:
+    """Whether the platform computes a bfloat16 model in float32."""
+    return "bfloat16" not in can.dtypes and can.dtypes[0] == "float32"
+
+
 def _require(name: str, value: object, supported: tuple[object, ...]) -> None:
     if value not in supported:
         choices = ", ".join(map(str, supported))

@@ -17,7 +17,7 @@ from manyrail.engine.adapters import check_room_for_adapters
 from manyrail.engine.info import EngineInfo
 from manyrail.engine.meeting import Meeting
 from manyrail.engine.memory import cache_budget, step_bytes
-from manyrail.engine.negotiation import Agreement, check_split, negotiate
+from manyrail.engine.negotiation import Agreement, allows_bfloat16, check_split, negotiate
 from manyrail.engine.placement import Placement
 from manyrail.engine.planning import RankReport
 from manyrail.engine.platforms import open_platform
@@ -63,7 +63,8 @@ class Rank:
         weights, agreed = _open_weights(settings, source, model, can)
         check_room_for_adapters(settings, model, agreed.dtype, before)
         backend = _attention_backend(settings, agreed, platform)
-        build = KernelBuilder(platform, suppliers, getattr(torch, agreed.dtype), backend)
+        narrow = allows_bfloat16(settings.dtype, agreed.weight_dtype, weights.quantization, can)
+        build = KernelBuilder(platform, suppliers, getattr(torch, agreed.dtype), backend, narrow)
         self._meeting = meeting = Meeting(placement, shard, build, can.collectives)
         peers, round_inputs = Peers(meeting.peers), settings.dtype != "float32"
         parts = Parts(model, weights, build, platform.device, shard, peers, round_inputs, adapters)

@@ -58,13 +58,16 @@ class KernelBuilder:
         suppliers: Suppliers,
         dtype: torch.dtype,
         attention_backend: str | None = None,
+        allow_bfloat16: bool = False,
     ) -> None:
         self.built: set[BuiltKernel] = set()
         self._suppliers = suppliers
         self._attention_backend = attention_backend
         self._declined: set[tuple[str, str, str]] = set()
         index_dtype = getattr(torch, platform.capabilities.index_dtype)
-        self._placement = (platform.device, dtype, index_dtype)
+        self._context = partial(
+            sdk.OpContext, platform.device, dtype, index_dtype, allow_bfloat16=allow_bfloat16
+        )
         backends = [name for name, *_ in suppliers.candidates(sdk.Attention)]
         if attention_backend not in (None, *backends):
             raise SettingsError(
@@ -81,7 +84,7 @@ class KernelBuilder:
         for supplier, kernel_class, shared in self._suppliers.candidates(contract):
             if only not in (None, supplier):
                 continue
-            context = sdk.OpContext(*self._placement, shared, build=self, fallback=fallback)
+            context = self._context(shared, build=self, fallback=fallback)
             try:
                 kernel = kernel_class(context, *args, **kwargs)
             except sdk.Unsupported as reason:

@@ -89,6 +89,12 @@ class OpContext:
     """Builds the best kernel for another contract, for a fused op's parts."""
     fallback: OpBuilder
     """Builds the reference kernel, for inputs that a kernel would rather not handle."""
+    allow_bfloat16: bool = False
+    """Lets a kernel round to the nearest bfloat16 what it multiplies by stored bfloat16 values.
+
+    That is a layer's inputs if its weights are bfloat16, and attention's queries and probabilities
+    if its cache is. Sums stay float32.
+    """
 
 
 @dataclass(frozen=True)
