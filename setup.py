@@ -22,13 +22,15 @@ FLAGS = [
     "-ffp-contract=off",  # invariance rests on this: see csrc/vec.h
 ]
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]
+AVX512 = [*AVX2, "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mavx512vnni"]
 ISA_FLAGS = {
     "portable": [],
     "avx2": AVX2,
-    "avx512": [*AVX2, "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mavx512vnni"],
+    "avx512": AVX512,
+    "avx512_bf16": [*AVX512, "-mavx512bf16"],
     "neon": ["-march=armv8.2-a+dotprod"],
 }
-X86, ARM = ["avx2", "avx512"], ["neon"]
+X86, ARM = ["avx2", "avx512", "avx512_bf16"], ["neon"]
 MACHINE_ISAS = {"x86_64": X86, "amd64": X86, "aarch64": ARM, "arm64": ARM}
 
 

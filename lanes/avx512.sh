@@ -6,8 +6,9 @@ source "$(dirname "$0")/kernels/common.sh"
 
 need libsimde-dev
 build avx512
+build avx512_bf16
 # Vectors wider than the registers take minutes to optimize fully.
-build avx512 -mno-avx512f -include lanes/kernels/avx512_on_avx2.h -O1 -Wno-psabi
+build avx512_bf16 -mno-avx512f -include lanes/kernels/avx512_on_avx2.h -O1 -Wno-psabi
 
-launcher=(env TRANSLATED_ISA=avx512 "$python" -m lanes.kernels.emulated)
-check cpu-avx512-emulated avx512 "$@"
+launcher=(env TRANSLATED_ISA=avx512_bf16 "$python" -m lanes.kernels.emulated)
+check cpu-avx512-emulated avx512_bf16 "$@"

@@ -1,4 +1,4 @@
-"""Native kernels for CPUs. They compute in float32, and give the same bits in any batch."""
+"""Native kernels for CPUs. They sum in float32, and give the same bits in any batch."""
 
 from functools import partial
 

@@ -10,7 +10,15 @@ from torch.nn import functional
 
 from manyrail import sdk
 from manyrail_kernels_cpu.memory import map_tensor
-from manyrail_kernels_cpu.native import DTYPE_CODES, address, floats, native_of, strided_rows
+from manyrail_kernels_cpu.native import (
+    BFLOAT_PAIRS,
+    DTYPE_CODES,
+    address,
+    dtype_code,
+    floats,
+    native_of,
+    strided_rows,
+)
 
 
 class Attention(sdk.Attention):
@@ -22,6 +30,10 @@ class Attention(sdk.Attention):
         self._panel = panel = self._native.panel_width
         if spec.block_size % panel or spec.cache_dtype not in DTYPE_CODES:
             raise sdk.Unsupported(f"{spec.cache_dtype} blocks of {spec.block_size} tokens")
+        self._dtype_code = DTYPE_CODES[spec.cache_dtype]
+        if spec.head_size % 2 == 0:  # or its features would not pair up
+            self._dtype_code = dtype_code(context, spec.cache_dtype)
+        self._merged_rows = 2 if self._dtype_code == BFLOAT_PAIRS else 1
         self._value_width = spec.head_size + -spec.head_size % panel
         self._widths = (spec.head_size, self._value_width, 2 * (spec.stored_size - spec.head_size))
         self._per_head = spec.block_size * sum(self._widths)
@@ -38,7 +50,7 @@ class Attention(sdk.Attention):
         spec = self.spec
         shape = (spec.num_layers, num_blocks, spec.num_kv_heads, self._per_head)
         self._cache = map_tensor(shape, self._held_as, huge_pages=True)
-        layout = (DTYPE_CODES[spec.cache_dtype], spec.block_size, spec.num_kv_heads, spec.head_size)
+        layout = (self._dtype_code, spec.block_size, spec.num_kv_heads, spec.head_size)
         self._layers = [(self._native.threads, layer.data_ptr(), *layout) for layer in self._cache]
 
     def plan(
@@ -93,10 +105,15 @@ class Attention(sdk.Attention):
         self._cache[:, list(blocks)] = torch.cat([*panels, stored[..., head_size:].flatten(3)], -1)
 
     def _to_panels(self, matrices: Tensor) -> Tensor:
-        return torch.unflatten(matrices, -1, (-1, self._panel)).transpose(-2, -3).flatten(-3)
+        *outer, depth, _ = matrices.shape
+        merged = self._merged_rows
+        parts = matrices.reshape(*outer, depth // merged, merged, -1, self._panel)
+        return torch.einsum("...rmpc->...prcm", parts).flatten(-4)
 
     def _from_panels(self, panels: Tensor, depth: int) -> Tensor:
-        return torch.unflatten(panels, -1, (-1, depth, self._panel)).transpose(-2, -3).flatten(-2)
+        merged = self._merged_rows
+        parts = torch.unflatten(panels, -1, (-1, depth // merged, self._panel, merged))
+        return torch.einsum("...prcm->...rmpc", parts).flatten(-2).flatten(-3, -2)
 
     def _heads(self, x: Tensor, num_heads: int) -> tuple[int, int]:
         start, count, stride = strided_rows(x, num_heads, self.spec.head_size)

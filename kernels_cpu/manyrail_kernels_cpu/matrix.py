@@ -6,12 +6,14 @@ import torch
 from torch import Tensor
 
 from manyrail import sdk
+from manyrail_kernels_cpu.narrow_codes import narrowest_storage
 from manyrail_kernels_cpu.native import (
     ACTIVATION_CODES,
     DTYPE_CODES,
     LAYOUT_CODES,
     Vector,
     address,
+    dtype_code,
     floats,
     native_of,
     strided_rows,
@@ -19,17 +21,18 @@ from manyrail_kernels_cpu.native import (
 
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 _CODE_TYPES = {"int4": torch.uint8, "int8": torch.int8, "fp8": torch.float8_e4m3fn}
+_INTEGER_FIELDS = (
+    *("packed", "bias", "columns", "depth", "dtype", "gated", "activation"),
+    *("group_size", "scale_dtype", "has_offsets", "round_inputs"),
+)
 
 
 class Layer(ctypes.Structure):
     """As in csrc/layer.h."""
 
-    _fields_ = tuple(
-        (name, ctypes.c_int64)
-        for name in (
-            *("packed", "bias", "columns", "depth", "dtype", "gated", "activation"),
-            *("group_size", "scale_dtype", "has_offsets", "round_inputs"),
-        )
+    _fields_ = (
+        *((name, ctypes.c_int64) for name in _INTEGER_FIELDS),
+        ("levels", ctypes.c_int8 * 16),
     )
 
 
@@ -52,7 +55,7 @@ class PackedMatrix:
             self.layer.gated, self.layer.activation = True, ACTIVATION_CODES[gate]
         self._address = ctypes.addressof(self.layer)
         if isinstance(weights, sdk.LinearWeights):
-            self._pack_dense(weights.weight.contiguous())
+            self._pack_dense(context, weights.weight.contiguous())
         else:
             self._pack_quantized(weights)
 
@@ -69,10 +72,10 @@ class PackedMatrix:
             raise IndexError(f"an id lies outside the table's {self.columns} rows")
         return out
 
-    def _pack_dense(self, weight: Tensor) -> None:
+    def _pack_dense(self, context: sdk.OpContext, weight: Tensor) -> None:
         if weight.dtype not in _FLOATS:
             raise sdk.Unsupported(f"weights of type {weight.dtype}")
-        self.layer.dtype = DTYPE_CODES[weight.dtype]
+        self.layer.dtype = dtype_code(context, weight.dtype)
         self._allocate()
         source = address(weight, weight.dtype, *weight.shape)
         self._native.library.pack_dense(self._native.threads, self._address, source)
@@ -83,7 +86,10 @@ class PackedMatrix:
         layer.group_size = weights.group_size if groups > 1 else inputs + -inputs % 32
         if layer.group_size % 16 or scale_dtype not in (torch.float16, torch.float32):
             raise sdk.Unsupported(f"groups of {weights.group_size} with {scale_dtype} scales")
-        layer.dtype, layer.scale_dtype = LAYOUT_CODES[weights.layout], DTYPE_CODES[scale_dtype]
+        storage = narrowest_storage(weights, layer.group_size)
+        layer.dtype = LAYOUT_CODES[storage.layout]
+        layer.levels[: len(storage.levels)] = storage.levels
+        layer.scale_dtype = DTYPE_CODES[scale_dtype]
         layer.has_offsets, layer.round_inputs = weights.offsets is not None, weights.round_inputs
         self._allocate()
         codes, scales = weights.codes.contiguous(), weights.scales.contiguous()

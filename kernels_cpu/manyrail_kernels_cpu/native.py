@@ -16,11 +16,14 @@ DTYPE_CODES = {
     torch.float32: 0,
     torch.float16: 1,
     torch.bfloat16: 2,
-    torch.float8_e4m3fn: 3,
-    torch.int8: 4,
+    torch.float8_e4m3fn: 4,
+    torch.int8: 5,
 }
-LAYOUT_CODES = {"fp8": 3, "int8": 4, "int4": 5}
+BFLOAT_PAIRS = 3
+LAYOUT_CODES = {"fp8": 4, "int8": 5, "int4": 6, "int5": 7, "int6": 8, "levels": 9}
 ACTIVATION_CODES: dict[ActivationKind, int] = {"silu": 0, "gelu": 1, "gelu_tanh": 2, "relu": 3}
+
+_VECTOR_ISAS = ("avx512_bf16", "avx512", "avx2", "neon")
 
 
 def usable_isas() -> list[str]:
@@ -29,7 +32,7 @@ def usable_isas() -> list[str]:
     Raises ImportError if the extension is missing or does not load.
     """
     portable = importlib.import_module(f"{__package__}._portable")
-    runnable = [isa for isa in ("avx512", "avx2", "neon") if getattr(portable, f"runs_{isa}")()]
+    runnable = [isa for isa in _VECTOR_ISAS if getattr(portable, f"runs_{isa}")()]
     return [*(isa for isa in runnable if find_spec(f"{__package__}._{isa}")), "portable"]
 
 
@@ -49,6 +52,14 @@ def native_of(context: OpContext) -> Native:
         raise Unsupported("the CPU kernels take float32 activations and int32 indices")
     native: Native = context.shared
     return native
+
+
+def dtype_code(context: OpContext, dtype: torch.dtype) -> int:
+    """How to store weights or a cache: bfloat16 goes in pairs, where dot products may take it."""
+    has_dots = native_of(context).library.has_bfloat_dots()
+    if dtype == torch.bfloat16 and context.allow_bfloat16 and has_dots:
+        return BFLOAT_PAIRS
+    return DTYPE_CODES[dtype]
 
 
 def strided_rows(x: Tensor, *row_shape: int) -> tuple[int, int, int]:

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+import transformers
 
 from manyrail import LLM, SettingsError
 from manyrail.checkpoints.projection import Projection
@@ -209,12 +210,31 @@ def test_a_cache_that_would_clip_is_not_chosen_unasked(tiny, monkeypatch):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("variant", ["llama", "gemma2"])
-def test_auto_keeps_narrow_weights_and_computes_in_float32(tmp_path, variant, dtype):
+def test_without_bfloat16_dots_narrow_weights_are_multiplied_in_float32(tmp_path, variant, dtype):
     folder = write_checkpoint(tmp_path, model=random_model(variant).to(dtype))
-    with LLM(folder, kv_cache_dtype="float32") as llm:
+    isa = next(isa for isa in usable_isas() if dtype == torch.float16 or isa != "avx512_bf16")
+    with LLM(folder, kv_cache_dtype="float32", platform_options={"cpu.isa": isa}) as llm:
         info = llm._core.info
         (result,) = run(llm, random_prompt(40), SCORED)
     assert (f"torch.{info.weight_dtype}", info.dtype) == (str(dtype), "float32")
     largest, same_tokens = difference(load_oracle(folder), result)
     assert same_tokens
     assert largest < TOLERANCE
+
+
+@pytest.mark.parametrize("variant", ["llama", "gemma2", "gpt2"])
+def test_a_bfloat16_model_is_closer_to_float32_than_transformers_runs_it(tmp_path, variant):
+    folder = write_checkpoint(tmp_path, model=random_model(variant).bfloat16())
+    prompt = random_prompt(200)
+    with LLM(folder) as llm:
+        (result,) = run(llm, prompt, greedy(1, prompt_logprobs=0))
+    ids = torch.tensor(prompt["prompt_token_ids"])
+
+    def scores(model):
+        logits = model(ids[None]).logits[0, :-1].float()
+        return logits.log_softmax(-1).gather(1, ids[1:, None]).flatten()
+
+    exact = scores(load_oracle(folder))
+    theirs = scores(transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16))
+    ours = torch.tensor([next(iter(each.values())).logprob for each in result.prompt_logprobs[1:]])
+    assert (ours - exact).norm() < (theirs - exact).norm()

@@ -100,7 +100,7 @@ struct Attention {
   float* kept = nullptr;  // the folds of shared prefixes: [kv_heads][kept_rows]
   Index kept_rows = 0;
 
-  // A group's queries, scaled and side by side, and the keys that each can see.
+  // A group's queries, scaled and `width()` apart, and the keys that each can see.
   struct Queries {
     const float* scaled;
     Range visible[kGroupRows];
@@ -115,7 +115,7 @@ struct Attention {
 
   Queries gather(const Group& group) const {
     thread_local Scratch memory;
-    float* scaled = memory.take<float>(kGroupRows * cache.head_size);
+    float* scaled = memory.take<float>(kGroupRows * cache.width());
     Queries result;
     result.scaled = scaled;
     for (Index r = 0, sequence = group.sequence; r < group.rows; ++r) {
@@ -123,7 +123,11 @@ struct Attention {
       while (token >= batch.query_starts[sequence + 1]) ++sequence;
       result.visible[r] = batch.visible(sequence, token);
       const float* query = queries + token * query_stride + feature_of(group, row);
-      for (Index d = 0; d < cache.head_size; ++d) *scaled++ = query[d] * scale;
+      for (Index d = 0; d < cache.head_size; ++d) scaled[d] = query[d] * scale;
+      if constexpr (Cache<Stored>::kPaired) {
+        round_to_pairs(scaled, cache.head_size, reinterpret_cast<BFloatPair*>(scaled));
+      }
+      scaled += cache.width();
     }
     return result;
   }
@@ -142,7 +146,7 @@ struct Attention {
     result.clear(group.rows);
     for_each_tile(group.rows, [&](auto height, Index row) {
       if (span(row, height).empty()) return;
-      segment.template reduce<height>(queries.scaled + row * cache.head_size, own + row,
+      segment.template reduce<height>(queries.scaled + row * cache.width(), own + row,
                                       span(row, height), row == 0, result.from(row));
     });
   }

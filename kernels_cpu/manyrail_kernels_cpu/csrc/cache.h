@@ -4,6 +4,8 @@
 //   keys    [block_size / kCachePanel][head_size][kCachePanel]  a column is a token
 //   values  [width / kCachePanel][block_size][kCachePanel]      a column is a feature
 //   scales  [2][block_size] floats, of the keys and of the values; only in an int8 cache
+//
+// For bfloat16 dot products, every two rows of a panel are merged into one row of pairs.
 #pragma once
 
 #include "tile.h"
@@ -13,9 +15,18 @@ namespace manyrail {
 // No wider than the smallest block, so every instruction set takes the same block sizes.
 constexpr Index kCachePanel = std::min<Index>(kPanel, 16);
 
+// Half of a `BFloatPair`.
+struct PairedBFloat : BFloat {};
+
 template <class Stored>
 struct Cache {
   static constexpr bool kScaled = std::is_same_v<Stored, std::int8_t>;
+  static constexpr bool kPaired = std::is_same_v<Stored, PairedBFloat>;
+
+  // Where a panel keeps a value.
+  static constexpr Index place(Index row, Index column) {
+    return kPaired ? (row / 2 * kCachePanel + column) * 2 + row % 2 : row * kCachePanel + column;
+  }
 
   Stored* data;
   Index block_size, kv_heads, head_size;
@@ -37,9 +48,8 @@ struct Cache {
 
   void write(Index slot, Index head, const float* key, const float* value) const {
     const Index block = slot / block_size, offset = slot % block_size;
-    Stored* column =
-        keys(block, head) + offset / kCachePanel * head_size * kCachePanel + offset % kCachePanel;
-    Stored* row = values(block, head) + offset * kCachePanel;
+    Stored* key_panel = keys(block, head) + offset / kCachePanel * head_size * kCachePanel;
+    Stored* value_panels = values(block, head);
     float key_scale = 1, value_scale = 1;
     if constexpr (kScaled) {
       scales(block, head)[offset] = key_scale = largest_magnitude(key, head_size) / 127;
@@ -47,9 +57,9 @@ struct Cache {
           largest_magnitude(value, head_size) / 127;
     }
     for (Index d = 0; d < head_size; ++d) {
-      narrow(key[d] / key_scale, column + d * kCachePanel);
-      narrow(value[d] / value_scale,
-             row + d / kCachePanel * block_size * kCachePanel + d % kCachePanel);
+      Stored* value_panel = value_panels + d / kCachePanel * block_size * kCachePanel;
+      narrow(key[d] / key_scale, key_panel + place(d, offset % kCachePanel));
+      narrow(value[d] / value_scale, value_panel + place(offset, d % kCachePanel));
     }
   }
 };
@@ -61,9 +71,14 @@ void with_cache(void* data, DType dtype, Index block_size, Index kv_heads, Index
     using Stored = decltype(stored);
     body(Cache<Stored>{static_cast<Stored*>(data), block_size, kv_heads, head_size});
   };
+  if constexpr (kBFloatDots) {
+    if (dtype == DType::kBFloatPairs) return typed(PairedBFloat{});
+  }
+  if (dtype == DType::kBFloat16) return typed(BFloat{});
+  if (dtype == DType::kFloat16) return typed(Half{});
   if (dtype == DType::kFp8) return typed(Fp8{});
   if (dtype == DType::kInt8) return typed(std::int8_t{});
-  with_dtype(dtype, typed);
+  typed(float{});
 }
 
 }  // namespace manyrail

@@ -1,20 +1,31 @@
 // The vector types, and the few operations on them that each instruction set spells its own way.
 // This is the only file that knows which set it is being built for. Each gives:
 //
-//   fma, any               a * b + c, and whether any lane of a mask is set
+//   fma, any               a * b + c, rounded once if kFused; whether any lane of a mask is set
 //   from_halves, to_half   conversions of float16; the second for NaN and values within its range
 //   from_bytes, to_bytes   between integers of 8 and 32 bits, which all fit in 8
 //   dot_bytes              adds to each lane the products of its four weights and four inputs.
 //                          Weights are stored plus kByteZero, and inputs are above -128
 //   dot_nibbles            the same for weights from 0 to 15, at most eight times over, into
-//                          running sums that only nibble_sums can read
+//                          running sums. If kShortSums, those start at 0, and only nibble_sums
+//                          can read them
+//   look_up                for each byte from 0 to 15, that one of the table's 16 bytes
 //   pin                    holds a sum in its register: integer sums may be reordered, and a
 //                          compiler that does so runs out of registers
+//
+// A set with kBFloatDots also gives:
+//
+//   to_bfloats             the nearest bfloat16s of two vectors, the first one's first
+//   dot_bfloats            adds to each lane the products of its two pairs of bfloat16s
 #pragma once
 
 #include <cmath>
 #include <cstdint>
 #include <cstring>
+
+#if defined(ISA_avx512_bf16)
+#define ISA_avx512
+#endif
 
 #if defined(ISA_avx2) || defined(ISA_avx512)
 #include <immintrin.h>
@@ -43,6 +54,7 @@ using Ints = std::int32_t __attribute__((vector_size(4 * kLanes)));
 using Words = std::uint32_t __attribute__((vector_size(4 * kLanes)));
 using Shorts = std::uint16_t __attribute__((vector_size(2 * kLanes)));
 using Bytes = std::int8_t __attribute__((vector_size(kLanes)));
+using Table = std::uint8_t __attribute__((vector_size(16)));
 
 template <class To>
 ALWAYS_INLINE To read_as(const void* source) {
@@ -53,6 +65,7 @@ ALWAYS_INLINE To read_as(const void* source) {
 
 #if defined(ISA_avx512)
 
+constexpr bool kFused = true, kShortSums = false;
 constexpr int kByteZero = 128;  // VNNI's weights are unsigned
 
 // The masks are full, and compile to nothing. Without them, GCC 12 warns about its own header.
@@ -72,10 +85,21 @@ ALWAYS_INLINE Ints dot_nibbles(Ints sums, Words weights, Words inputs) {
 }
 
 ALWAYS_INLINE Ints nibble_sums(Ints sums) { return sums; }
-ALWAYS_INLINE void pin(Ints&) {}
+
+ALWAYS_INLINE void pin([[maybe_unused]] Ints& sums) {
+#ifdef __AVX512F__  // emulated, no register is this wide
+  asm volatile("" : "+v"(sums));
+#endif
+}
+
+ALWAYS_INLINE Words look_up(Table table, Words nibbles) {
+  const __m512i tables = _mm512_maskz_broadcast_i32x4(-1, __m128i(table));
+  return Words(_mm512_shuffle_epi8(tables, __m512i(nibbles)));
+}
 
 #elif defined(ISA_avx2)
 
+constexpr bool kFused = true, kShortSums = true;
 constexpr int kByteZero = 0;
 
 ALWAYS_INLINE Vec fma(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
@@ -112,8 +136,13 @@ ALWAYS_INLINE Ints dot_bytes(Ints sums, Words weights, Words inputs) {
 
 ALWAYS_INLINE void pin(Ints& sums) { asm volatile("" : "+x"(sums)); }
 
+ALWAYS_INLINE Words look_up(Table table, Words nibbles) {
+  return Words(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(__m128i(table)), __m256i(nibbles)));
+}
+
 #elif defined(ISA_neon)
 
+constexpr bool kFused = true, kShortSums = false;
 constexpr int kByteZero = 0;
 
 ALWAYS_INLINE Vec fma(Vec a, Vec b, Vec c) { return vfmaq_f32(c, a, b); }
@@ -136,9 +165,13 @@ ALWAYS_INLINE Ints dot_nibbles(Ints sums, Words weights, Words inputs) {
 
 ALWAYS_INLINE Ints nibble_sums(Ints sums) { return sums; }
 ALWAYS_INLINE void pin(Ints&) {}
+ALWAYS_INLINE Words look_up(Table table, Words nibbles) {
+  return Words(vqtbl1q_u8(table, Table(nibbles)));
+}
 
 #else
 
+constexpr bool kFused = false, kShortSums = false;
 constexpr int kByteZero = 0;
 
 ALWAYS_INLINE Vec fma(Vec a, Vec b, Vec c) { return a * b + c; }
@@ -176,6 +209,35 @@ ALWAYS_INLINE Ints dot_nibbles(Ints sums, Words weights, Words inputs) {
 
 ALWAYS_INLINE Ints nibble_sums(Ints sums) { return sums; }
 ALWAYS_INLINE void pin(Ints&) {}
+
+ALWAYS_INLINE Words look_up(Table table, Words nibbles) {
+  Table bytes = Table(nibbles);
+  for (int i = 0; i < 16; ++i) bytes[i] = table[bytes[i]];
+  return Words(bytes);
+}
+
+#endif
+
+#if defined(ISA_avx512_bf16)
+
+constexpr bool kBFloatDots = true;
+
+// Both take subnormals for zeros.
+ALWAYS_INLINE Words to_bfloats(Vec first, Vec second) {
+  return Words(_mm512_cvtne2ps_pbh(second, first));
+}
+
+ALWAYS_INLINE Vec dot_bfloats(Vec sums, Words a, Words b) {
+  return _mm512_dpbf16_ps(sums, __m512bh(a), __m512bh(b));
+}
+
+#else
+
+constexpr bool kBFloatDots = false;
+
+// Only discarded branches name these.
+Words to_bfloats(Vec first, Vec second);
+Vec dot_bfloats(Vec sums, Words a, Words b);
 
 #endif
 

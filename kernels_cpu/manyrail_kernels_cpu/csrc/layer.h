@@ -22,6 +22,7 @@ struct Layer {
   Index group_size;
   DType scale_dtype;
   Index has_offsets, round_inputs;
+  std::int8_t levels[16];  // of kLevels: the int8 code that each nibble stands for
 
   bool quantized() const { return dtype >= DType::kFp8; }
   Index per_panel() const { return gated ? kLanes : kPanel; }
@@ -42,18 +43,42 @@ struct Layer {
   void finish(const Vec* sums, Index sums_stride, Index rows, Index panel, float* out) const;
 };
 
-// Rows of floats, `stride` apart.
-struct Rows {
-  const float* data;
+// Rows that lie `stride` apart.
+template <class Input>
+struct RowsOf {
+  const Input* data;
   Index count, stride;
 
-  const float* operator[](Index row) const { return data + row * stride; }
+  const Input* operator[](Index row) const { return data + row * stride; }
 };
+
+using Rows = RowsOf<float>;
+
+// A product's inputs in a narrower form, `per_row` items for each row, which every thread can read.
+// Calls `round(row, items)` for each row.
+template <class Item, class Round>
+RowsOf<Item> round_rows(const Team& team, Index rows, Index per_row, Round round) {
+  Item* items;
+  const auto round_row = [&](Index row) { round(row, items + row * per_row); };
+  if (rows <= 2) {  // each thread rounds for itself sooner than it could wait for the others
+    thread_local Scratch memory;
+    items = memory.take<Item>(rows * per_row);
+    for (Index row = 0; row < rows; ++row) round_row(row);
+  } else {
+    items = team.shared<Item>(Team::kForLayer, rows * per_row);
+    team.each(rows, round_row);
+    team.wait();
+  }
+  return {items, rows, per_row};
+}
+
+// linear.cpp: the columns of the product that lie in these panels.
+void multiply(const Team& team, const Layer& layer, Range panels, Rows x, float* out);
 
 // What each kind of weight gives: dense.cpp, and quantized.cpp.
 namespace dense {
 Index panel_bytes(const Layer& layer);
-void multiply(const Team& team, const Layer& layer, Rows x, float* out);
+void multiply(const Team& team, const Layer& layer, Range panels, Rows x, float* out);
 void read_column(const Layer& layer, Index column, float* out);
 // Multiplies by one panel of floats, as if it were the layer's.
 void multiply_panel(const Layer& layer, const float* floats, Index panel, Rows x, float* out);
@@ -61,19 +86,20 @@ void multiply_panel(const Layer& layer, const float* floats, Index panel, Rows x
 
 namespace quantized {
 Index panel_bytes(const Layer& layer);
-void multiply(const Team& team, const Layer& layer, Rows x, float* out);
+void multiply(const Team& team, const Layer& layer, Range panels, Rows x, float* out);
 void read_column(const Layer& layer, Index column, float* out);
 }  // namespace quantized
 
 // Calls `body(first_row, rows, panel)` for blocks of rows that stay in L2 while the panels pass.
 template <int TileRows, class Body>
-void for_each_block(const Team& team, Index rows, Index row_bytes, Index panels, Body body) {
+void for_each_block(const Team& team, Index rows, Index row_bytes, Range panels, Body body) {
   constexpr Index kBlockBytes = 288 * 1024;
   const Index most = std::max<Index>(8, kBlockBytes / row_bytes / TileRows) * TileRows;
   const Index height = round_up(ceil_div(rows, ceil_div(rows, most)), TileRows);
-  team.deal(ceil_div(rows, height) * panels, panels, [&](Index task) {
-    const Index row = task / panels * height;
-    body(row, std::min(height, rows - row), task % panels);
+  const Index count = panels.size();
+  team.deal(ceil_div(rows, height) * count, count, [&](Index task) {
+    const Index row = task / count * height;
+    body(row, std::min(height, rows - row), panels.first + task % count);
   });
 }
 
@@ -85,15 +111,16 @@ class Tiling {
  public:
   explicit Tiling(const Product& product) : product_(product) {}
 
-  void run(const Team& team, Index rows) const {
-    const Index panels = product_.layer.panels();
+  void run(const Team& team, Index rows, Range panels) const {
     if (rows > Product::kRows) {
       return for_each_block<Product::kRows>(
           team, rows, product_.row_bytes(), panels,
           [&](Index row, Index height, Index panel) { reuse(row, height, panel); });
     }
     // While memory is the limit, each thread reads one unbroken stretch of the weights.
-    team.split(panels, [&](Index panel, Index end) {
+    team.split(panels.size(), [&](Index first, Index last) {
+      Index panel = panels.first + first;
+      const Index end = panels.first + last;
       if (rows <= 2)
         return with_constant<2>(rows, [&](auto height) { stream<height>(panel, end); });
       for (; panel < end; ++panel) reuse(0, rows, panel);
@@ -101,14 +128,16 @@ class Tiling {
   }
 
  private:
-  static constexpr Index kStreamAheadBytes = 512;
+  // The best on Zen 5 for AVX-512, and on Zen 3 for the others.
+  static constexpr int kStreams = kLanes == 16 ? 2 : 4;
+  static constexpr Index kStreamAheadBytes = kLanes == 16 ? 2048 : 512;
 
   const char* start_of(Index panel) const {
     return static_cast<const char*>(product_.layer.packed) + panel * product_.panel_bytes();
   }
 
   // Memory is at its fastest when a thread reads in several places at once.
-  template <int Height, int Streams = 4 / Height>
+  template <int Height, int Streams = kStreams / Height>
   void stream(Index first, Index end) const {
     const Index apart = (end - first) / Streams;
     const Index step = ceil_div(product_.panel_bytes(), product_.steps());

@@ -28,10 +28,13 @@ Index packed_bytes(const Layer* layer) {
   return layer->panels() * panel_bytes(*layer);
 }
 
+void multiply(const Team& team, const Layer& layer, Range panels, Rows x, float* out) {
+  (layer.quantized() ? quantized::multiply : dense::multiply)(team, layer, panels, x, out);
+}
+
 bool linear(const Team& team, const Layer* layer, const float* x, Index rows, Index x_stride,
             float* out) {
-  const auto multiply = layer->quantized() ? quantized::multiply : dense::multiply;
-  if (rows > 0) multiply(team, *layer, {x, rows, x_stride}, out);
+  if (rows > 0) multiply(team, *layer, {0, layer->panels()}, {x, rows, x_stride}, out);
   return true;
 }
 

@@ -117,6 +117,8 @@ PyObject* replay(PyObject*, PyObject* args) {
   });
 }
 
+Index has_bfloat_dots() { return kBFloatDots; }
+
 // These are asked of the portable build, before any other is imported.
 
 Index runs_avx2() {
@@ -136,6 +138,14 @@ Index runs_avx512() {
 #endif
 }
 
+Index runs_avx512_bf16() {
+#ifdef __x86_64__
+  return runs_avx512() && __builtin_cpu_supports("avx512bf16");
+#else
+  return false;
+#endif
+}
+
 Index runs_neon() {
 #ifdef __aarch64__
   return (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0;
@@ -147,7 +157,9 @@ Index runs_neon() {
 PyMethodDef methods[] = {
     method<runs_avx2>("runs_avx2"),
     method<runs_avx512>("runs_avx512"),
+    method<runs_avx512_bf16>("runs_avx512_bf16"),
     method<runs_neon>("runs_neon"),
+    method<has_bfloat_dots>("has_bfloat_dots"),
     method<panel_width>("panel_width"),
     method<packed_bytes>("packed_bytes"),
     method<pack_dense>("pack_dense"),

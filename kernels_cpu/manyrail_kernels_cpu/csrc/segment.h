@@ -8,16 +8,6 @@ namespace manyrail {
 
 constexpr Index kSegment = 256;  // keys; a multiple of every block size
 
-struct Range {
-  Index first, end;
-
-  bool empty() const { return first >= end; }
-  Range within(Range other) const {
-    return {std::max(first, other.first), std::min(end, other.end)};
-  }
-  Range minus(Index start) const { return {first - start, end - start}; }
-};
-
 // Rows of attention over some of the keys, not yet divided by their sums.
 class Partial {
  public:
@@ -57,7 +47,8 @@ class Partial {
 };
 
 // One KV head's keys and values in one segment. Ranges count from the segment's start, and scores
-// are [Height][kSegment].
+// are [Height][kSegment]. With a paired cache, each row of queries or of weights has been rounded
+// to pairs where it lies.
 template <class Stored>
 class Segment {
  public:
@@ -88,7 +79,13 @@ class Segment {
       });
     }
     for (int r = 0; r < Height; ++r) {
-      soften(scores + r * kSegment, keys, own[r], result.peak(r), result.sum(r));
+      float* row = scores + r * kSegment;
+      soften(row, keys, own[r], result.peak(r), result.sum(r));
+      if constexpr (kPaired) {
+        const Index first = keys.first / kLanes * kLanes,
+                    count = round_up(keys.end, kLanes) - first;
+        round_to_pairs(row + first, count, reinterpret_cast<BFloatPair*>(row) + first / 2);
+      }
     }
     for (Index panel = 0; panel < features; panel += kWide) {
       with_constant<kWide>(std::min<Index>(kWide, features - panel), [&](auto panels) {
@@ -98,8 +95,13 @@ class Segment {
   }
 
  private:
-  static constexpr bool kScaled = Cache<Stored>::kScaled;
+  static constexpr bool kScaled = Cache<Stored>::kScaled, kPaired = Cache<Stored>::kPaired;
   static constexpr Index kPanels = kSegment / kCachePanel, kVectors = kCachePanel / kLanes;
+
+  template <class T>
+  static const BFloatPair* as_pairs(const T* memory) {
+    return reinterpret_cast<const BFloatPair*>(memory);
+  }
 
   // Blocks are scattered, so the processor cannot guess what comes next.
   void fetch(Index panel, Index ahead) const {
@@ -115,7 +117,12 @@ class Segment {
     for (int p = 0; cold && p < Panels; ++p) fetch(panel + p, Panels);
     const Index depth = cache_.head_size, apart = keys_[panel + Panels - 1] - keys_[panel];
     Tile<Height, Panels, kCachePanel> tile;
-    tile.accumulate(queries, depth, keys_[panel], apart, depth);
+    if constexpr (kPaired) {
+      tile.accumulate(as_pairs(queries), cache_.width(), as_pairs(keys_[panel]), apart / 2,
+                      depth / 2);
+    } else {
+      tile.accumulate(queries, cache_.width(), keys_[panel], apart, depth);
+    }
     tile.each([&](int r, int v) {
       if constexpr (kScaled)
         tile.sums[r][v] *= load(scales_[panel + v / kVectors] + v % kVectors * kLanes);
@@ -150,16 +157,40 @@ class Segment {
     sum = sum_of_lanes(sums);
   }
 
+  // Adds some keys' weighted values. The keys lie in one panel.
+  template <int Height, int Panels>
+  ALWAYS_INLINE void add_values(Tile<Height, Panels, kCachePanel>& tile, const float* weights,
+                                const Stored* values, Range keys) const {
+    const Index apart = cache_.block_size * kCachePanel;
+    if constexpr (!kPaired) {
+      values += keys.first % kCachePanel * kCachePanel;
+      tile.accumulate(weights + keys.first, kSegment, values, apart, keys.end - keys.first);
+    } else {
+      const Index first = keys.first / 2, end = keys.end / 2;
+      const BFloatPair* rows = as_pairs(values) + first % (kCachePanel / 2) * kCachePanel;
+      if (end - first == kCachePanel / 2) {  // a constant depth, to be unrolled
+        return tile.accumulate(as_pairs(weights) + first, kSegment, rows, apart / 2,
+                               kCachePanel / 2);
+      }
+      tile.accumulate(as_pairs(weights) + first, kSegment, rows, apart / 2, end - first);
+      if (keys.end % 2 == 0) return;
+      // The last key's partner is an unused slot, and no weight would cancel a NaN there.
+      Words lone[Panels];
+      for (int p = 0; p < Panels; ++p) {
+        lone[p] = read_as<Words>(rows + (end - first) * kCachePanel + p * apart / 2) & 0xffff;
+      }
+      tile.accumulate(as_pairs(weights) + end, kSegment, as_pairs(lone), kCachePanel, 1);
+    }
+  }
+
   template <int Height, int Panels>
   ALWAYS_INLINE void weigh(const float* weights, Range keys, Index panel,
                            const Partial& result) const {
-    const Index apart = cache_.block_size * kCachePanel;
+    const Index features = panel * cache_.block_size * kCachePanel;
     Tile<Height, Panels, kCachePanel> tile;
     for (Index key = keys.first, end; key < keys.end; key = end) {
       end = std::min(keys.end, key / kCachePanel * kCachePanel + kCachePanel);
-      const Stored* values =
-          values_[key / kCachePanel] + panel * apart + key % kCachePanel * kCachePanel;
-      tile.accumulate(weights + key, kSegment, values, apart, end - key);
+      add_values(tile, weights, values_[key / kCachePanel] + features, {key, end});
     }
     tile.each([&](int r, int v) {
       store(result.values(r) + panel * kCachePanel + v * kLanes, tile.sums[r][v]);

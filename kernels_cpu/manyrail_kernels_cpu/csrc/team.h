@@ -56,6 +56,13 @@ class Team {
     return false;
   }
 
+  // This thread as a team of one, for a task that calls a kernel.
+  static Team alone() {
+    thread_local Common common;
+    common.next.store(0, std::memory_order_relaxed);
+    return Team(common, 0, 1);
+  }
+
   Index size() const { return size_; }
 
   // Calls `body(first, end)` on this thread's even share of `count` items.

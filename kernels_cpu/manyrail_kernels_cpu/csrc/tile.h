@@ -16,20 +16,38 @@ constexpr int kTileRows = kRegisters == 16 ? 6 : 8;  // two accumulators each, a
 
 // A panel row of bfloat16 whose columns c and c + kLanes share a word, so that one shift and one
 // mask widen all of it.
-struct PairedBFloat {
+struct InterleavedBFloat {
   std::uint16_t bits;
 };
 
+// As a multiplier takes them: floats, or pairs of bfloat16 in the place of floats.
+template <class Weight>
+ALWAYS_INLINE Vec load_weights(const Weight* row) {
+  if constexpr (std::is_same_v<Weight, BFloatPair>) {
+    return read_as<Vec>(row);
+  } else {
+    return load(row);
+  }
+}
+
 template <class Weight>
 ALWAYS_INLINE void load_panel_row(const Weight* row, Vec& low, Vec& high) {
-  if constexpr (std::is_same_v<Weight, PairedBFloat>) {
-    const Words pairs = read_as<Words>(row);
-    low = Vec(pairs << 16);
-    high = Vec(pairs & 0xffff0000);
+  if constexpr (std::is_same_v<Weight, InterleavedBFloat>) {
+    const Words words = read_as<Words>(row);
+    low = Vec(words << 16);
+    high = Vec(words & 0xffff0000);
   } else {
-    low = load(row);
-    high = load(row + kLanes);
+    low = load_weights(row);
+    high = load_weights(row + kLanes);
   }
+}
+
+ALWAYS_INLINE Vec multiply_add(const float* x, Vec weights, Vec sums) {
+  return fma(splat(*x), weights, sums);
+}
+
+ALWAYS_INLINE Vec multiply_add(const BFloatPair* x, Vec weights, Vec sums) {
+  return dot_bfloats(sums, Words(weights), Words{} + read_as<std::uint32_t>(x));
 }
 
 // Memory to fetch while a tile is computed: `step` bytes further on for each step of depth.
@@ -45,9 +63,9 @@ struct Tile {
 
   Vec sums[Rows][kVectors * Panels] = {};
 
-  // sums += x[Rows][depth] * panels[Panels][depth][Width]
-  template <class Weight>
-  ALWAYS_INLINE void accumulate(const float* x, Index x_stride, const Weight* panels,
+  // sums += x[Rows][depth] * panels[Panels][depth][Width], in floats or in pairs of bfloat16
+  template <class Input, class Weight>
+  ALWAYS_INLINE void accumulate(const Input* x, Index x_stride, const Weight* panels,
                                 Index panel_stride, Index depth, Lookahead ahead = {}) {
     auto next = reinterpret_cast<std::uintptr_t>(ahead.address);  // may run past any object
 #pragma GCC unroll 2
@@ -62,13 +80,14 @@ struct Tile {
         if constexpr (kVectors == 2) {
           load_panel_row(row, low, high);
         } else {
-          low = load(row);
+          low = load_weights(row);
         }
 #pragma GCC unroll 8
         for (int r = 0; r < Rows; ++r) {
-          const Vec value = splat(x[r * x_stride + k]);
-          sums[r][kVectors * p] = fma(value, low, sums[r][kVectors * p]);
-          if constexpr (kVectors == 2) sums[r][2 * p + 1] = fma(value, high, sums[r][2 * p + 1]);
+          const Input* value = x + r * x_stride + k;
+          Vec* own = sums[r] + kVectors * p;
+          own[0] = multiply_add(value, low, own[0]);
+          if constexpr (kVectors == 2) own[1] = multiply_add(value, high, own[1]);
         }
       }
     }

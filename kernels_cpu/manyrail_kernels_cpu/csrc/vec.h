@@ -21,12 +21,27 @@ struct Half {
 struct BFloat {
   std::uint16_t bits;
 };
+// Neighbours in depth, which one lane multiplies and adds together.
+struct BFloatPair {
+  BFloat even, odd;
+};
 struct Fp8 {
   std::uint8_t bits;
 };  // float8_e4m3fn
 
 constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
 constexpr Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
+
+struct Range {
+  Index first, end;
+
+  Index size() const { return end - first; }
+  bool empty() const { return first >= end; }
+  Range within(Range other) const {
+    return {std::max(first, other.first), std::min(end, other.end)};
+  }
+  Range minus(Index start) const { return {first - start, end - start}; }
+};
 
 ALWAYS_INLINE Vec splat(float x) { return x - Vec{}; }  // unlike adding, this keeps -0
 ALWAYS_INLINE Vec to_floats(Ints x) { return __builtin_convertvector(x, Vec); }
@@ -62,6 +77,10 @@ ALWAYS_INLINE Vec load(const Fp8* source) {
   return Vec(Ints(from_fp8(Words(bytes) << 24)) | ((bytes & 0x7f) == 0x7f));
 }
 
+ALWAYS_INLINE float widen(float x) { return x; }
+ALWAYS_INLINE float widen(Half x) { return from_halves(Shorts{x.bits})[0]; }
+ALWAYS_INLINE float widen(BFloat x) { return Vec(Words{x.bits} << 16)[0]; }
+
 ALWAYS_INLINE void store(float* target, Vec x) { std::memcpy(target, &x, sizeof x); }
 
 // The first `count` lanes only, where a row ends; a larger count means all of them.
@@ -75,6 +94,15 @@ ALWAYS_INLINE Vec load(const float* source, Index count, float padding = 0) {
 ALWAYS_INLINE void store(float* target, Vec x, Index count) {
   if (count >= kLanes) return store(target, x);
   for (Index lane = 0; lane < count; ++lane) target[lane] = x[lane];
+}
+
+// Rounds `count` floats to pairs, and fills their last vector with zeros. `pairs` may be `x`.
+ALWAYS_INLINE void round_to_pairs(const float* x, Index count, BFloatPair* pairs) {
+  for (Index i = 0; i < count; i += 2 * kLanes) {
+    const Index left = count - i;
+    const Words rounded = to_bfloats(load(x + i, left), load(x + i + kLanes, left - kLanes));
+    std::memcpy(pairs + i / 2, &rounded, sizeof rounded);
+  }
 }
 
 // Rounds to nearest even. The short ranges saturate: one infinite key would spoil a whole sequence.
@@ -141,14 +169,17 @@ ALWAYS_INLINE float largest_magnitude(const float* x, Index count) {
 }
 
 // The storage types, numbered as in native.py.
-enum class DType : Index { kFloat32, kFloat16, kBFloat16, kFp8, kInt8, kInt4 };
-
-// Calls `body` with a value of the C++ type that `dtype`, one of the first three, names.
-template <class Body>
-void with_dtype(DType dtype, Body body) {
-  if (dtype == DType::kFloat16) return body(Half{});
-  if (dtype == DType::kBFloat16) return body(BFloat{});
-  body(float{});
-}
+enum class DType : Index {
+  kFloat32,
+  kFloat16,
+  kBFloat16,
+  kBFloatPairs,
+  kFp8,
+  kInt8,
+  kInt4,
+  kInt5,
+  kInt6,
+  kLevels
+};
 
 }  // namespace manyrail
