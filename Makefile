@@ -3,6 +3,8 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PEERS ?= $(HOME)/.cache/manyrail/peers
 
 BIN := .venv/bin
+# random-llama-8b and random-qwen3-30b-a3b are written on first use.
+BENCH_MODEL := $(if $(filter random-%,$(MODEL)),$(PEERS)/$(MODEL),$(MODEL))
 KERNEL_SOURCES := $(wildcard kernels_cpu/manyrail_kernels_cpu/csrc/*)
 
 .PHONY: install run test lint lanes bench bench-peers bench-server bench-perplexity clean
@@ -45,11 +47,14 @@ lane-%: install
 	lanes/$*.sh
 
 bench: bench-peers
-	$(BIN)/python -m benchmarks.versus $(MODEL) $(PEERS) --page docs/performance.md $(BENCH_FLAGS)
+	$(BIN)/python -m benchmarks.versus $(BENCH_MODEL) $(PEERS) --page docs/performance.md $(BENCH_FLAGS)
 
-bench-peers: install
-	PYTHON=$(BIN)/python benchmarks/build_llama_cpp.sh $(PEERS)/llama.cpp $(MODEL)
-	PYTHON=$(BIN)/python benchmarks/build_openvino.sh $(PEERS)/openvino $(MODEL)
+bench-peers: install $(filter $(PEERS)/%,$(BENCH_MODEL))
+	PYTHON=$(BIN)/python benchmarks/build_llama_cpp.sh $(PEERS)/llama.cpp $(BENCH_MODEL)
+	PYTHON=$(BIN)/python benchmarks/build_openvino.sh $(PEERS)/openvino $(BENCH_MODEL)
+
+$(PEERS)/random-%: | install
+	$(BIN)/python -m benchmarks.real_width $* $@
 
 bench-server: install
 	$(BIN)/python -m benchmarks.server $(MODEL)

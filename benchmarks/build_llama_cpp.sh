@@ -35,7 +35,8 @@ for type in f16 bf16; do
   gguf=$stem-$type.gguf
   [ -f "$gguf" ] && continue
   "$python" -m pip install --quiet --upgrade --target "$folder/converter" sentencepiece requests
-  checkpoint=$("$python" -c 'import sys, huggingface_hub as hub
+  checkpoint=$model
+  [ -d "$model" ] || checkpoint=$("$python" -c 'import sys, huggingface_hub as hub
 print(hub.snapshot_download(sys.argv[1], allow_patterns=["*.json", "*.txt", "*.safetensors"]))' "$model")
   PYTHONPATH=$folder/converter "$python" "$source/convert_hf_to_gguf.py" "$checkpoint" \
     --outtype "$type" --outfile "$gguf.part"
@@ -43,7 +44,7 @@ print(hub.snapshot_download(sys.argv[1], allow_patterns=["*.json", "*.txt", "*.s
 done
 
 build llama-quantize
-for type in q8_0 q4_0 q4_k_m q5_k_m q6_k; do
+for type in q8_0 q4_0 q4_k_m q5_k_m q6_k iq4_xs; do
   gguf=$stem-$type.gguf
   [ -f "$gguf" ] && continue
   "$folder/build/bin/llama-quantize" "$stem-bf16.gguf" "$gguf.part" "$type"

@@ -9,15 +9,16 @@ import re
 import tempfile
 from pathlib import Path
 
-from benchmarks.versus import chart, tables
+from benchmarks.versus import tables
 from benchmarks.versus.entrants import Lineup
 from benchmarks.versus.limits import Shape
 from benchmarks.versus.plan import PEERS, PRECISIONS
-from benchmarks.versus.results import Conditions, Results, open_results
+from benchmarks.versus.results import Conditions, open_results
 from benchmarks.versus.run import PARTS, Run
 from manyrail.checkpoints.families import describe_model
 from manyrail.checkpoints.source import ModelSource
 from manyrail.sdk import host_threads
+from manyrail_kernels_cpu import usable_isas
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -33,7 +34,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--retune", action="store_true", help="let the peers try more of their settings")
     add("--shrink", type=_positive, default=1, help="divide every size by this, to rehearse")
     add("--results", type=Path, help="default: reports/bench-MODEL.json")
-    add("--page", type=Path, help="Markdown to write the tables into, with a chart beside it")
+    add("--page", type=Path, help="Markdown to write the tables into")
     return parser.parse_args()
 
 
@@ -45,14 +46,7 @@ def _positive(text: str) -> int:
 
 def _processor() -> str:
     named = re.search(r"^model name\s*: (.+)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
-    return named[1] if named else platform.machine()
-
-
-def publish(results: Results, page: Path) -> None:
-    picture = page.with_suffix(".svg")
-    text = f"![Each engine's share of the limit]({picture.name})\n\n{tables.render(results)}"
-    page.write_text(tables.splice(page.read_text(), text))
-    chart.draw(results, picture)
+    return f"{named[1] if named else platform.machine()}, `{usable_isas()[0]}`"
 
 
 def main() -> None:
@@ -66,7 +60,7 @@ def main() -> None:
         run.measure(lambda: results.save(path))
     print(tables.render(results))
     if args.page and results.rows:
-        publish(results, args.page)
+        args.page.write_text(tables.splice(args.page.read_text(), results))
 
 
 if __name__ == "__main__":

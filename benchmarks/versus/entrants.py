@@ -65,7 +65,7 @@ class Lineup:
         flashes = ["on", "off"] if self.retune else ["on"]
         return [
             Entrant(
-                f"{kind.upper()}, flash attention {flash}",
+                kind.upper() if flash == "on" else f"{kind.upper()}, no flash attention",
                 [*common, "--model", self._gguf(kind), "--flash-attn", flash],
                 partial(_copy_prefix_to_slots, slots),
             )
@@ -87,7 +87,7 @@ class Lineup:
         # Beside its default of u8, an f16 cache was faster at length, and as fast otherwise.
         return [
             Entrant(f"{kind} cache", [*common, "--cache-type", kind], _send_prefix)
-            for kind in (["f16", "u8"] if self.retune else ["f16"])
+            for kind in (["f16", "bf16", "u8"] if self.retune else ["f16"])
         ]
 
     def _llama_server(self) -> str:

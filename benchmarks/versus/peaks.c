@@ -1,5 +1,5 @@
-// The most that this machine can do: bytes read, float32 operations and int8 operations a second.
-// A multiply-add counts as two operations.
+// The most that this machine can do: bytes read, and float32, int8 and bfloat16 operations a
+// second. A multiply-add counts as two operations.
 //
 // usage: peaks THREADS BUFFER_BYTES
 #include <omp.h>
@@ -87,6 +87,24 @@ static double multiply_bytes(void) {
   return 2.0 * (ROUNDS / 2) * CHAINS * WIDTH;
 }
 
+// Without a unit of its own, bfloat16 is widened and multiplied as float32.
+static double multiply_bfloats(void) {
+#if defined(__AVX512BF16__)
+  Floats sums[CHAINS] = {0}, a = {1}, b = {1};
+  OPAQUE(b);
+  for (int round = 0; round < ROUNDS; ++round) {
+    EACH_CHAIN {
+      OPAQUE(a);
+      sums[chain] = _mm512_dpbf16_ps(sums[chain], (__m512bh)a, (__m512bh)b);
+      OPAQUE(sums[chain]);
+    }
+  }
+  return 2.0 * ROUNDS * CHAINS * WIDTH / sizeof(uint16_t);
+#else
+  return multiply_floats();
+#endif
+}
+
 static char* buffer;
 static size_t thread_bytes, streams, prefetch_distance;
 
@@ -151,5 +169,5 @@ int main(int argc, char** argv) {
   memset(buffer + omp_get_thread_num() * thread_bytes, 1, thread_bytes);
 
   const double bytes = best_read_rate(), floats = best_rate(multiply_floats);
-  printf("%g %g %g\n", bytes, floats, best_rate(multiply_bytes));
+  printf("%g %g %g %g\n", bytes, floats, best_rate(multiply_bytes), best_rate(multiply_bfloats));
 }

@@ -17,6 +17,12 @@ class Peaks:
     read_bytes: float
     float_ops: float
     int8_ops: float
+    bfloat16_ops: float = 0.0
+
+    @property
+    def sixteen_bit_ops(self) -> float:
+        """On the fastest unit that takes 16-bit values."""
+        return max(self.float_ops, self.bfloat16_ops)
 
 
 def measure_peaks(threads: int, model_bytes: float) -> Peaks:

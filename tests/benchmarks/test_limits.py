@@ -15,13 +15,15 @@ SHAPE = Shape(1000, 100, tied_head=True, query_width=10, key_width=5, windows=(N
 INSTANT = 1e30
 
 
-def test_shape_counts_the_matrices_in_the_checkpoint(tiny):
+@pytest.mark.parametrize("variant", ["llama", "qwen3-moe"])
+def test_shape_counts_the_matrices_in_the_checkpoint(checkpoint, variant):
+    folder = checkpoint(variant)
     stored = 0
-    for file in tiny.glob("*.safetensors"):
+    for file in folder.glob("*.safetensors"):
         with safe_open(file, "pt") as tensors:
             matrices = map(tensors.get_tensor, tensors.keys())
             stored += sum(matrix.numel() for matrix in matrices if matrix.ndim == 2)
-    assert Shape.of(describe_model(ModelSource.open(str(tiny)))).weight_bytes(8) == stored
+    assert Shape.of(describe_model(ModelSource.open(str(folder)))).weight_bytes(8) == stored
 
 
 @pytest.mark.parametrize(("bits", "product_peak"), [(16, 10), (8, 40)])
@@ -47,6 +49,19 @@ def test_a_shared_prefix_is_computed_once_and_read_once():
     by_arithmetic = speed_limit(workload, SHAPE, 16, Peaks(INSTANT, 1, 1))
     assert by_arithmetic == pytest.approx(8 / (products + attention))
     assert speed_limit(workload, SHAPE, 16, Peaks(1, INSTANT, INSTANT)) == pytest.approx(8 / read)
+
+
+def test_the_fastest_unit_sets_the_limit():
+    def limit(bfloat16_ops):
+        return speed_limit(Workload("", 1, 3, 1), SHAPE, 16, Peaks(INSTANT, 10, 40, bfloat16_ops))
+
+    assert limit(20) == pytest.approx(2 * limit(5))
+
+
+def test_a_step_reads_only_the_experts_that_its_tokens_choose():
+    shape = replace(SHAPE, expert_weights=10, num_experts=8, top_k=2)
+    assert shape.weights_per_token() == 1020
+    assert [shape.weights_read(tokens) for tokens in (1, 2, 1000)] == [1120, 1135, 1180]
 
 
 def test_a_window_bounds_the_keys_seen():

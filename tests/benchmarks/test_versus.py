@@ -4,12 +4,10 @@ import itertools
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
-from xml.etree import ElementTree
 
 import pytest
 
 from benchmarks.versus import overheads, run, tables, turns
-from benchmarks.versus.__main__ import publish
 from benchmarks.versus.entrants import Entrant
 from benchmarks.versus.limits import Shape
 from benchmarks.versus.peaks import Peaks
@@ -38,15 +36,12 @@ def results():
 @pytest.mark.parametrize(
     "line",
     [
-        "| 16-bit | `single` | 75.0 | 50.0 | 55.0 | 100 | 75% |",
-        "| 16-bit | `decode` | 84.0 |  |  | 100 | 84% |",  # of the better peak, not its own
-        "| 16-bit | `single` | llama.cpp, F16 | **1.50x** | 1.20 to 2.00 | 1.4x | yes |",
-        "| 16-bit | `single` | OpenVINO, u8 | **1.36x** | 1.09 to 1.50 | 1.5x | **no** |",
-        "| 16-bit `decode`, as a share of the read bandwidth | 84.0% | at least 85% | **no** |",
-        "| Python's share of a `decode` step | 8.0% | under 10% | yes |",
-        "| `decode` with top-p, beside greedy | 0.94x | at least 0.95x | **no** |",
-        "| int8 `crowd`, resident memory | 701 MiB "
-        "| at most 700: 150 of weights + 50 of cache + 500 | **no** |",
+        "| 16-bit | `single` | 75.0 | 75% | **1.50x** (1.20 to 2.00; F16) "
+        "| **1.36x** (1.09 to 1.50; u8) |",
+        "| 16-bit | `decode` | 84.0 | 84% |  |  |",  # of the better peak, not its own
+        "| Python's share of a `decode` step | 8.0% |",
+        "| `decode` with top-p, beside greedy | 0.94x |",
+        "| int8 `crowd`, resident memory | 701 MiB, with 150 of weights and 50 of cache |",
     ],
 )
 def test_the_tables_have(results, line):
@@ -58,22 +53,22 @@ def test_a_rehearsal_says_so(results):
     assert "rehearsal" in tables.render(Results(replace(CONDITIONS, shrink=8)))
 
 
-def test_publishing_replaces_only_what_lies_between_the_markers(results, tmp_path):
-    page = tmp_path / "page.md"
-    page.write_text(f"above\n{tables.START}\nstale\n{tables.END}\nbelow\n")
-    publish(results, page)
-    text = page.read_text()
-    assert text.startswith("above\n") and text.endswith("\nbelow\n") and "stale" not in text
-    assert "(page.svg)" in text and tables.render(results) in text
-    labels = set(ElementTree.parse(tmp_path / "page.svg").getroot().itertext())
-    assert {"75", "50", "55", "84", OPENVINO} <= labels
-    with pytest.raises(SystemExit, match="needs a line"):
-        tables.splice(f"{tables.END}\n{tables.START}", "")
+def test_publishing_replaces_only_the_section_of_the_same_processor_and_model(results):
+    other = Results(replace(CONDITIONS, processor="a processor with more"))
+    stale = replace(results, python_shares=[0.5])
+    page = f"above\n{tables.NEW_SECTIONS}\nbelow\n"
+    for published in (other, stale, results):
+        page = tables.splice(page, published)
+    sections = "".join(f"{tables.render(each)}\n\n{tables.END}\n\n" for each in (other, results))
+    assert page == f"above\n{sections}{tables.NEW_SECTIONS}\nbelow\n"
+    for broken in ("no markers", f"{tables.title(results)}\n{tables.NEW_SECTIONS}"):
+        with pytest.raises(SystemExit, match="needs a line"):
+            tables.splice(broken, results)
 
 
-def test_the_manual_has_its_markers():
+def test_the_manual_has_its_markers(results):
     page = Path(__file__).parents[2] / "docs/performance.md"
-    assert "fresh figures" in tables.splice(page.read_text(), "fresh figures")
+    assert tables.render(results) in tables.splice(page.read_text(), results)
 
 
 def test_results_reopen_only_under_the_same_conditions(results, tmp_path):
