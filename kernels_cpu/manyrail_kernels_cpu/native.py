@@ -23,8 +23,6 @@ BFLOAT_PAIRS = 3
 LAYOUT_CODES = {"fp8": 4, "int8": 5, "int4": 6, "int5": 7, "int6": 8, "levels": 9}
 ACTIVATION_CODES: dict[ActivationKind, int] = {"silu": 0, "gelu": 1, "gelu_tanh": 2, "relu": 3}
 
-_VECTOR_ISAS = ("avx512_bf16", "avx512", "avx2", "neon")
-
 
 def usable_isas() -> list[str]:
     """The instruction sets that are built and that this processor runs, best first.
@@ -32,7 +30,9 @@ def usable_isas() -> list[str]:
     Raises ImportError if the extension is missing or does not load.
     """
     portable = importlib.import_module(f"{__package__}._portable")
-    runnable = [isa for isa in _VECTOR_ISAS if getattr(portable, f"runs_{isa}")()]
+    # AMD's bfloat16 dot product does twice the work of its FMA. Intel's has not been timed.
+    wide = ("avx512_bf16", "avx512") if portable.is_amd() else ("avx512", "avx512_bf16")
+    runnable = [isa for isa in (*wide, "avx2", "neon") if getattr(portable, f"runs_{isa}")()]
     return [*(isa for isa in runnable if find_spec(f"{__package__}._{isa}")), "portable"]
 
 

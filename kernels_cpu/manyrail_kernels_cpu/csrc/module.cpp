@@ -146,6 +146,14 @@ Index runs_avx512_bf16() {
 #endif
 }
 
+Index is_amd() {
+#ifdef __x86_64__
+  return __builtin_cpu_is("amd") != 0;
+#else
+  return false;
+#endif
+}
+
 Index runs_neon() {
 #ifdef __aarch64__
   return (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0;
@@ -159,6 +167,7 @@ PyMethodDef methods[] = {
     method<runs_avx512>("runs_avx512"),
     method<runs_avx512_bf16>("runs_avx512_bf16"),
     method<runs_neon>("runs_neon"),
+    method<is_amd>("is_amd"),
     method<has_bfloat_dots>("has_bfloat_dots"),
     method<panel_width>("panel_width"),
     method<packed_bytes>("packed_bytes"),

@@ -82,8 +82,8 @@ class Segment {
       float* row = scores + r * kSegment;
       soften(row, keys, own[r], result.peak(r), result.sum(r));
       if constexpr (kPaired) {
-        const Index first = keys.first / kLanes * kLanes,
-                    count = round_up(keys.end, kLanes) - first;
+        const Index first = keys.first / kLanes * kLanes;
+        const Index count = round_up(keys.end, kLanes) - first;
         round_to_pairs(row + first, count, reinterpret_cast<BFloatPair*>(row) + first / 2);
       }
     }
