@@ -9,10 +9,8 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from typing import TYPE_CHECKING
-
-import psutil
 
 from manyrail.checkpoints.source import ModelSource
 from manyrail.engine.grammar_cache import CompiledGrammar, GrammarCache
@@ -26,6 +24,7 @@ from manyrail.text.grammar.checked import CheckedGrammar
 
 if TYPE_CHECKING:
     import numpy as np
+    import psutil
 
     from manyrail.text.grammar.follower import Answer, Follower
     from manyrail.text.grammar.guide import Guide
@@ -90,7 +89,6 @@ class Guides:
         self._timed: set[_Group] = set()  # those that have taken time in this step
         self._answers: deque[tuple[_Group, Answer]] = deque()
         self._news = threading.Event()
-        self._process = psutil.Process()
 
     def add(self, request: Request) -> None:
         """Takes a request with a grammar, which the scheduler has just been given."""
@@ -189,6 +187,12 @@ class Guides:
         self._forget_all()
         self._cache.close()
         self._tools.close()
+
+    @cached_property
+    def _process(self) -> psutil.Process:
+        import psutil  # an engine without grammars runs where it is not installed
+
+        return psutil.Process()
 
     def _forget_all(self) -> None:
         for request_id in list(self._members):

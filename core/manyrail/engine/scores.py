@@ -1,12 +1,13 @@
 """Logprobs that wait to be sent."""
 
+import marshal
 from collections.abc import Iterable, Iterator
-
-import msgspec
+from dataclasses import fields
+from operator import attrgetter
 
 from manyrail.sdk.step import TokenScore
 
-_DECODER = msgspec.msgpack.Decoder(TokenScore)
+_fields_of = attrgetter(*(field.name for field in fields(TokenScore)))
 
 
 class PackedScores:
@@ -20,10 +21,10 @@ class PackedScores:
         self._packed = list(packed)
 
     def __iter__(self) -> Iterator[TokenScore]:
-        return map(_DECODER.decode, self._packed)
+        return (TokenScore(*marshal.loads(packed)) for packed in self._packed)
 
     def extend(self, scores: Iterable[TokenScore]) -> None:
-        self._packed += map(msgspec.msgpack.encode, scores)
+        self._packed += (marshal.dumps(_fields_of(score)) for score in scores)
 
     def since(self, start: int) -> "PackedScores":
         """A copy, which does not grow."""
