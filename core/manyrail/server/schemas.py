@@ -161,10 +161,12 @@ class GenerationBody(Body):
                 "spaces_between_special_tokens",
             )
         fields = {name: getattr(self, name) for name in self.model_fields_set & _SAMPLING_FIELDS}
-        for name in _MAX_TOKENS_FIELDS:
-            if (limit := getattr(self, name)) is not None:
-                return fields | {"max_tokens": validation.check_integer(name, limit, 0, None)}
-        return fields
+        limits = [
+            validation.check_integer(name, limit, 0, None)
+            for name in _MAX_TOKENS_FIELDS
+            if (limit := getattr(self, name)) is not None
+        ]
+        return fields | {"max_tokens": limits[0]} if limits else fields
 
 
 class CompletionBody(GenerationBody):
