@@ -21,7 +21,9 @@ def test_declaring_a_narrow_cache_excuses_no_other_error(conformance, install, c
         """
     )
     done = conformance("--platform", "acme", "--case", "attention/mixed/few")
-    assert {case["outcome"] for case in done.cases.values()} == {"failed"}
+    # Only where the context allows it may the queries be rounded.
+    outcomes = {(name.endswith("-rounded"), case["outcome"]) for name, case in done.cases.items()}
+    assert outcomes - {(True, "passed")} == {(False, "failed")}
     assert all(case["allowed"] < 1e-4 for case in done.cases.values())
 
 

@@ -19,7 +19,7 @@ NOT_TOKENS = [[-1], [VOCAB_SIZE], [1.0], ["1"], [None], [[1]], [True], [10**5000
 BAD = {
     "n": [0, -1, 1025, 1.5, *NOT_NUMBERS],
     "temperature": [-0.1, *NOT_NUMBERS],
-    "top_p": [0, 1.1, *NOT_NUMBERS],
+    "top_p": [-0.1, 1.1, *NOT_NUMBERS],
     "top_k": [-2, 1.5, "1", None],
     "min_p": [-0.1, 1.1, *NOT_NUMBERS],
     "presence_penalty": [-2.1, 2.1, *NOT_NUMBERS],

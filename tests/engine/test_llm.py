@@ -42,7 +42,8 @@ def test_the_callers_values_are_left_alone(llm):
     assert (prompt, params) == (random_prompt(5), greedy(stop="zzz"))
 
 
-def test_the_progress_bar_goes_to_stderr(llm, capsys):
+def test_the_progress_bar_goes_to_stderr(llm, capsys, monkeypatch):
+    monkeypatch.setattr("sys.stderr.isatty", lambda: True)
     llm.generate(["a", "b"], greedy())
     out, err = capsys.readouterr()
     assert (out, "2/2" in err) == ("", True)

@@ -78,17 +78,21 @@ def test_a_place_that_cannot_be_listened_at_is_named(tmp_path):
         messages.listen(news, tmp_path / "gone", "news")
 
 
-def test_another_machine_fetches_the_same_revision_or_names_the_missing_path(tmp_path, monkeypatch):
+def test_another_machine_fetches_the_same_revision_or_names_the_missing_path(tmp_path, hub):
+    commit = hub.publish("owner/name", {"config.json": b'{"old": true}'})
+    hub.publish("owner/name", {"config.json": b'{"old": false}'})
+
     def find(model, repo_id):
-        folder = str(tmp_path / "snapshots" / "abc123")
+        folder = str(tmp_path / "snapshots" / commit)
         load = messages.Load(EngineSettings(model=model), Placement(), folder, repo_id, None)
         return rank_loop._find_model(load)
 
-    with pytest.raises(CheckpointError, match=f"folder {tmp_path}/snapshots/abc123 does not exist"):
+    with pytest.raises(
+        CheckpointError, match=f"folder {tmp_path}/snapshots/{commit} does not exist"
+    ):
         find("../relative", None)
-    download = lambda name, revision, *_, **__: tmp_path / name / revision  # noqa: E731
-    monkeypatch.setattr("manyrail.checkpoints.source._download", download)
-    assert find("owner/name", "owner/name").folder == tmp_path / "owner/name/abc123"
+    found = find("owner/name", "owner/name")
+    assert (found.folder.name, found.read_json("config.json")) == (commit, {"old": True})
 
 
 @pytest.mark.parametrize(

@@ -166,7 +166,7 @@ class PagedCache:
         key, value = cache_heads(self.contents[blocks, :, :, offsets]).to(dtype).transpose(0, 2)
         scoring = (spec.scale, spec.sliding_window, spec.soft_cap, self._allow_bfloat16)
         layers = zip(query, key, value, strict=True)
-        return torch.stack([oracle.attention(*layer, *scoring) for layer in layers])
+        return torch.stack([oracle.attention(q, k, v, *scoring) for q, k, v in layers])
 
     def _split(self, spans: Sequence[Span]) -> Iterator[list[Span]]:
         """One step, unless the platform's largest is too small."""
