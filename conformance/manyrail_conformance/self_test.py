@@ -6,7 +6,7 @@ from contextlib import closing
 from rich.console import Console
 from rich.text import Text
 
-from manyrail_conformance.faults import FAULTS, PLATFORM_NAME, SOUND, Fault
+from manyrail_conformance.faults import FAULTS, PLATFORM_NAME, Fault
 from manyrail_conformance.report import Result
 from manyrail_conformance.suite import Plan, Suite
 from manyrail_conformance.target import Target
@@ -15,7 +15,10 @@ from manyrail_conformance.target import Target
 def run_self_test(seed: int = 0, faults: Sequence[Fault] = FAULTS) -> bool:
     """Prints a line for each fault, and returns whether all is well."""
     console = Console(highlight=False, soft_wrap=True)
-    false_alarms = _failures(SOUND, Plan(patterns=[f.caught_by for f in faults], seed=seed))
+    false_alarms = []
+    for control in dict.fromkeys(fault.control for fault in faults):
+        patterns = [fault.caught_by for fault in faults if fault.control == control]
+        false_alarms += _failures(control, Plan(patterns=patterns, seed=seed))
     for result in false_alarms:
         line = f"the sound plugin fails {result.id}: {result.detail}"
         console.print(Text.assemble(("WRONG  ", "bold red"), line))

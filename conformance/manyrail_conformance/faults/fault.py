@@ -25,6 +25,12 @@ class Fault:
     def name(self) -> str:
         return (inspect.getdoc(self.part) or "").rstrip(".")
 
+    @property
+    def control(self) -> "Fault":
+        """The sound platform that gets the same cases."""
+        is_float32 = issubclass(self.part, sound.Float32Platform)
+        return Fault(sound.Float32Platform, "*") if is_float32 else SOUND
+
     def plugin(self) -> ModuleType:
         """The sound platform with this part in it, as an entry module would offer it."""
         probe = sdk.Probe(True, "a specimen")

@@ -92,10 +92,7 @@ class SpreadsNan(_Linear):
         return self._sound(x / scale * scale)
 
 
-class _Float32Platform(sound.Platform):
-    """It computes a bfloat16 model in float32, and so may be allowed to round."""
-
-    capabilities = replace(sound.Platform.capabilities, dtypes=("float32",))
+class _WithLinear(sound.Float32Platform):
     linear: type[sdk.Linear]
 
     def kernels(self) -> sdk.KernelSet:
@@ -112,7 +109,7 @@ class _AlwaysRounding(_Linear):
 
 
 @caught_by("ops/linear/values/256x128/float32-bfloat16")
-class RoundsUnasked(_Float32Platform):
+class RoundsUnasked(_WithLinear):
     """Inputs are rounded to the weights' type without leave."""
 
     linear = _AlwaysRounding
@@ -128,7 +125,7 @@ class _RoundingResults(_Linear):
 
 
 @caught_by("ops/linear/values/131x521-whole")
-class RoundsSums(_Float32Platform):
+class RoundsSums(_WithLinear):
     """Leave to round a product's inputs is taken for its sums."""
 
     linear = _RoundingResults

@@ -1,6 +1,7 @@
 """A small correct platform, cut into steps that a fault can replace one at a time."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from itertools import pairwise
 
 import numpy as np
@@ -147,3 +148,9 @@ class Platform(sdk.Platform):
             return step
 
         return record
+
+
+class Float32Platform(Platform):
+    """It computes a bfloat16 model in float32, and so gets the cases for `allow_bfloat16`."""
+
+    capabilities = replace(Platform.capabilities, dtypes=("float32",))
