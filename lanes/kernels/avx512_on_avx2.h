@@ -9,7 +9,7 @@
 #include <simde/x86/avx512/shuffle.h>
 #include <simde/x86/avx512/test.h>
 
-// Debian's SIMDe lacks these two. With a full mask, each is its AVX2 namesake on both halves.
+// Debian's SIMDe lacks these three. With a full mask, each is its AVX2 namesake on both halves.
 template <class Whole, class Half>
 inline Whole joined(Half low, Half high) {
   const Half halves[] = {low, high};
@@ -22,6 +22,11 @@ inline Whole joined(Half low, Half high) {
 #define _mm512_maskz_cvtph_ps(full, x)                       \
   joined<__m512>(_mm256_cvtph_ps(_mm256_castsi256_si128(x)), \
                  _mm256_cvtph_ps(_mm256_extracti128_si256(x, 1)))
+
+#undef _mm512_maskz_cvtepu16_epi32
+#define _mm512_maskz_cvtepu16_epi32(full, x)                        \
+  joined<__m512i>(_mm256_cvtepu16_epi32(_mm256_castsi256_si128(x)), \
+                  _mm256_cvtepu16_epi32(_mm256_extracti128_si256(x, 1)))
 
 #undef _mm512_maskz_cvtepi8_epi32
 #define _mm512_maskz_cvtepi8_epi32(full, x) \

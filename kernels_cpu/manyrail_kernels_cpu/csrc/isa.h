@@ -3,6 +3,7 @@
 //
 //   fma, any               a * b + c, rounded once if kFused; whether any lane of a mask is set
 //   from_halves, to_half   conversions of float16; the second for NaN and values within its range
+//   from_shorts            from 16 bits to 32, which GCC would do in halves
 //   from_bytes, to_bytes   between integers of 8 and 32 bits, which all fit in 8
 //   dot_bytes              adds to each lane the products of its four weights and four inputs.
 //                          Weights are stored plus kByteZero, and inputs are above -128
@@ -73,6 +74,9 @@ ALWAYS_INLINE Vec fma(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
 ALWAYS_INLINE bool any(Ints mask) { return _mm512_test_epi32_mask(__m512i(mask), __m512i(mask)); }
 ALWAYS_INLINE Vec from_halves(Shorts x) { return _mm512_maskz_cvtph_ps(-1, __m256i(x)); }
 ALWAYS_INLINE std::uint16_t to_half(float x) { return _cvtss_sh(x, _MM_FROUND_TO_NEAREST_INT); }
+ALWAYS_INLINE Words from_shorts(Shorts x) {
+  return Words(_mm512_maskz_cvtepu16_epi32(-1, __m256i(x)));
+}
 ALWAYS_INLINE Ints from_bytes(Bytes x) { return Ints(_mm512_maskz_cvtepi8_epi32(-1, __m128i(x))); }
 ALWAYS_INLINE Bytes to_bytes(Ints x) { return __builtin_convertvector(x, Bytes); }
 
@@ -107,6 +111,7 @@ ALWAYS_INLINE bool any(Ints mask) { return _mm256_movemask_ps(Vec(mask)) != 0; }
 ALWAYS_INLINE Vec from_halves(Shorts x) { return _mm256_cvtph_ps(__m128i(x)); }
 ALWAYS_INLINE std::uint16_t to_half(float x) { return _cvtss_sh(x, _MM_FROUND_TO_NEAREST_INT); }
 
+ALWAYS_INLINE Words from_shorts(Shorts x) { return Words(_mm256_cvtepu16_epi32(__m128i(x))); }
 ALWAYS_INLINE Ints from_bytes(Bytes x) {
   return Ints(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(read_as<std::int64_t>(&x))));
 }
@@ -148,6 +153,7 @@ constexpr int kByteZero = 0;
 ALWAYS_INLINE Vec fma(Vec a, Vec b, Vec c) { return vfmaq_f32(c, a, b); }
 ALWAYS_INLINE bool any(Ints mask) { return vmaxvq_u32(Words(mask)) != 0; }
 ALWAYS_INLINE Vec from_halves(Shorts x) { return vcvt_f32_f16(vreinterpret_f16_u16(x)); }
+ALWAYS_INLINE Words from_shorts(Shorts x) { return __builtin_convertvector(x, Words); }
 ALWAYS_INLINE Ints from_bytes(Bytes x) { return __builtin_convertvector(x, Ints); }
 ALWAYS_INLINE Bytes to_bytes(Ints x) { return __builtin_convertvector(x, Bytes); }
 
@@ -176,6 +182,7 @@ constexpr int kByteZero = 0;
 
 ALWAYS_INLINE Vec fma(Vec a, Vec b, Vec c) { return a * b + c; }
 ALWAYS_INLINE bool any(Ints mask) { return (mask[0] | mask[1] | mask[2] | mask[3]) != 0; }
+ALWAYS_INLINE Words from_shorts(Shorts x) { return __builtin_convertvector(x, Words); }
 ALWAYS_INLINE Ints from_bytes(Bytes x) { return __builtin_convertvector(x, Ints); }
 ALWAYS_INLINE Bytes to_bytes(Ints x) { return __builtin_convertvector(x, Bytes); }
 

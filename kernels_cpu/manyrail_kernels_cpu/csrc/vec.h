@@ -65,7 +65,7 @@ ALWAYS_INLINE Vec load(const float* source) { return read_as<Vec>(source); }
 ALWAYS_INLINE Vec load(const Half* source) { return from_halves(read_as<Shorts>(source)); }
 
 ALWAYS_INLINE Vec load(const BFloat* source) {
-  return Vec(__builtin_convertvector(read_as<Shorts>(source), Words) << 16);
+  return Vec(from_shorts(read_as<Shorts>(source)) << 16);
 }
 
 ALWAYS_INLINE Vec load(const std::int8_t* source) {
