@@ -62,6 +62,7 @@ from manyrail.sdk.quantized import (
     QuantizedLinear,
     QuantizedTable,
     QuantizedWeights,
+    SuperBlocks,
 )
 from manyrail.sdk.recurrent import (
     NO_STATE,
@@ -182,6 +183,7 @@ __all__ = [
     "StateBatch",
     "StateCache",
     "StateSpec",
+    "SuperBlocks",
     "TiedEmbedding",
     "TokenIndexer",
     "TokenMasks",

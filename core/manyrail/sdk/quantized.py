@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, ClassVar, Literal
 
 from manyrail.sdk.op import Feature, Op, OpContext
 from manyrail.sdk.ops import ActivationSpec, activation_features
@@ -13,6 +13,19 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 Layout = Literal["int4", "int8", "fp8", "mxfp4", "nvfp4"]
+
+
+@dataclass(frozen=True)
+class SuperBlocks:
+    """Scales or offsets in two levels, as in the K-quants: a group's is `coarse * fine`.
+
+    A super-block is `SIZE` consecutive inputs of a row. The last may be short.
+    """
+
+    SIZE: ClassVar[int] = 256
+
+    coarse: Tensor  # [outputs, super-blocks], float16
+    fine: Tensor  # [outputs, groups], int8
 
 
 @dataclass(frozen=True)
@@ -51,6 +64,13 @@ class QuantizedWeights:
     block's largest magnitude over 127. A token with a NaN still gives NaN.
     """
     row_scales: Tensor | None = None  # [outputs], float32; always and only with `nvfp4`
+    factored_scales: SuperBlocks | None = None
+    """The factors that `scales` was rounded from, if known. They take about half its memory.
+
+    A kernel may ignore them, or keep them instead. Only with `int4` and `int8`, in groups of 16
+    or 32.
+    """
+    factored_offsets: SuperBlocks | None = None  # with `offsets` and `factored_scales`, always
 
     @property
     def shape(self) -> tuple[int, int]:
