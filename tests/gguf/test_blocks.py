@@ -1,14 +1,20 @@
 """Each quantized type, against the `gguf` package's decoding of the same random bytes."""
 
+from dataclasses import replace
+
 import gguf
 import numpy as np
 import pytest
 import torch
+from gguf import GGMLQuantizationType as GgmlType
 
 from manyrail.checkpoints.gguf import weights
 from manyrail.checkpoints.gguf.blocks import BLOCK_TYPES
 from manyrail.checkpoints.gguf.file import GgufFile
+from manyrail.checkpoints.projection import Projection, merge_projections
+from manyrail.layers.runtime.op_factory import OpFactory
 from manyrail.sdk.errors import CheckpointError
+from manyrail_conformance.oracle.quantized import dequantize, multiply_factors
 from tests.gguf.support import write
 
 EXACT = {"Q8_0", "Q4_0", "Q5_0", "IQ4_NL"}
@@ -48,6 +54,55 @@ def test_a_type_keeps_its_values(kind, largest, tmp_path, monkeypatch):
 
 
 def test_a_scale_that_is_no_number_is_blamed_on_the_file(tmp_path):
-    stored = store(tmp_path, np.full((1, 20), 255, np.uint8), gguf.GGMLQuantizationType.Q4_1)
+    stored = store(tmp_path, np.full((1, 20), 255, np.uint8), GgmlType.Q4_1)
     with pytest.raises(CheckpointError, match=r"one\.gguf is corrupt: x has scales"):
         weights.read_quantized(stored, 0, 1, 32)
+
+
+def load(folder, kind):
+    """A projection of random blocks, and the `gguf` package's decoding of them."""
+    data = random_rows(kind, 1000)
+    read = weights.read_quantized(store(folder, data, kind), 0, ROWS, INPUTS)
+    return Projection(read), torch.from_numpy(gguf.dequantize(data, kind))
+
+
+def by_factors(projection):
+    """The weight as a kernel that keeps the factors sees it."""
+    read = projection.weights
+    scales = multiply_factors(**vars(read.factored_scales), group_size=read.group_size)
+    offsets = read.code_shift * scales
+    if read.factored_offsets:
+        offsets += multiply_factors(**vars(read.factored_offsets), group_size=read.group_size)
+    return dequantize(read.layout, read.codes, read.group_size, scales, offsets).float()
+
+
+@pytest.mark.parametrize("name", ["Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ4_XS"])
+def test_factors_give_the_exact_weights_through_slices_and_merges(name, tmp_path):
+    whole, expected = load(tmp_path, GgmlType[name])
+    assert by_factors(whole).equal(expected)
+
+    order = torch.tensor([5, 0, 3])
+    (merged,) = merge_projections([whole.select_outputs(order), whole.select_outputs(slice(1, 3))])
+    shard = merged.with_bias(torch.ones(5)).with_round_inputs(True).select_inputs(slice(256, 512))
+    assert by_factors(shard).equal(expected[[5, 0, 3, 1, 2], 256:])
+
+
+def test_factors_are_dropped_where_they_would_not_hold(tmp_path):
+    whole, _ = load(tmp_path, GgmlType.Q4_K)
+    unfactored, _ = load(tmp_path, GgmlType.Q4_1)
+    (merged,) = merge_projections([whole, unfactored])
+    ops = OpFactory(lambda contract, gate_up, down, activation: down, torch.device("cpu"))
+    changed = [
+        whole.select_inputs(slice(128, 512)).weights,
+        whole.select_inputs(slice(0, 384)).weights,
+        merged.weights,
+        replace(whole.weights, scales=-whole.weights.scales),
+        *ops.experts([[whole], [whole]], [whole, unfactored], "silu"),
+    ]
+    for read in changed:
+        assert (read.factored_scales, read.factored_offsets, read.code_shift) == (None, None, 0)
+
+    with pytest.raises(ValueError, match="the factors must have the shapes"):
+        merged.weights.with_factors(whole.weights.factored_scales, whole.weights.factored_offsets)
+    with pytest.raises(ValueError, match="offsets need factors"):
+        whole.weights.with_factors(whole.weights.factored_scales)

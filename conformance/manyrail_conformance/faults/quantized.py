@@ -7,6 +7,7 @@ from torch import Tensor
 
 from manyrail import sdk
 from manyrail_conformance.faults.fault import Fault, make_caught_by
+from manyrail_conformance.oracle.quantized import multiply_factors
 
 FAULTS: list[Fault] = []
 caught_by = make_caught_by(FAULTS)
@@ -175,6 +176,31 @@ class KeepsADenseCopy(Linear):
     def __call__(self, x: Tensor) -> Tensor:
         self._decoded = self.fallback(torch.eye(x.shape[1])).half()
         return super().__call__(x)
+
+
+@caught_by(f"{_VALUES}/int4-group32-offsets-factored8-rounded-19x512-whole/bfloat16")
+class NoCodeShift(Linear):
+    """A factored offset is taken for the whole offset."""
+
+    def load(self, weights: sdk.QuantizedWeights) -> sdk.QuantizedWeights:
+        factors = weights.factored_offsets
+        if factors is None:
+            return weights
+        offsets = multiply_factors(factors.coarse, factors.fine, weights.group_size)
+        return replace(weights, offsets=offsets.to(weights.scales.dtype))
+
+
+@caught_by(f"{_VALUES}/int8-group16-factored-64levels-67x330/bfloat16")
+class UnsignedFineFactors(Linear):
+    """The fine factors of the scales are read as unsigned."""
+
+    def load(self, weights: sdk.QuantizedWeights) -> sdk.QuantizedWeights:
+        factors = weights.factored_scales
+        if factors is None:
+            return weights
+        fine = factors.fine.view(torch.uint8)
+        scales = multiply_factors(factors.coarse, fine, weights.group_size)
+        return replace(weights, scales=scales.to(weights.scales.dtype))
 
 
 @caught_by(f"{_VALUES}/mxfp4-group32-19x96/bfloat16")

@@ -5,6 +5,7 @@ from torch import Tensor
 
 _INPUT_GROUP_SIZE = 32  # the most inputs that may share a scale
 _SCALE_BYTES = 4
+_SUPER_BLOCK_SIZE = 256
 
 
 def dequantize(
@@ -22,6 +23,12 @@ def dequantize(
     if row_scales is not None:
         values = values * row_scales.double()[:, None]
     return values if offsets is None else values + offsets.double()[:, group]
+
+
+def multiply_factors(coarse: Tensor, fine: Tensor, group_size: int) -> Tensor:
+    """Each group's scale or offset in float64, from its super-block's factor and its own."""
+    super_block = torch.arange(fine.shape[1]) * group_size // _SUPER_BLOCK_SIZE
+    return coarse.double()[:, super_block] * fine.double()
 
 
 def _code_values(layout: str, byte: Tensor) -> Tensor:

@@ -1,15 +1,17 @@
 """A linear layer's loaded weights, dense or quantized, and how to slice and merge them."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from manyrail.checkpoints.quantized import sharding
+from manyrail.checkpoints.quantized.factors import carry_factors
 from manyrail.reference.quantized import QuantizedMatrix
-from manyrail.sdk import LinearWeights, QuantizedWeights
+from manyrail.sdk import LinearWeights, QuantizedWeights, SuperBlocks
 
 
 @dataclass(frozen=True)
@@ -61,7 +63,7 @@ class Projection:
 
     def select_outputs(self, rows: slice | Tensor) -> "Projection":
         """Returns the projection onto only these output features."""
-        return self._with_tensors({name: tensor[rows] for name, tensor in self._tensors().items()})
+        return _combine_rows([self], lambda tensors: tensors[0][rows])
 
     def select_inputs(self, inputs: slice) -> "Projection":
         """Returns the projection from only these input features. Nothing is requantized."""
@@ -78,15 +80,25 @@ class Projection:
         return Projection(sliced, new_order)
 
     def with_bias(self, bias: Tensor | None) -> "Projection":
-        return replace(self, weights=replace(self.weights, bias=bias))
+        return self._with_same_matrix(bias=bias)
+
+    def with_round_inputs(self, round_inputs: bool) -> "Projection":
+        """Sets `QuantizedWeights.round_inputs`. A dense projection stays as it is."""
+        if isinstance(self.weights, LinearWeights):
+            return self
+        return self._with_same_matrix(round_inputs=round_inputs)
+
+    def _with_same_matrix(self, **changes: Any) -> "Projection":
+        """Changes fields that have no bearing on any weight's value."""
+        weights = replace(self.weights, **changes)
+        if isinstance(self.weights, QuantizedWeights) and isinstance(weights, QuantizedWeights):
+            weights = carry_factors([self.weights], weights, lambda parts: parts[0])
+        return replace(self, weights=weights)
 
     def _tensors(self) -> dict[str, Tensor]:
         """Returns the weights' tensors by field name. Each has one row per output feature."""
         fields = vars(self.weights)
         return {name: value for name, value in fields.items() if isinstance(value, Tensor)}
-
-    def _with_tensors(self, tensors: dict[str, Tensor]) -> "Projection":
-        return replace(self, weights=replace(self.weights, **tensors))  # type: ignore[arg-type]
 
 
 def merge_projections(projections: Sequence[Projection]) -> list[Projection]:
@@ -99,10 +111,24 @@ def merge_projections(projections: Sequence[Projection]) -> list[Projection]:
 
 
 def _concatenate(projections: list[Projection]) -> Projection:
-    if len(projections) == 1:
-        return projections[0]
-    all_tensors = [projection._tensors() for projection in projections]
-    merged = {}
-    for name in all_tensors[0]:
-        merged[name] = torch.cat([tensors[name] for tensors in all_tensors])
-    return projections[0]._with_tensors(merged)
+    return projections[0] if len(projections) == 1 else _combine_rows(projections, torch.cat)
+
+
+def _combine_rows(
+    projections: Sequence[Projection], combine: Callable[[list[Tensor]], Tensor]
+) -> Projection:
+    """Makes one projection from the rows of some of one format, treating every tensor alike."""
+    first = projections[0]
+    sources: list[Any] = [projection.weights for projection in projections]
+    tensors: dict[str, Any] = {
+        name: combine([getattr(source, name) for source in sources]) for name in first._tensors()
+    }
+    weights = replace(first.weights, **tensors)
+
+    def combine_factors(parts: list[SuperBlocks]) -> SuperBlocks:
+        coarse = combine([part.coarse for part in parts])
+        return SuperBlocks(coarse, combine([part.fine for part in parts]))
+
+    if isinstance(weights, QuantizedWeights):
+        weights = carry_factors(sources, weights, combine_factors)
+    return replace(first, weights=weights)

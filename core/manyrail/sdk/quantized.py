@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, ClassVar, Literal
 
 from manyrail.sdk.op import Feature, Op, OpContext
@@ -25,7 +25,7 @@ class SuperBlocks:
     SIZE: ClassVar[int] = 256
 
     coarse: Tensor  # [outputs, super-blocks], float16
-    fine: Tensor  # [outputs, groups], int8
+    fine: Tensor  # [outputs, groups], int8, down to -128
 
 
 @dataclass(frozen=True)
@@ -64,13 +64,18 @@ class QuantizedWeights:
     block's largest magnitude over 127. A token with a NaN still gives NaN.
     """
     row_scales: Tensor | None = None  # [outputs], float32; always and only with `nvfp4`
-    factored_scales: SuperBlocks | None = None
+    factored_scales: SuperBlocks | None = field(default=None, init=False)
     """The factors that `scales` was rounded from, if known. They take about half its memory.
 
-    A kernel may ignore them, or keep them instead. Only with `int4` and `int8`, in groups of 16
-    or 32.
+    A kernel may ignore the factors, or keep them instead of `scales` and `offsets`. By them, a
+    weight is `(code + code_shift) * factored scale + factored offset`.
+
+    Only `with_factors` sets them. `dataclasses.replace` drops them, so they cannot go stale.
     """
-    factored_offsets: SuperBlocks | None = None  # with `offsets` and `factored_scales`, always
+    factored_offsets: SuperBlocks | None = field(default=None, init=False)
+    """Present exactly when `factored_scales` and `offsets` both are."""
+    code_shift: int = field(default=0, init=False)
+    """What makes the codes count up from a factored offset: 8 in Q4_K. Without those, 0."""
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -78,6 +83,27 @@ class QuantizedWeights:
         output_size, bytes_per_row = self.codes.shape
         codes_per_byte = 2 if self.layout in ("int4", "mxfp4", "nvfp4") else 1
         return output_size, bytes_per_row * codes_per_byte
+
+    def with_factors(
+        self, scales: SuperBlocks, offsets: SuperBlocks | None = None, code_shift: int = 0
+    ) -> QuantizedWeights:
+        """Returns these weights, with the factors that their scales and offsets came from."""
+        if self.layout not in ("int4", "int8") or self.group_size not in (16, 32):
+            raise ValueError(f"{self.layout} in groups of {self.group_size} cannot have factors")
+        if (offsets is None) != (self.offsets is None) or (code_shift and offsets is None):
+            raise ValueError("offsets need factors, and only they may have factors or a code_shift")
+        output_size, input_size = self.shape
+        num_super_blocks = -(-input_size // SuperBlocks.SIZE)
+        expected = (output_size, num_super_blocks), tuple(self.scales.shape)
+        for factors in filter(None, (scales, offsets)):
+            shapes = tuple(factors.coarse.shape), tuple(factors.fine.shape)
+            if shapes != expected:
+                raise ValueError(f"the factors must have the shapes {expected}, not {shapes}")
+        factored = replace(self)
+        vars(factored).update(
+            factored_scales=scales, factored_offsets=offsets, code_shift=code_shift
+        )
+        return factored
 
 
 def layout_features(weights: object) -> set[Feature]:

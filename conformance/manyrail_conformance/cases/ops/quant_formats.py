@@ -16,7 +16,7 @@ from manyrail.sdk.quantized import Layout
 from manyrail.utils.numbers import ceil_div
 from manyrail_conformance.cases.ops.variant import TensorFactory
 from manyrail_conformance.oracle import ops as oracle
-from manyrail_conformance.oracle.quantized import dequantize, fake_quantize_inputs
+from manyrail_conformance.oracle.quantized import dequantize, fake_quantize_inputs, multiply_factors
 
 InputGenerator = Callable[[TensorFactory, int, int], Tensor]
 """Makes activations, given the number of tokens and their width."""
@@ -43,6 +43,8 @@ _CODE_TYPES: dict[Layout, _CodeType] = {
 }
 _FP8_SUBNORMAL_STD = 0.008
 _FP8_MAX = 448
+_SIGNIFICANT_BITS = {torch.float16: 3, torch.float32: 11}
+"""What a coarse factor may have, if scales and offsets of this dtype are to be exact."""
 
 
 class QuantizedLayer:
@@ -82,11 +84,16 @@ class QuantFormat:
     """The only int8 codes that occur, ascending. A kernel may find that, and store fewer bits."""
     exponent: int = 0
     """Multiplies the weights by this power of two, except in float16, which would overflow."""
+    factored: bool = False
+    """Whether the scales and offsets come with factors. Both give exactly the same weights."""
+    code_shift: int = 0
 
     def __str__(self) -> str:
         parts = [self.layout, f"group{self.group_size}" if self.group_size else "row"]
         if self.offsets:
             parts.append("offsets")
+        if self.factored:
+            parts.append(f"factored{self.code_shift or ''}")
         if self.bias_dtype:
             parts.append("bias")
         if self.round_inputs:
@@ -138,7 +145,38 @@ class QuantFormat:
             self.round_inputs,
             row_scales,
         )
+        if self.factored:
+            weights = self._with_random_factors(ctx.rng, weights, weight_std / code_std)
         return QuantizedLayer(weights)
+
+    def _with_random_factors(
+        self, rng: np.random.Generator, weights: sdk.QuantizedWeights, typical_scale: float
+    ) -> sdk.QuantizedWeights:
+        """Replaces the scales and offsets with the products of random factors."""
+        out_features, in_features = weights.shape
+        shape = (out_features, ceil_div(in_features, sdk.SuperBlocks.SIZE))
+        limit = 2 ** _SIGNIFICANT_BITS[self.scale_dtype]
+        # A super-block's coarse factors are multiples of one unit, so that their sums stay exact.
+        typical_unit = typical_scale / limit / _CODE_TYPES["int8"].std
+        unit = 2 ** (np.log2(typical_unit).round() + rng.integers(-1, 2, shape))
+
+        def random_factors(unit: np.ndarray) -> tuple[sdk.SuperBlocks, Tensor]:
+            multiples = rng.integers(limit // 2, limit, shape) * rng.choice([-1, 1], shape)
+            coarse = torch.from_numpy(multiples * unit).half()
+            fine = torch.from_numpy(rng.integers(-128, 128, weights.scales.shape, dtype=np.int8))
+            fine[0] = -128
+            fine[1] = 127
+            fine[3, 0] = 0
+            return sdk.SuperBlocks(coarse, fine), multiply_factors(coarse, fine, weights.group_size)
+
+        factored_scales, scales = random_factors(unit)
+        weights = replace(weights, scales=scales.to(self.scale_dtype))
+        if not self.offsets:
+            return weights.with_factors(factored_scales)
+        factored_offsets, minimums = random_factors(unit * (self.code_shift or 4))
+        offsets = minimums + self.code_shift * scales
+        weights = replace(weights, offsets=offsets.to(self.scale_dtype))
+        return weights.with_factors(factored_scales, factored_offsets, self.code_shift)
 
     def _encode_scales(
         self, rng: np.random.Generator, scales: np.ndarray
@@ -224,3 +262,13 @@ INT8 = QuantFormat("int8", 32)
 FP8 = QuantFormat("fp8", None, torch.float32)
 MXFP4 = QuantFormat("mxfp4", 32)
 NVFP4 = QuantFormat("nvfp4", 16)
+
+NONLINEAR_LEVELS = tuple(index**2 - 128 for index in range(16))
+
+# As the GGUF types of these names load.
+Q2_K = QuantFormat("int4", 16, offsets=True, factored=True, code_shift=2)
+Q3_K = QuantFormat("int4", 16, factored=True)
+Q4_K = QuantFormat("int4", 32, offsets=True, factored=True, code_shift=8)
+Q5_K = replace(Q4_K, layout="int8", levels=tuple(range(-16, 16)), code_shift=16)
+Q6_K = QuantFormat("int8", 16, levels=tuple(range(-32, 32)), factored=True)
+IQ4_XS = QuantFormat("int8", 32, levels=NONLINEAR_LEVELS, factored=True)

@@ -22,8 +22,15 @@ from manyrail_conformance.cases.ops.quant_formats import (
     ID_SUFFIXES,
     INT4,
     INT8,
+    IQ4_XS,
     MXFP4,
+    NONLINEAR_LEVELS,
     NVFP4,
+    Q2_K,
+    Q3_K,
+    Q4_K,
+    Q5_K,
+    Q6_K,
     InputGenerator,
     QuantFormat,
     exact_inputs,
@@ -156,20 +163,36 @@ def _low_bit_variants() -> list[OpVariant]:
 
     Each is followed by one with a code too many to be packed in as few bits.
     """
-    nonlinear = tuple(index**2 - 128 for index in range(16))
     formats = [
         QuantFormat("int8", 32, offsets=True, levels=tuple(range(-16, 16))),
         QuantFormat("int8", 32, levels=tuple(range(-16, 17))),
         QuantFormat("int8", 16, levels=tuple(range(-32, 32))),
         QuantFormat("int8", 16, levels=tuple(range(-33, 32))),
-        QuantFormat("int8", 32, levels=nonlinear),
-        QuantFormat("int8", 32, levels=(*nonlinear, 127)),
+        QuantFormat("int8", 32, levels=NONLINEAR_LEVELS),
+        QuantFormat("int8", 32, levels=(*NONLINEAR_LEVELS, 127)),
         QuantFormat("int8", 64, levels=(-1, 0, 1)),
     ]
     return [
         *(_linear(quant, 67, 202) for quant in formats),
         *(_linear(quant.rounded, 131, 544, exact_inputs) for quant in formats),
         *(_linear(quant.rounded, 67, 202).with_all_checks() for quant in formats[:6:2]),
+    ]
+
+
+def _factored_variants() -> list[OpVariant]:
+    """Weights whose scales come with their factors, as GGUF's K-quants load."""
+    common = [Q4_K, Q5_K, Q6_K, IQ4_XS]
+    # float32 scales let the coarse factors use all their bits.
+    full_int8 = _float32_scales("int8", 32, offsets=True, factored=True)
+    others = [Q2_K, Q3_K, full_int8, replace(Q4_K, scale_dtype=torch.float32)]
+    return [
+        _linear(Q4_K.rounded, 19, 512, exact_inputs).once_in_quick(),
+        # 544 and 330 inputs end in a short super-block, and 330 also in a short group.
+        *(_linear(quant, 67, 330) for quant in common + others),
+        *(_linear(quant.rounded, 131, 544, exact_inputs) for quant in common + others),
+        *(_linear(quant.rounded, 67, 512).with_all_checks() for quant in common),
+        _linear(Q4_K.rounded, 67, 330, exact_inputs),
+        _linear(Q6_K.rounded, 32, 14_336, exact_inputs),
     ]
 
 
@@ -213,6 +236,9 @@ def _mlp_variants() -> list[OpVariant]:
         _mlp(gate_up, down, 202, 101, SQUARED_RELU).with_all_checks(),
         _mlp(INT4.rounded, INT8.rounded, 96, 160, SQUARED_RELU, exact_inputs),
         _mlp(NVFP4, FP8, 80, 112, SQUARED_RELU),
+        _mlp(Q4_K.rounded, Q6_K.rounded, 512, 256).with_all_checks(),
+        _mlp(Q5_K.rounded, IQ4_XS, 288, 330, inputs=exact_inputs),
+        _mlp(Q6_K, Q4_K, 330, 288),
         _mlp(MXFP4, MXFP4, 96, 160, GPT_OSS_SWIGLU).with_all_checks(),
         _mlp(NVFP4, NVFP4, 80, 112),
         _mlp(NVFP4.rounded, INT8, 80, 101, inputs=exact_inputs),
@@ -229,9 +255,11 @@ def _table_variants() -> list[OpVariant]:
         (QuantFormat("int4", 128), 320),
         (_float32_scales("int8", 16, offsets=True), 96),
         (QuantFormat("int8", None), 203),
+        (Q4_K, 330),
+        (Q6_K, 512),
     ]
     tables = [*integer_tables, (FP8, 72), (_float32_scales("fp8", 128), 200)]
-    tables += [(MXFP4, 96), (NVFP4, 80)]
+    tables += [(MXFP4, 96), (NVFP4, 80), (Q5_K, 288), (IQ4_XS, 288)]
     return [
         _lm_head(INT8, 45, 64).with_all_checks().in_quick(),
         _embedding(INT4, 45, 64).with_all_checks().in_quick(),
@@ -253,6 +281,7 @@ def variants() -> dict[type[sdk.Op], list[OpVariant]]:
         sdk.QuantizedLinear: [
             *_linear_variants(),
             *_low_bit_variants(),
+            *_factored_variants(),
             *_fp4_variants(MXFP4),
             *_fp4_variants(NVFP4),
         ],

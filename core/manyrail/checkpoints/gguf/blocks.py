@@ -13,12 +13,20 @@ from manyrail.sdk.quantized import Layout
 Array = NDArray[Any]
 
 
+class Factors(NamedTuple):
+    """Each group's scale or minimum, which is `coarse * fine`."""
+
+    coarse: Array  # float16, one for the block
+    fine: Array | None = None  # int8, one for each group of a super-block; otherwise there is none
+
+
 class UnpackedBlocks(NamedTuple):
-    """Blocks whose weights are `code * scale + offset`. Each array has one row per block."""
+    """Blocks whose weights are `(code + code_shift) * scale + minimum`, one block in each row."""
 
     codes: Array  # int8
-    scales: Array  # float32, one for each group of the block
-    offsets: Array | None = None
+    scales: Factors
+    minimums: Factors | None = None
+    code_shift: int = 0
 
 
 class BlockType(NamedTuple):
@@ -41,28 +49,33 @@ def _unpack_bits(data: Array, bits: int, stride: int) -> Array:
     return values.reshape(len(data), -1).view(np.int8)
 
 
-def _read_float16(data: Array) -> Array:
-    return data.view(np.float16).astype(np.float32)
+def _factors(coarse: Array, fine: Array | None = None) -> Factors:
+    """Reads factors from their bytes."""
+    return Factors(coarse.view(np.float16), None if fine is None else fine.view(np.int8))
 
 
-def _from_min(codes: Array, midpoint: int, scales: Array, minimum: Array) -> UnpackedBlocks:
+def _negated(factors: Factors) -> Factors:
+    return Factors(-factors.coarse, factors.fine)
+
+
+def _from_min(codes: Array, midpoint: int, scales: Factors, minimums: Factors) -> UnpackedBlocks:
     """Converts unsigned codes, which count up from a group's minimum, to signed ones."""
-    return UnpackedBlocks(codes - midpoint, scales, minimum + midpoint * scales)
+    return UnpackedBlocks(codes - midpoint, scales, minimums, midpoint)
 
 
 def _q8_0(blocks: Array) -> UnpackedBlocks:
     scale, codes = np.hsplit(blocks, [2])
-    return UnpackedBlocks(codes.view(np.int8), _read_float16(scale))
+    return UnpackedBlocks(codes.view(np.int8), _factors(scale))
 
 
 def _q4_0(blocks: Array) -> UnpackedBlocks:
     scale, codes = np.hsplit(blocks, [2])
-    return UnpackedBlocks(_unpack_bits(codes, 4, 16) - 8, _read_float16(scale))
+    return UnpackedBlocks(_unpack_bits(codes, 4, 16) - 8, _factors(scale))
 
 
 def _q4_1(blocks: Array) -> UnpackedBlocks:
     scale, minimum, codes = np.hsplit(blocks, [2, 4])
-    return _from_min(_unpack_bits(codes, 4, 16), 8, _read_float16(scale), _read_float16(minimum))
+    return _from_min(_unpack_bits(codes, 4, 16), 8, _factors(scale), _factors(minimum))
 
 
 def _unpack_5_bits(high: Array, low: Array) -> Array:
@@ -72,18 +85,18 @@ def _unpack_5_bits(high: Array, low: Array) -> Array:
 
 def _q5_0(blocks: Array) -> UnpackedBlocks:
     scale, high, low = np.hsplit(blocks, [2, 6])
-    return UnpackedBlocks(_unpack_5_bits(high, low) - 16, _read_float16(scale))
+    return UnpackedBlocks(_unpack_5_bits(high, low) - 16, _factors(scale))
 
 
 def _q5_1(blocks: Array) -> UnpackedBlocks:
     scale, minimum, high, low = np.hsplit(blocks, [2, 4, 8])
-    return _from_min(_unpack_5_bits(high, low), 16, _read_float16(scale), _read_float16(minimum))
+    return _from_min(_unpack_5_bits(high, low), 16, _factors(scale), _factors(minimum))
 
 
 def _q2_k(blocks: Array) -> UnpackedBlocks:
     sub_scales, codes, scale, dmin = np.hsplit(blocks, [16, 80, 82])
-    scales = _read_float16(scale) * (sub_scales & 15)
-    mins = -_read_float16(dmin) * (sub_scales >> 4)
+    scales = _factors(scale, sub_scales & 15)
+    mins = _negated(_factors(dmin, sub_scales >> 4))
     return _from_min(_unpack_bits(codes, 2, 32), 2, scales, mins)
 
 
@@ -91,14 +104,14 @@ def _q3_k(blocks: Array) -> UnpackedBlocks:
     high, low, sub_scales_low, sub_scales_high, scale = np.hsplit(blocks, [32, 96, 104, 108])
     sub_scales = _unpack_bits(sub_scales_low, 4, 8) + _unpack_bits(sub_scales_high, 2, 4) * 16 - 32
     codes = _unpack_bits(low, 2, 32) + _unpack_bits(high, 1, 32) * 4 - 4
-    return UnpackedBlocks(codes, _read_float16(scale) * sub_scales)
+    return UnpackedBlocks(codes, _factors(scale, sub_scales))
 
 
-def _k_scales_and_mins(header: Array) -> tuple[Array, Array]:
+def _k_scales_and_mins(header: Array) -> tuple[Factors, Factors]:
     """Returns the group scales and minimums of a Q4_K or Q5_K block, from its first 16 bytes."""
     scale, dmin, packed = np.hsplit(header, [2, 4])
     sub_scales, sub_mins = quants.Q4_K.get_scale_min(packed)
-    return _read_float16(scale) * sub_scales, -_read_float16(dmin) * sub_mins
+    return _factors(scale, sub_scales), _negated(_factors(dmin, sub_mins))
 
 
 def _q4_k(blocks: Array) -> UnpackedBlocks:
@@ -115,7 +128,7 @@ def _q5_k(blocks: Array) -> UnpackedBlocks:
 def _q6_k(blocks: Array) -> UnpackedBlocks:
     low, high, sub_scales, scale = np.hsplit(blocks, [128, 192, 208])
     codes = _unpack_bits(low, 4, 64) + _unpack_bits(high, 2, 32) * 16 - 32
-    return UnpackedBlocks(codes, _read_float16(scale) * sub_scales.view(np.int8))
+    return UnpackedBlocks(codes, _factors(scale, sub_scales))
 
 
 def _iq4_codes(indices: Array) -> Array:
@@ -124,13 +137,13 @@ def _iq4_codes(indices: Array) -> Array:
 
 def _iq4_nl(blocks: Array) -> UnpackedBlocks:
     scale, indices = np.hsplit(blocks, [2])
-    return UnpackedBlocks(_iq4_codes(indices), _read_float16(scale))
+    return UnpackedBlocks(_iq4_codes(indices), _factors(scale))
 
 
 def _iq4_xs(blocks: Array) -> UnpackedBlocks:
     scale, sub_scales_high, sub_scales_low, indices = np.hsplit(blocks, [2, 4, 8])
     sub_scales = _unpack_bits(sub_scales_low, 4, 1) + _unpack_bits(sub_scales_high, 2, 1) * 16 - 32
-    return UnpackedBlocks(_iq4_codes(indices), _read_float16(scale) * sub_scales)
+    return UnpackedBlocks(_iq4_codes(indices), _factors(scale, sub_scales))
 
 
 BLOCK_TYPES = {

@@ -6,8 +6,9 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from manyrail.checkpoints.quantized.factors import carry_factors
 from manyrail.checkpoints.quantized.packing import pack_nibbles, unpack
-from manyrail.sdk import QuantizedWeights
+from manyrail.sdk import QuantizedWeights, SuperBlocks
 from manyrail.sdk.errors import SettingsError
 from manyrail.utils.numbers import ceil_div
 
@@ -17,7 +18,8 @@ _GROUP_SIZE_MULTIPLE = 16  # kernels take group sizes that are multiples of this
 def slice_inputs(weights: QuantizedWeights, inputs: slice) -> QuantizedWeights:
     """Keeps a range of input features, whose ends must be even.
 
-    A range that starts inside a group gets smaller groups, which repeat the original scales.
+    A range that starts inside a group gets smaller groups, which repeat the original scales. One
+    that cuts a super-block loses the factors.
     """
     if weights.layout in ("mxfp4", "nvfp4"):
         return _slice_whole_groups(weights, inputs)
@@ -28,13 +30,24 @@ def slice_inputs(weights: QuantizedWeights, inputs: slice) -> QuantizedWeights:
     in_one_group = start // group_size == (stop - 1) // group_size
     new_group_size = stop - start if in_one_group else math.gcd(group_size, start)
     source_groups = torch.arange(start, stop, new_group_size) // group_size
-    return replace(
+    sliced = replace(
         weights,
         codes=weights.codes[:, start // codes_per_byte : stop // codes_per_byte],
         group_size=new_group_size,
         scales=weights.scales[:, source_groups],
         offsets=None if weights.offsets is None else weights.offsets[:, source_groups],
     )
+    size = SuperBlocks.SIZE
+    cuts_super_block = start % size or (stop % size and stop < weights.shape[1])
+    if cuts_super_block or new_group_size != group_size:
+        return sliced
+
+    def slice_factors(parts: list[SuperBlocks]) -> SuperBlocks:
+        (whole,) = parts
+        coarse = whole.coarse[:, start // size : ceil_div(stop, size)]
+        return SuperBlocks(coarse, whole.fine[:, source_groups])
+
+    return carry_factors([weights], sliced, slice_factors)
 
 
 def _slice_whole_groups(weights: QuantizedWeights, inputs: slice) -> QuantizedWeights:

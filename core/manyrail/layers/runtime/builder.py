@@ -129,9 +129,7 @@ class LayerBuilder:
             projection = self.weights.load_projection(path, output_size, input_size)
         else:
             projection = self.weights.load_rows(path, output_size, input_size, rows)
-        if isinstance(projection.weights, sdk.QuantizedWeights):
-            quantized = replace(projection.weights, round_inputs=self.round_inputs)
-            projection = replace(projection, weights=quantized)
+        projection = projection.with_round_inputs(self.round_inputs)
         if bias:
             full_bias = self.weights.load(f"{path}.bias", output_size)
             projection = projection.with_bias(full_bias[rows])

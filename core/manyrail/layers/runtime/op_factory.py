@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from manyrail import sdk
 from manyrail.checkpoints.projection import Projection, merge_projections
+from manyrail.checkpoints.quantized.factors import have_like_factors
 from manyrail.reference.experts import run_all_experts
 from manyrail.sdk.errors import CheckpointError
 
@@ -67,8 +69,8 @@ class OpFactory:
         all_gate_up = [projection for expert in gate_up for projection in expert]
         all_merged = len(all_gate_up) == len(down)
         if all_merged and _can_fuse(all_gate_up) and _can_fuse(down):
-            gate_up_weights: list[Any] = [projection.weights for projection in all_gate_up]
-            down_weights: list[Any] = [projection.weights for projection in down]
+            gate_up_weights = _expert_weights(all_gate_up)
+            down_weights = _expert_weights(down)
             arguments = (gate_up_weights, down_weights, activation)
             match gate_up_weights[0], down_weights[0]:
                 case sdk.LinearWeights(), sdk.LinearWeights():
@@ -125,6 +127,14 @@ class OpFactory:
             return lambda x: layer(x.index_select(1, permutation))
         is_padding = is_padding.to(self._device)
         return lambda x: layer(x.index_select(1, permutation).masked_fill_(is_padding, 0))
+
+
+def _expert_weights(projections: Sequence[Projection]) -> list[Any]:
+    """One projection's weights in every expert. They keep their factors only if all have alike."""
+    all_weights: list[Any] = [projection.weights for projection in projections]
+    if isinstance(all_weights[0], sdk.LinearWeights) or have_like_factors(all_weights):
+        return all_weights
+    return [replace(weights) for weights in all_weights]  # which drops them
 
 
 def _can_fuse(projections: Sequence[Projection]) -> bool:
