@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from manyrail_kernels_cpu.native import NativeRuntime, usable_isas
+from manyrail_kernels_cpu import usable_isas
+from manyrail_kernels_cpu.native import NativeRuntime
 from manyrail_kernels_cpu.replay import CpuGraph
 
 NATIVE = {

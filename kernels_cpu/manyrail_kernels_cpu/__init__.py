@@ -16,10 +16,11 @@ from manyrail_kernels_cpu import (
     rowwise,
     sampler,
 )
-from manyrail_kernels_cpu.native import NativeRuntime, usable_isas
+from manyrail_kernels_cpu.isa import is_usable, usable_isas
+from manyrail_kernels_cpu.native import NativeRuntime
 from manyrail_kernels_cpu.replay import CpuGraph
 
-__all__ = ["capture", "kernel_set", "usable_isas"]
+__all__ = ["capture", "is_usable", "kernel_set", "usable_isas"]
 
 
 def kernel_set(isa: str, num_threads: int) -> KernelSet:

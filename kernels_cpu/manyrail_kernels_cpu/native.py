@@ -1,7 +1,6 @@
 """Loads the compiled extension, and checks tensors before their addresses are handed to it."""
 
 import importlib
-from importlib.util import find_spec
 from typing import Any
 
 # torch loads before the extension, so that both use torch's OpenMP runtime and its thread pool.
@@ -29,19 +28,6 @@ StridedRows = tuple[int, int, int]
 
 StridedHeads = tuple[int, int, int]
 """The address of a `[tokens, heads, features]` tensor, and the strides of its tokens and heads."""
-
-
-def usable_isas() -> list[str]:
-    """The instruction sets that are built and that this processor runs, best first.
-
-    Raises ImportError if the extension is missing or does not load.
-    """
-    portable = importlib.import_module(f"{__package__}._portable")
-    # AMD's bfloat16 dot product does twice the work of its FMA. Intel's has not been timed.
-    avx512_isas = ("avx512_bf16", "avx512") if portable.is_amd() else ("avx512", "avx512_bf16")
-    runnable = [isa for isa in (*avx512_isas, "avx2", "neon") if getattr(portable, f"runs_{isa}")()]
-    built = [isa for isa in runnable if find_spec(f"{__package__}._{isa}")]
-    return [*built, "portable"]
 
 
 class NativeRuntime:

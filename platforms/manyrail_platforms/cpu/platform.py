@@ -97,6 +97,8 @@ def _private_bytes() -> int:
 def _choose_isa(requested: str | None) -> str | None:
     """The requested instruction set, or the best one; None if the kernels are not built."""
     try:
+        if requested is not None and cpu_kernels.is_usable(requested):
+            return requested
         usable = cpu_kernels.usable_isas()
     except ImportError as error:
         problem = (
