@@ -176,6 +176,18 @@ def test_samples_share_their_prompts_state(case, monkeypatch):
     assert bits(result)[1][0] == bits(first)[1][0]
 
 
+@pytest.mark.parametrize(("prefix_caching", "num_seqs"), [(True, 7), (False, 8)])
+def test_the_summary_counts_the_sequences_that_run_at_once(
+    family_folder, prefix_caching, num_seqs, monkeypatch
+):
+    settings = {"num_state_blocks": 8, "max_num_seqs": 16, "enable_prefix_caching": prefix_caching}
+    with engine(family_folder(HYBRID), **settings) as llm:
+        plans = record_plans(llm, monkeypatch)
+        run(llm, [PROMPTS[0]] * 10, greedy(2))
+        assert max(len(plan.chunks) for plan in plans) == num_seqs
+        assert f"up to {num_seqs} sequences" in llm._core.info.summary()
+
+
 @BOTH_KINDS
 def test_captured_steps_give_the_bits_of_eager_ones(case):
     with engine(case.folder, enforce_eager=True) as llm:

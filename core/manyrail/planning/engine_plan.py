@@ -55,6 +55,7 @@ def plan_engine(
     info = EngineInfo(
         platform=report.platform,
         device=_describe_devices(settings, reports),
+        enable_prefix_caching=settings.enable_prefix_caching,
         max_steps_in_flight=max(capabilities.steps_in_flight, settings.pipeline_parallel_size),
         memory_bound_tokens=capabilities.memory_bound_tokens,
         computes_on_host=capabilities.computes_on_host,

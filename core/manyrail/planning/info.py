@@ -28,6 +28,7 @@ class EngineInfo:
     """How the cache groups share that."""
     state_pool: PoolPlan | None = None
     bytes_per_state: int = 0
+    enable_prefix_caching: bool
     max_model_len: int
     max_num_seqs: int
     max_num_batched_tokens: int
@@ -44,6 +45,11 @@ class EngineInfo:
     def all_pools(self) -> list[PoolPlan]:
         """In the order in which swaps number them."""
         return [*self.pools, self.state_pool] if self.state_pool else self.pools
+
+    @property
+    def takes_snapshots(self) -> bool:
+        """Whether recurrent states are kept for later requests."""
+        return self.state_pool is not None and self.enable_prefix_caching
 
     @property
     def num_cacheable_blocks(self) -> int:
@@ -71,7 +77,8 @@ class EngineInfo:
         parts.append(f"context {self.max_model_len:,}")
         num_seqs = self.max_num_seqs
         if pool:
-            num_seqs = min(num_seqs, pool.num_blocks - num_reserved_blocks(pool.num_blocks))
+            num_reserved = num_reserved_blocks(pool.num_blocks) if self.takes_snapshots else 0
+            num_seqs = min(num_seqs, pool.num_blocks - num_reserved)
         parts.append(
             f"up to {num_seqs} sequences and {self.max_num_batched_tokens:,} tokens a step"
         )
