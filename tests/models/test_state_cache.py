@@ -81,6 +81,23 @@ def test_a_query_after_a_tool_loop_resumes_at_the_last_query(family_folder):
     assert query_length - 16 < last.num_cached_tokens
 
 
+def breakpoints(llm):
+    (end_of_turn,) = llm._model_metadata.eos_token_ids
+    prompt = {"prompt_token_ids": [64, 65, end_of_turn, 66]}
+    (request,) = llm._input_processor.process_inputs(prompt, None).requests
+    return request.cache_breakpoints
+
+
+@pytest.mark.parametrize(("prefix_caching", "expected"), [(True, (3,)), (False, ())])
+def test_breakpoints_need_prefix_caching(family_folder, prefix_caching, expected):
+    with engine(family_folder(HYBRID), enable_prefix_caching=prefix_caching) as llm:
+        assert breakpoints(llm) == expected
+
+
+def test_breakpoints_need_recurrent_states(llm):
+    assert breakpoints(llm) == ()
+
+
 @EVERY_FAMILY
 def test_a_turn_resumes_after_the_last_reply(family_folder, name):
     with engine(family_folder(name)) as llm:

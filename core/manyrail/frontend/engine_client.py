@@ -92,7 +92,11 @@ class EngineClient:
             infos = [replica.info for replica in self.replicas]
             smallest = min(infos, key=lambda info: (info.max_model_len, info.num_blocks))
             self.input_processor = InputProcessor(
-                settings, self.model_metadata, self.plugins, smallest.max_model_len
+                settings,
+                self.model_metadata,
+                self.plugins,
+                smallest.max_model_len,
+                smallest.takes_snapshots,
             )
         except BaseException:
             self.replicas.close()

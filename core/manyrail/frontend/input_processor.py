@@ -58,10 +58,12 @@ class InputProcessor:
         model_metadata: ModelMetadata,
         plugins: Plugins,
         max_model_len: int,
+        takes_snapshots: bool = False,
     ) -> None:
         self._settings = settings
         self._model_metadata = model_metadata
         self._max_model_len = max_model_len
+        self._takes_snapshots = takes_snapshots
         self._limits = RequestLimits(
             vocab_size=model_metadata.model_config.vocab_size,
             max_logprobs=settings.max_logprobs,
@@ -131,9 +133,7 @@ class InputProcessor:
                 priority=checked_priority,
                 cache_salt=self._resolve_cache_salt(prompt.cache_salt, params.n),
                 adapter=adapter,
-                cache_breakpoints=find_cache_breakpoints(
-                    prompt.token_ids, self._model_metadata.eos_token_ids, num_turns_after_query
-                ),
+                cache_breakpoints=self._cache_breakpoints(prompt.token_ids, num_turns_after_query),
             )
             request_ids = [next(self._request_ids) for _ in range(params.n)]
             requests = expand_samples(parent_request, request_ids)
@@ -270,6 +270,15 @@ class InputProcessor:
             # With a unique salt, the n completions share their prompt's blocks with nobody else.
             return secrets.token_hex(16)
         return None
+
+    def _cache_breakpoints(
+        self, token_ids: list[int], num_turns_after_query: int
+    ) -> tuple[int, ...]:
+        """Only snapshots use them, and finding them takes a pass over the whole prompt."""
+        if not self._takes_snapshots:
+            return ()
+        end_of_turn_ids = self._model_metadata.eos_token_ids
+        return find_cache_breakpoints(token_ids, end_of_turn_ids, num_turns_after_query)
 
 
 def _check_some_token_is_allowed(spec: SamplingSpec) -> None:

@@ -61,9 +61,9 @@ class LLM:
         self._model_metadata = load_model_metadata(engine_settings, source, plugins)
         core = EngineCore(engine_settings, source, self._model_metadata.model_config, plugins)
         self._core: EngineCore | None = core
-        max_model_len = core.info.max_model_len
+        info = core.info
         self._input_processor = InputProcessor(
-            engine_settings, self._model_metadata, plugins, max_model_len
+            engine_settings, self._model_metadata, plugins, info.max_model_len, info.takes_snapshots
         )
         self._chat_processor = ChatProcessor(
             engine_settings, self._model_metadata, plugins, self._input_processor
