@@ -13,6 +13,7 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
+from benchmarks.real_width import SHAPES
 from benchmarks.rounds import run_interleaved
 from manyrail import LLM, SamplingParams
 from manyrail.scheduling.spec_decode.mtp import MtpProposer
@@ -55,19 +56,7 @@ _SCENARIOS = {
 }
 
 _MTP_COST = "mtp-cost"
-_MTP_MODEL = {  # the shape of Qwen3.5-0.8B
-    "model_type": "qwen3_5_text",
-    "dtype": "bfloat16",
-    "num_hidden_layers": 24,
-    "hidden_size": 1024,
-    "intermediate_size": 3584,
-    "num_attention_heads": 8,
-    "num_key_value_heads": 2,
-    "linear_num_key_heads": 16,
-    "linear_num_value_heads": 16,
-    "vocab_size": 248_320,
-    "tie_word_embeddings": True,
-}
+_MTP_MODEL = SHAPES["qwen3.5-0.8b"] | {"dtype": "bfloat16"}
 
 
 def _generate(llm: LLM, prompt: str, max_tokens: int) -> tuple[float, list[int]]:
