@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING
 
 from manyrail import sdk
 from manyrail.checkpoints.config_reader import ConfigReader
@@ -24,6 +24,32 @@ _FLOAT32_MAX = 3.4e38
 
 
 @dataclass(frozen=True, kw_only=True)
+class Mamba2Keys:
+    """What a family's `config.json` calls each hyperparameter. A size comes with its default."""
+
+    activation: str
+    num_heads: tuple[str, int]
+    head_size: tuple[str, int | None]
+    num_groups: tuple[str, int]
+    state_size: tuple[str, int]
+    kernel_size: tuple[str, int]
+    bias: str
+    conv_bias: str
+
+
+_HYBRID_KEYS = Mamba2Keys(
+    activation="hidden_act",
+    num_heads=("mamba_n_heads", 128),
+    head_size=("mamba_d_head", None),
+    num_groups=("mamba_n_groups", 1),
+    state_size=("mamba_d_state", 256),
+    kernel_size=("mamba_d_conv", 4),
+    bias="mamba_proj_bias",
+    conv_bias="mamba_conv_bias",
+)
+
+
+@dataclass(frozen=True, kw_only=True)
 class Mamba2Config:
     """One Mamba2 layer's hyperparameters."""
 
@@ -35,29 +61,14 @@ class Mamba2Config:
     conv_bias: bool = True
 
     @classmethod
-    def read(cls, config: ConfigReader) -> Self:
+    def read(cls, config: ConfigReader) -> Mamba2Config:
         """Reads the keys that hybrids have, which start with `mamba_`."""
-        config.expect("hidden_act", "silu", "swish")
         norm = NormConfig.read(config)
-        num_heads = config.size("mamba_n_heads", 128)
         if config.get("mamba_d_head", "auto") == "auto":
+            num_heads = config.size(*_HYBRID_KEYS.num_heads)
             head_size = config.size("mamba_expand", 2) * norm.size // num_heads
             config = config.with_values(mamba_d_head=head_size)
-        scan = ScanConfig(
-            num_heads=num_heads,
-            head_size=config.size("mamba_d_head"),
-            num_groups=config.size("mamba_n_groups", 1),
-            state_size=config.size("mamba_d_state", 256),
-            step_limits=read_step_limits(config),
-        )
-        return cls(
-            hidden_size=norm.size,
-            scan=scan,
-            kernel_size=config.size("mamba_d_conv", 4),
-            eps=norm.eps,
-            bias=config.flag("mamba_proj_bias"),
-            conv_bias=config.flag("mamba_conv_bias", True),
-        )
+        return read_mamba2(config, _HYBRID_KEYS, norm)
 
     @property
     def xbc(self) -> Concatenated:
@@ -77,7 +88,27 @@ class Mamba2Config:
         return {"tensor_parallel": "the gated norm of its Mamba2 layers spans all their heads"}
 
 
-def read_step_limits(config: ConfigReader) -> tuple[float, float]:
+def read_mamba2(config: ConfigReader, keys: Mamba2Keys, norm: NormConfig) -> Mamba2Config:
+    """Reads a layer by a family's keys. The model's `norm` gives its width and epsilon."""
+    config.expect(keys.activation, "silu", "swish")
+    scan = ScanConfig(
+        num_heads=config.size(*keys.num_heads),
+        head_size=config.size(*keys.head_size),
+        num_groups=config.size(*keys.num_groups),
+        state_size=config.size(*keys.state_size),
+        step_limits=_read_step_limits(config),
+    )
+    return Mamba2Config(
+        hidden_size=norm.size,
+        scan=scan,
+        kernel_size=config.size(*keys.kernel_size),
+        eps=norm.eps,
+        bias=config.flag(keys.bias),
+        conv_bias=config.flag(keys.conv_bias, True),
+    )
+
+
+def _read_step_limits(config: ConfigReader) -> tuple[float, float]:
     """Reads `time_step_limit`, in which transformers writes infinity as an object.
 
     Others write a huge number, as JSON has no infinity.

@@ -10,18 +10,25 @@ from manyrail.checkpoints.config_reader import FULL_ATTENTION, LINEAR_ATTENTION,
 from manyrail.layers.attention import AttentionConfig, SelfAttention
 from manyrail.layers.decoder import Decoder, FeedForwardLayer, MixerLayer
 from manyrail.layers.linear import ColumnParallelLinear
-from manyrail.layers.mamba2 import Mamba2Config, Mamba2Mixer
+from manyrail.layers.mamba2 import Mamba2Mixer, read_mamba2
 from manyrail.layers.mlp import Mlp, MlpConfig
 from manyrail.layers.moe import FusedExperts, GroupedMoE, GroupedMoeConfig, GroupedRouter
 from manyrail.layers.mtp import MtpDecoder, MtpPaths
 from manyrail.layers.sharding import Replicated
-from manyrail.models.mamba2 import BACKBONE_NAMES, read_mixer, read_norm
+from manyrail.models.mamba2 import BACKBONE_NAMES, MAMBA2_KEYS, read_norm
 from manyrail.sdk.errors import CheckpointError
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 _DEFAULTS = {"max_position_embeddings": 4096, "num_key_value_heads": 8, "head_dim": 128}
+_MAMBA_KEYS = replace(
+    MAMBA2_KEYS,
+    activation="mamba_hidden_act",
+    num_heads=("mamba_num_heads", 128),
+    head_size=("mamba_head_dim", 64),
+    state_size=("ssm_state_size", 128),
+)
 _OLDER_KEYS = {
     "n_groups": "mamba_n_groups",
     "conv_kernel": "mamba_d_conv",
@@ -66,7 +73,7 @@ class NemotronH(Decoder):
         config.expect("attention_bias", False)
         config.expect("sliding_window")
         norm = read_norm(config)
-        mamba = _read_mamba(config)
+        mamba = read_mamba2(config, _MAMBA_KEYS, norm)
         attention = replace(AttentionConfig.read(config), rope=None)
 
         def new_layer(symbol: str) -> sdk.Module:
@@ -105,18 +112,6 @@ def _layer_pattern(config: ConfigReader) -> list[str]:
     if not isinstance(pattern, str):
         raise CheckpointError(f"{key} must be a string, not {pattern!r}")
     return config.with_values(**{key: list(pattern)}).per_layer(key, list("M*-E"), [])
-
-
-def _read_mamba(config: ConfigReader) -> Mamba2Config:
-    config.expect("mamba_hidden_act", "silu", "swish")
-    return read_mixer(
-        config.with_values(
-            num_heads=config.size("mamba_num_heads", 128),
-            head_dim=config.size("mamba_head_dim", 64),
-            state_size=config.size("ssm_state_size", 128),
-            hidden_act=None,
-        )
-    )
 
 
 def _read_mlp(config: ConfigReader, size_key: str) -> MlpConfig:
