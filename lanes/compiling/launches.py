@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 from triton.compiler import make_backend
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
-from lanes.compiling.cases import STEPS, Case, OpFactory, Step
+from lanes.compiling.cases import Case
+from lanes.compiling.ops import STEPS, OpFactory, Step
 from lanes.compiling.targets import Target
 from manyrail_kernels_triton.launch import Launcher, LaunchTable
 from manyrail_platforms import cuda, rocm, xpu

@@ -14,7 +14,8 @@ from lanes.compiling.checks import Build, find_problems
 # Triton decides at import whether it interprets, so it gets a process of its own.
 SCRIPT = """
 import json
-from lanes.compiling.cases import CASES, STEPS, Step
+from lanes.compiling.cases import CASES
+from lanes.compiling.ops import STEPS, Step
 from lanes.compiling.launches import entry_kernels, record, specializations
 from lanes.compiling.targets import TARGETS
 
