@@ -33,3 +33,11 @@ def test_a_replay_has_the_bits_of_torch(isa, name):
     assert torch.equal(graph(), function(x))
     is_one_native_call = [call.func for call in graph._calls] == [runtime.library.replay]
     assert is_one_native_call == (name in NATIVE)
+
+
+@pytest.mark.parametrize("shape", [(1, 1000), (2, 513), (7, 256)])
+def test_threads_share_rows_by_columns(shape):
+    x = torch.zeros(shape)
+    graph = CpuGraph(NativeRuntime(usable_isas()[0], 5), lambda: x * x + 1)
+    x.normal_(generator=torch.Generator().manual_seed(0))
+    assert torch.equal(graph(), x * x + 1)

@@ -15,7 +15,16 @@ from manyrail_kernels_cpu.native import (
     strided_rows,
 )
 
-_NO_NORM_ARGS = (0, 0, False, 0.0)  # a null weight turns the norm off
+
+class _NormLayer(ctypes.Structure):
+    """Mirrors `NormLayer` in csrc/rowwise.cpp."""
+
+    _fields_ = (
+        ("weight", ctypes.c_void_p),
+        ("bias", ctypes.c_void_p),
+        ("subtract_mean", ctypes.c_bool),
+        ("eps", ctypes.c_float),
+    )
 
 
 class _NormKernel:
@@ -27,7 +36,10 @@ class _NormKernel:
         self._weight = Float32Vector(weights.weight, self.width)
         self._bias = Float32Vector(weights.bias, self.width)
         subtract_mean = weights.kind == "layer"
-        self.kernel_args = (self._weight.data_ptr, self._bias.data_ptr, subtract_mean, weights.eps)
+        self._layer = _NormLayer(
+            self._weight.data_ptr, self._bias.data_ptr, subtract_mean, weights.eps
+        )
+        self.address = ctypes.addressof(self._layer)
 
     def apply(self, x: Tensor, residual: Tensor | None) -> Tensor:
         runtime = self._runtime
@@ -39,47 +51,65 @@ class _NormKernel:
         out = empty_float32(num_rows, width)
         runtime.library.norm(
             runtime.num_threads,
+            self.address,
             x_ptr,
             num_rows,
             x_stride,
             residual_ptr,
             width,
-            *self.kernel_args,
             out.data_ptr(),
         )
         return out
 
 
 class _RopeKernel:
-    """RoPE in place, with an optional fused norm of each head."""
+    """RoPE of queries and keys in place, with an optional fused norm of each head."""
 
-    def __init__(self, context: sdk.OpContext, table: Tensor, norm: sdk.NormWeights | None) -> None:
+    def __init__(
+        self,
+        context: sdk.OpContext,
+        table: Tensor,
+        query_norm: sdk.NormWeights | None = None,
+        key_norm: sdk.NormWeights | None = None,
+    ) -> None:
         self._runtime = get_runtime(context)
         self._cos_sin_table = table
         num_positions, self._head_size = table.shape
-        self._norm = None if norm is None else _NormKernel(context, norm)
-        if self._norm and self._norm.width != self._head_size:
-            raise ValueError(f"a norm of {self._norm.width} for heads of {self._head_size}")
         table_ptr = checked_data_ptr(table, torch.float32, num_positions, self._head_size)
-        norm_args = self._norm.kernel_args if self._norm else _NO_NORM_ARGS
-        self._kernel_args = (table_ptr, num_positions, *norm_args)
+        self._table_args = (table_ptr, num_positions, self._head_size)
+        self._query_norm = self._head_norm(context, query_norm)
+        self._key_norm = self._head_norm(context, key_norm)
 
-    def apply(self, x: Tensor, positions: Tensor) -> Tensor:
-        num_heads = x.shape[1]
-        x_ptr, num_tokens, x_stride = strided_rows(x, num_heads, self._head_size)
+    def apply(self, query: Tensor, key: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+        num_tokens = len(query)
+        if len(key) != num_tokens:
+            raise ValueError(f"{len(key)} keys were given for {num_tokens} queries")
         in_range = self._runtime.library.rope(
             self._runtime.num_threads,
-            x_ptr,
-            num_tokens,
-            x_stride,
-            num_heads,
-            self._head_size,
             checked_data_ptr(positions, torch.int32, num_tokens),
-            *self._kernel_args,
+            num_tokens,
+            *self._table_args,
+            *self._heads_args(query, self._query_norm),
+            *self._heads_args(key, self._key_norm),
         )
         if not in_range:
             raise IndexError(f"a position lies outside the table's {len(self._cos_sin_table)} rows")
-        return x
+        return query, key
+
+    def _head_norm(
+        self, context: sdk.OpContext, weights: sdk.NormWeights | None
+    ) -> _NormKernel | None:
+        if weights is None:
+            return None
+        norm = _NormKernel(context, weights)
+        if norm.width != self._head_size:
+            raise ValueError(f"a norm of {norm.width} for heads of {self._head_size}")
+        return norm
+
+    def _heads_args(self, x: Tensor, norm: _NormKernel | None) -> tuple[int, ...]:
+        num_heads = x.shape[1]
+        x_ptr, _, x_stride = strided_rows(x, num_heads, self._head_size)
+        return x_ptr, x_stride, num_heads, norm.address if norm else 0
 
 
 class Norm(sdk.Norm):
@@ -181,10 +211,10 @@ class Rope(sdk.Rope):
     invariant = capturable = True
 
     def __init__(self, context: sdk.OpContext, table: Tensor) -> None:
-        self._rope = _RopeKernel(context, table, None)
+        self._rope = _RopeKernel(context, table)
 
     def __call__(self, query: Tensor, key: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
-        return self._rope.apply(query, positions), self._rope.apply(key, positions)
+        return self._rope.apply(query, key, positions)
 
 
 class QkNormRope(sdk.QkNormRope):
@@ -199,8 +229,7 @@ class QkNormRope(sdk.QkNormRope):
         key_norm: sdk.NormWeights,
         table: Tensor,
     ) -> None:
-        self._query_rope = _RopeKernel(context, table, query_norm)
-        self._key_rope = _RopeKernel(context, table, key_norm)
+        self._rope = _RopeKernel(context, table, query_norm, key_norm)
 
     def __call__(self, query: Tensor, key: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
-        return self._query_rope.apply(query, positions), self._key_rope.apply(key, positions)
+        return self._rope.apply(query, key, positions)

@@ -42,18 +42,19 @@ bool apply_lora(const ThreadPool& pool, const float* a, const float* b, const in
                 Index rows, Index x_stride, const int32_t* slots, float* y, Index y_stride);
 
 // rowwise.cpp
-bool norm(const ThreadPool& pool, const float* x, Index rows, Index x_stride, float* residual,
-          Index width, const float* weight, const float* bias, bool subtract_mean, float eps,
-          float* out);
+struct NormLayer;
+bool norm(const ThreadPool& pool, const NormLayer* layer, const float* x, Index rows,
+          Index x_stride, float* residual, Index width, float* out);
 bool gated_norm(const ThreadPool& pool, const float* x, Index rows, Index x_stride,
                 const float* gates, Index gate_stride, Index width, Index group_size,
                 const float* weight, float eps, const ActivationFunction* function,
                 bool norm_before_gate, float* out);
 bool activation(const ThreadPool& pool, const float* x, Index rows, Index x_stride, Index width,
                 const ActivationFunction* function, bool gated, float* out);
-bool rope(const ThreadPool& pool, float* x, Index rows, Index x_stride, Index heads,
-          Index head_size, const int32_t* positions, const float* table, Index table_rows,
-          const float* norm_weight, const float* norm_bias, bool subtract_mean, float eps);
+bool rope(const ThreadPool& pool, const int32_t* positions, Index rows, const float* table,
+          Index table_rows, Index head_size, float* queries, Index query_stride, Index query_heads,
+          const NormLayer* query_norm, float* keys, Index key_stride, Index key_heads,
+          const NormLayer* key_norm);
 
 // pointwise.cpp
 bool multiply_rows(const ThreadPool& pool, const float* a, Index a_stride, Index a_step,

@@ -23,6 +23,8 @@ namespace {
 using Graph = std::vector<std::function<bool(const ThreadPool&)>>;
 
 thread_local std::optional<Graph> recording;
+thread_local bool is_tracing = false;
+thread_local std::vector<Trace> traces;  // by thread of the pool
 
 template <class T>
 T from_python(PyObject* object) {
@@ -53,10 +55,12 @@ std::optional<std::tuple<Args...>> parse(PyObject* const* objects, Py_ssize_t co
 template <class Work>
 PyObject* run_without_gil(int threads, const Work& work) {
   std::atomic<bool> succeeded{true};
-  PyThreadState* state = PyEval_SaveThread();
-  const bool had_memory = ThreadPool::run(threads, [&](const ThreadPool& pool) {
+  const auto body = [&](const ThreadPool& pool) {
     if (!work(pool)) succeeded = false;
-  });
+  };
+  if (is_tracing && Index(traces.size()) < threads) traces.resize(threads);
+  PyThreadState* state = PyEval_SaveThread();
+  const bool had_memory = ThreadPool::run(threads, body, is_tracing ? traces.data() : nullptr);
   PyEval_RestoreThread(state);
   return had_memory ? PyBool_FromLong(succeeded) : PyErr_NoMemory();
 }
@@ -112,11 +116,33 @@ PyObject* replay(PyObject*, PyObject* args) {
   if (!graph) return nullptr;
   return run_without_gil(threads, [&](const ThreadPool& pool) {
     for (const auto& kernel : *graph) {
+      if (&kernel != &graph->front()) {
+        pool.barrier();
+        pool.trace(Trace::kKernel);
+      }
       if (!kernel(pool)) return false;
-      pool.barrier();
     }
     return true;
   });
+}
+
+PyObject* start_tracing(PyObject*, PyObject*) {
+  for (Trace& trace : traces) trace.events.clear();
+  is_tracing = true;
+  return Py_NewRef(Py_None);
+}
+
+// Returns each thread's events since this thread started tracing, as bytes.
+PyObject* stop_tracing(PyObject*, PyObject*) {
+  is_tracing = false;
+  PyObject* list = PyList_New(traces.size());
+  for (std::size_t i = 0; list && i < traces.size(); ++i) {
+    const auto& events = traces[i].events;
+    PyObject* bytes = PyBytes_FromStringAndSize(reinterpret_cast<const char*>(events.data()),
+                                                events.size() * sizeof(Trace::Event));
+    if (!bytes || PyList_SetItem(list, i, bytes)) Py_CLEAR(list);
+  }
+  return list;
 }
 
 Index has_bfloat_dots() { return kHasBFloatDot; }
@@ -206,6 +232,8 @@ PyMethodDef methods[] = {
     {"start_recording", start_recording, METH_NOARGS, nullptr},
     {"stop_recording", stop_recording, METH_NOARGS, nullptr},
     {"replay", replay, METH_VARARGS, nullptr},
+    {"start_tracing", start_tracing, METH_NOARGS, nullptr},
+    {"stop_tracing", stop_tracing, METH_NOARGS, nullptr},
     {},
 };
 

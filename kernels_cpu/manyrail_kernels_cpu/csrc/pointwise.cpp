@@ -20,8 +20,8 @@ struct Operand {
 template <class Combine>
 bool combine_rows(const ThreadPool& pool, Operand a, Operand b, Index rows, Index width, float* out,
                   Combine combine) {
-  pool.parallel_for(rows, [&](Index row) {
-    for (Index i = 0; i < width; i += kLanes) {
+  pool.parallel_for_columns(rows, width, [&](Index row, Range columns) {
+    for (Index i = columns.first; i < columns.end; i += kLanes) {
       const Index remaining = width - i;
       const Vec y = combine(a.at(row, i, remaining), b.at(row, i, remaining));
       store(out + row * width + i, y, remaining);

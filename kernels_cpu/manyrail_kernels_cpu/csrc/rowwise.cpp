@@ -1,10 +1,10 @@
-// Norms, activations and RoPE. One thread does the whole of a row, or of a norm's group.
+// Norms, activations and RoPE. One thread does the whole of a norm's row or group, or of a head.
 #include "kernels.h"
 
 namespace manyrail {
-namespace {
 
-struct Norm {
+// Mirrored by `_NormLayer` in rowwise.py.
+struct NormLayer {
   const float* weight;
   const float* bias;
   bool subtract_mean;  // LayerNorm, not RMSNorm
@@ -29,6 +29,8 @@ struct Norm {
   }
 };
 
+namespace {
+
 void rotate(float* head, Index half, const float* cosines) {
   for (Index i = 0; i < half; i += kLanes) {
     const Index remaining = half - i;
@@ -44,9 +46,9 @@ void rotate(float* head, Index half, const float* cosines) {
 }  // namespace
 
 // With a residual, first adds `x` to it in place, and normalizes the sum.
-bool norm(const ThreadPool& pool, const float* x, Index rows, Index x_stride, float* residual,
-          Index width, const float* weight, const float* bias, bool subtract_mean, float eps,
-          float* out) {
+bool norm(const ThreadPool& pool, const NormLayer* layer, const float* x, Index rows,
+          Index x_stride, float* residual, Index width, float* out) {
+  const NormLayer local = *layer;  // a copy, which the stores below cannot alias
   pool.parallel_for(rows, [&](Index row) {
     const float* source = x + row * x_stride;
     if (residual) {
@@ -54,7 +56,7 @@ bool norm(const ThreadPool& pool, const float* x, Index rows, Index x_stride, fl
       for (Index i = 0; i < width; ++i) sum[i] += source[i];
       source = sum;
     }
-    Norm{weight, bias, subtract_mean, eps}.apply(source, width, out + row * width);
+    local.apply(source, width, out + row * width);
   });
   return true;
 }
@@ -71,7 +73,7 @@ bool gated_norm(const ThreadPool& pool, const float* x, Index rows, Index x_stri
     const float* source = x + row * x_stride + first;
     const float* gate = gates + row * gate_stride + first;
     float* result = out + row * width + first;
-    const Norm norm{weight + first, nullptr, false, eps};
+    const NormLayer norm{weight + first, nullptr, false, eps};
     if (norm_before_gate) {
       norm.apply(source, group_size, result);
       source = result;
@@ -89,9 +91,9 @@ bool gated_norm(const ThreadPool& pool, const float* x, Index rows, Index x_stri
 bool activation(const ThreadPool& pool, const float* x, Index rows, Index x_stride, Index width,
                 const ActivationFunction* function, bool gated, float* out) {
   const ActivationFunction local = *function;  // a copy, which the stores below cannot alias
-  pool.parallel_for(rows, [&](Index row) {
+  pool.parallel_for_columns(rows, width, [&](Index row, Range columns) {
     const float* source = x + row * x_stride;
-    for (Index i = 0; i < width; i += kLanes) {
+    for (Index i = columns.first; i < columns.end; i += kLanes) {
       const Index remaining = width - i;
       const Vec gate = load(source + i, remaining);
       const Vec y =
@@ -102,18 +104,22 @@ bool activation(const ThreadPool& pool, const float* x, Index rows, Index x_stri
   return true;
 }
 
-// In place. With a norm's weight, normalizes each head before it is rotated.
-bool rope(const ThreadPool& pool, float* x, Index rows, Index x_stride, Index heads,
-          Index head_size, const int32_t* positions, const float* table, Index table_rows,
-          const float* norm_weight, const float* norm_bias, bool subtract_mean, float eps) {
+// In place. Each head is normalized before it is rotated, unless its norm is null.
+bool rope(const ThreadPool& pool, const int32_t* positions, Index rows, const float* table,
+          Index table_rows, Index head_size, float* queries, Index query_stride, Index query_heads,
+          const NormLayer* query_norm, float* keys, Index key_stride, Index key_heads,
+          const NormLayer* key_norm) {
   if (!all_in_range(positions, rows, 0, table_rows)) return false;
-  pool.parallel_for(rows, [&](Index row) {
-    for (Index h = 0; h < heads; ++h) {
-      float* head = x + row * x_stride + h * head_size;
-      if (norm_weight)
-        Norm{norm_weight, norm_bias, subtract_mean, eps}.apply(head, head_size, head);
-      rotate(head, head_size / 2, table + positions[row] * head_size);
-    }
+  const Index heads = query_heads + key_heads;
+  pool.parallel_for(rows * heads, [&](Index task) {
+    const Index row = task / heads;
+    const Index h = task % heads;
+    const bool is_query = h < query_heads;
+    float* head = is_query ? queries + row * query_stride + h * head_size
+                           : keys + row * key_stride + (h - query_heads) * head_size;
+    const NormLayer* norm = is_query ? query_norm : key_norm;
+    if (norm) NormLayer(*norm).apply(head, head_size, head);
+    rotate(head, head_size / 2, table + positions[row] * head_size);
   });
   return true;
 }
