@@ -45,6 +45,7 @@ def cpu(num_workers, **options):
         discover(),
         Placement(local_rank=num_workers - 1, local_world_size=num_workers),
     )
+    options["bind"] = "nobind"  # this process is no rank
     return open_platform(plugins, plugins.platforms["cpu"], {"cpu": options}, placement)[0]
 
 
@@ -127,7 +128,7 @@ def test_ranks_that_differ_are_refused(model, report):
     ("num_workers", "options", "threads"), [(2, {}, 3), (8, {}, 1), (2, {"threads": 5}, 5)]
 )
 def test_workers_share_the_threads(monkeypatch, num_workers, options, threads):
-    monkeypatch.setattr("manyrail_platforms.cpu.host_threads", lambda: 7)
+    monkeypatch.setattr("manyrail_platforms.cpu.shares.default_threads", lambda: 7)
     monkeypatch.setattr("torch.set_num_threads", lambda _: None)
     assert f", {threads} thread" in cpu(num_workers, **options).describe()
 

@@ -1,5 +1,8 @@
 """Makes the proposer of draft tokens that `speculative_config` asks for."""
 
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 
 from manyrail.checkpoints.model_config import ModelConfig
@@ -44,7 +47,19 @@ def make_proposer(
         local_rank=replica * ranks, local_world_size=settings.data_parallel_size * ranks
     )
     draft_settings = _draft_settings(settings, config)
-    return DraftModelProposer(_DraftWorker(draft_settings, source, model, plugins, placement))
+    with _keeping_affinity():
+        return DraftModelProposer(_DraftWorker(draft_settings, source, model, plugins, placement))
+
+
+@contextmanager
+def _keeping_affinity() -> Iterator[None]:
+    """A platform may bind this thread, whose CPUs the target's workers have yet to divide."""
+    cpus = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else None
+    try:
+        yield
+    finally:
+        if cpus is not None and os.sched_getaffinity(0) != cpus:
+            os.sched_setaffinity(0, cpus)
 
 
 class _DraftWorker(DraftRunner):

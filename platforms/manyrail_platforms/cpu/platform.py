@@ -7,7 +7,10 @@ import torch
 
 import manyrail_kernels_cpu as cpu_kernels
 from manyrail import sdk
+from manyrail_platforms.cpu.binding import Binding, usable_memory
 from manyrail_platforms.cpu.collectives import SharedMemoryCollectives
+from manyrail_platforms.cpu.shares import AUTO
+from manyrail_platforms.cpu.topology import format_list
 
 logger = logging.getLogger("manyrail.platforms.cpu")
 
@@ -37,10 +40,12 @@ class CpuPlatform(sdk.Platform):
         isa: str | None,
         memory_share: float = 1.0,
         shared_memory: bool = True,
+        bind: str = AUTO,
     ) -> None:
         if threads is not None and not 1 <= threads <= _MAX_THREADS:
             raise sdk.PlatformError(f"cpu.threads must be from 1 to {_MAX_THREADS}, not {threads}")
-        self._num_threads = threads or sdk.host_threads()
+        self._binding = Binding(bind, threads)  # first, as the pool's threads inherit it
+        self._num_threads = self._binding.num_threads
         self._isa = _choose_isa(isa)
         self._kernels = cpu_kernels.kernel_set(self._isa, self._num_threads) if self._isa else None
         self._collectives = [SharedMemoryCollectives] if shared_memory else []
@@ -54,6 +59,8 @@ class CpuPlatform(sdk.Platform):
 
     def describe(self) -> str:
         threads = "1 thread" if self._num_threads == 1 else f"{self._num_threads} threads"
+        if self._binding.cpus:
+            threads += f" on CPUs {format_list(self._binding.cpus)}"
         return f"{self._isa or 'NO NATIVE KERNELS'}, {threads}"
 
     def kernels(self) -> sdk.KernelSet:
@@ -65,10 +72,11 @@ class CpuPlatform(sdk.Platform):
         return cpu_kernels.capture(self._kernels) if self._kernels else None
 
     def memory(self) -> sdk.Memory:
-        return self._memory_share.remaining() if self._memory_share else sdk.host_memory()
+        return self._memory_share.remaining() if self._memory_share else usable_memory()
 
     def close(self) -> None:
         self._kernels = None
+        self._binding.release()
 
 
 class _MemoryShare:
@@ -79,12 +87,12 @@ class _MemoryShare:
     """
 
     def __init__(self, share: float) -> None:
-        free, total = sdk.host_memory()
+        free, total = usable_memory()
         self._limit_bytes = _private_bytes() + int(free * share)
         self._total_bytes = int(total * share)
 
     def remaining(self) -> sdk.Memory:
-        free = min(self._limit_bytes - _private_bytes(), sdk.host_memory().free, self._total_bytes)
+        free = min(self._limit_bytes - _private_bytes(), usable_memory().free, self._total_bytes)
         return sdk.Memory(max(0, free), self._total_bytes)
 
 

@@ -191,7 +191,7 @@ def _normalize_platform_options(given: Mapping[str, Any]) -> dict[str, str]:
             options |= {f"{key}.{name}": option for name, option in value.items()}
         else:
             options[key] = value
-    changes_no_answer = (".threads", ".memory_share")
+    changes_no_answer = (".threads", ".memory_share", "cpu.bind")
     return {
         key: str(value) for key, value in options.items() if not key.endswith(changes_no_answer)
     }
