@@ -40,6 +40,31 @@ def test_bits_per_code(values, group_size, bits):
     )
 
 
+def test_factored_scales_are_kept_as_factors():
+    codes = torch.full((128, INPUTS // 2), 0x31, dtype=torch.uint8)
+    fine = torch.arange(-4, 4, dtype=torch.int8).repeat(128, 1)
+    factors = sdk.SuperBlocks(torch.full((128, 1), 0.5, dtype=torch.float16), fine)
+    scales = fine.half() / 2
+    weights = sdk.QuantizedWeights("int4", codes, 32, scales, offsets=9 * scales)
+    matrix = PackedMatrix(cpu_context(), weights.with_factors(factors, factors, code_shift=8))
+    assert len(matrix._packed) * 8 == 4.625 * 128 * INPUTS
+    (row,) = matrix.embedding_lookup(torch.tensor([77], dtype=torch.int32))
+    assert row.tolist() == [(n + 1) * s / 2 for s in range(-4, 4) for n in [1, 3] * 16]
+
+
+@pytest.mark.parametrize("group_size", [48, 96, 128, 384, 512, 1100])
+@pytest.mark.parametrize("has_offsets", [False, True])
+def test_groups_may_span_super_blocks(group_size, has_offsets):
+    generator = torch.Generator().manual_seed(0)
+    codes = torch.randint(-128, 128, (40, 1100), dtype=torch.int8, generator=generator)
+    groups = torch.arange(1100) // group_size
+    scales = torch.randint(1, 99, (40, int(groups[-1]) + 1), generator=generator).float()
+    offsets = scales + 1 if has_offsets else None
+    weights = sdk.QuantizedWeights("int8", codes, group_size, scales, offsets)
+    rows = PackedMatrix(cpu_context(), weights).embedding_lookup(torch.arange(40).int())
+    assert torch.equal(rows, codes * scales[:, groups] + has_offsets * (scales + 1)[:, groups])
+
+
 @pytest.mark.parametrize(
     ("layout", "group_size", "scale", "row_scales"),
     [

@@ -7,12 +7,11 @@ from torch import Tensor
 
 from manyrail import sdk
 from manyrail_kernels_cpu.activation import ActivationFunction, activation_function
-from manyrail_kernels_cpu.arithmetic import ceil_div, round_up
+from manyrail_kernels_cpu.arithmetic import ceil_div
 from manyrail_kernels_cpu.code_storage import narrowest_storage
 from manyrail_kernels_cpu.native import (
-    DTYPE_CODES,
-    E8M0,
     LAYOUT_CODES,
+    SCALE_CODES,
     Float32Vector,
     checked_data_ptr,
     dtype_code,
@@ -20,6 +19,7 @@ from manyrail_kernels_cpu.native import (
     get_runtime,
     strided_rows,
 )
+from manyrail_kernels_cpu.scale_storage import smallest_scales
 
 _FLOAT_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 _CODE_DTYPES = {
@@ -29,8 +29,6 @@ _CODE_DTYPES = {
     "mxfp4": torch.uint8,
     "nvfp4": torch.uint8,
 }
-_SCALE_DTYPES = {"mxfp4": [torch.uint8], "nvfp4": [torch.float8_e4m3fn]}
-_DEFAULT_SCALE_DTYPES = [torch.float16, torch.float32]
 
 LAYOUT_FEATURES: tuple[sdk.Feature, ...] = ("mxfp4", "nvfp4")
 Weights = sdk.LinearWeights | sdk.QuantizedWeights
@@ -50,6 +48,7 @@ class PackedLayer(ctypes.Structure):
         ("group_size", ctypes.c_int64),
         ("scale_dtype", ctypes.c_int64),
         ("has_offsets", ctypes.c_int64),
+        ("code_shift", ctypes.c_int64),
         ("quantize_inputs", ctypes.c_int64),
         ("row_scales", ctypes.c_int64),
         ("codebook", ctypes.c_int8 * 16),
@@ -119,34 +118,39 @@ class PackedMatrix:
 
     def _pack_quantized(self, weights: sdk.QuantizedWeights) -> None:
         layer = self.layer
-        out_features, in_features = weights.shape
-        scale_dtype = weights.scales.dtype
-        num_groups = ceil_div(in_features, weights.group_size)
-        # Per-channel scales become one group, padded to whole blocks of the integer GEMM.
-        layer.group_size = weights.group_size if num_groups > 1 else round_up(in_features, 32)
-        scale_dtypes = _SCALE_DTYPES.get(weights.layout, _DEFAULT_SCALE_DTYPES)
-        if layer.group_size % 16 or scale_dtype not in scale_dtypes:
-            raise sdk.Unsupported(f"groups of {weights.group_size} with {scale_dtype} scales")
-        storage = narrowest_storage(weights, layer.group_size)
+        num_rows, in_features = weights.shape
+        scaling = smallest_scales(weights)
+        storage = narrowest_storage(weights, scaling.group_size)
         layer.dtype = LAYOUT_CODES[storage.layout]
         layer.codebook[: len(storage.codebook)] = storage.codebook
-        layer.scale_dtype = E8M0 if weights.layout == "mxfp4" else DTYPE_CODES[scale_dtype]
-        self._row_scales = Float32Vector(weights.row_scales, out_features)
-        layer.row_scales = self._row_scales.data_ptr
-        layer.has_offsets = weights.offsets is not None
+        layer.group_size = scaling.group_size
+        scale_dtype = None if scaling.scales is None else scaling.scales.dtype
+        layer.scale_dtype = SCALE_CODES[scale_dtype]
+        layer.has_offsets = scaling.offsets is not None
+        layer.code_shift = weights.code_shift
         layer.quantize_inputs = weights.round_inputs
+        self._row_scales = Float32Vector(scaling.row_scales, num_rows)
+        layer.row_scales = self._row_scales.data_ptr
         self._allocate()
-        codes = weights.codes.contiguous()
-        scales = weights.scales.contiguous()
-        offsets = None if weights.offsets is None else weights.offsets.contiguous()
+
+        alive = []
+
+        def address(tensor: Tensor | None, dtype: torch.dtype | None, row_size: int) -> int:
+            if tensor is None or dtype is None:
+                return 0
+            alive.append(tensor.contiguous())
+            return checked_data_ptr(alive[-1], dtype, num_rows, row_size)
+
+        num_groups = ceil_div(in_features, scaling.group_size)
+        num_super_blocks = ceil_div(in_features, sdk.SuperBlocks.SIZE)
         self._runtime.library.pack_quantized(
             self._runtime.num_threads,
             self._layer_ptr,
-            checked_data_ptr(codes, _CODE_DTYPES[weights.layout], *codes.shape),
-            checked_data_ptr(scales, scale_dtype, out_features, num_groups),
-            0
-            if offsets is None
-            else checked_data_ptr(offsets, scale_dtype, out_features, num_groups),
+            address(weights.codes, _CODE_DTYPES[weights.layout], weights.codes.shape[1]),
+            address(scaling.scales, scale_dtype, num_groups),
+            address(scaling.offsets, scale_dtype, num_groups),
+            address(scaling.coarse_scales, torch.float16, num_super_blocks),
+            address(scaling.coarse_offsets, torch.float16, num_super_blocks),
         )
 
     def _allocate(self) -> None:

@@ -1,16 +1,11 @@
 // GEMM with floating-point weights, which are packed into panels in the checkpoint's dtype.
+#include "float_gemm.h"
 #include "kernels.h"
 
 namespace manyrail {
 namespace {
 
-// K is summed in blocks at fixed positions, since one long float32 sum loses too much precision.
-constexpr Index kBlockK = 1024;
-
-template <class T>
-ALWAYS_INLINE void keep_in_memory(T& value) {
-  asm("" : "+m"(value));
-}
+constexpr Index kSlabDepth = 512;
 
 // Calls `body` with a value of the type that the layer's panels hold.
 template <class Body>
@@ -47,74 +42,57 @@ struct PanelLayout {
   }
 };
 
-// The microkernel for dense weights, in the form that `GemmDriver` takes.
+// The microkernel reads dense panels where they are stored.
 template <class Weight>
-struct DenseGemm {
-  using Input = std::conditional_t<PanelLayout<Weight>::kPaired, BFloatPair, float>;
-  static constexpr int kRows = kTileRows;
-  static constexpr Index kStepsPerBlock = kBlockK / PanelLayout<Weight>::kDepthPerRow;
+class DenseGemm : public FloatGemm<Weight, kSlabDepth> {
+ public:
+  static constexpr int kStreamedRows = kTileRows;
 
-  const PackedLayer& layer;
-  RowsOf<Input> x;
-  float* out;
+  DenseGemm(const ThreadPool& pool, const PackedLayer& layer, Rows x)
+      : FloatGemm<Weight, kSlabDepth>(pool, x, layer.depth), layer_(layer) {}
 
-  Index steps() const { return PanelLayout<Weight>::rows(layer); }
-  Index row_bytes() const { return steps() * sizeof(Input); }
-  Index panel_bytes() const { return PanelLayout<Weight>::bytes(layer); }
+  Index slab_bytes(Index slab) const { return this->steps(slab) * kStepBytes; }
 
-  template <int Height, int Panels>
-  void tile(Index row, Index panel, Index panel_stride, Prefetch prefetch) const {
-    const Weight* weights =
-        static_cast<const Weight*>(layer.packed) + panel * steps() * kPanelWidth;
-    microkernel<Height, Panels>(weights, row, panel, panel_stride, prefetch);
+  const char* slab_address(Index panel, Index slab) const {
+    return static_cast<const char*>(layer_.packed) + panel * panel_bytes() + slab * kSlabBytes;
+  }
+
+  const Weight* load_slab(Index panel, Index slab) const {
+    return reinterpret_cast<const Weight*>(slab_address(panel, slab));
   }
 
   template <int Height, int Panels>
-  __attribute__((noinline, flatten)) void microkernel(const Weight* weights, Index row, Index panel,
-                                                      Index panel_stride, Prefetch prefetch) const {
-    const Index depth = steps();
-    Tile<Height, Panels> tile;
-    keep_in_memory(tile);  // in registers, it would crowd out the operands
-    for (Index k = 0; k < depth; k += kStepsPerBlock) {
-      const Prefetch block_prefetch{static_cast<const char*>(prefetch.address) + k * prefetch.step,
-                                    prefetch.step};
-      if (!block_prefetch.address) __builtin_unreachable();
-      Tile<Height, Panels> partial;
-      partial.accumulate(x[row] + k, x.stride, weights + k * kPanelWidth,
-                         panel_stride * depth * kPanelWidth, std::min(kStepsPerBlock, depth - k),
-                         block_prefetch);
-      tile.add(partial);
-      keep_in_memory(tile);
+  void stream(Index panel, Index panel_stride, Index prefetch_distance, float* out) const {
+    PanelSums sums[Height * Panels] = {};
+    for (Index slab = 0; slab < this->inputs.num_slabs(); ++slab) {
+      const Prefetch prefetch{slab_address(panel, slab) + prefetch_distance, kStepBytes};
+      this->template accumulate<Height, Panels>(load_slab(panel, slab), 0, slab, sums, prefetch,
+                                                panel_stride * panel_bytes() / sizeof(Weight));
     }
-    for (int p = 0; p < Panels; ++p) {
-      layer.epilogue(tile.sums[0] + 2 * p, 2 * Panels, Height, panel + p * panel_stride,
-                     out + row * layer.columns);
-    }
+    for (int p = 0; p < Panels; ++p)
+      layer_.epilogue(sums[p], 2 * Panels, Height, panel + p * panel_stride, out);
   }
+
+ private:
+  static constexpr Index kStepBytes = kPanelWidth * sizeof(Weight);
+  static constexpr Index kSlabBytes = kSlabDepth / PanelLayout<Weight>::kDepthPerRow * kStepBytes;
+
+  Index panel_bytes() const { return PanelLayout<Weight>::bytes(layer_); }
+
+  const PackedLayer& layer_;
 };
-
-// The GEMM's input: `x` itself, or a bfloat16 copy if the weights are bfloat16 pairs.
-template <class Weight>
-auto prepare_inputs(const ThreadPool& pool, const PackedLayer& layer, Rows x) {
-  if constexpr (PanelLayout<Weight>::kPaired) {
-    // An odd number of cache lines, or a tile's rows would compete for the same few sets.
-    const Index stride = (ceil_div(layer.depth, 2 * kLanes) | 1) * kLanes;
-    return convert_rows<BFloatPair>(pool, x.count, stride, [&](Index row, BFloatPair* pairs) {
-      to_bfloat_pairs(x[row], layer.depth, pairs);
-    });
-  } else {
-    return x;
-  }
-}
 
 template <class PanelLayout>
 void pack_panel(const PackedLayer& layer, const typename PanelLayout::Value* weight, Index panel) {
+  constexpr Index kChunk = 64;  // of K, so that the rows being filled stay in L1
   auto* values = PanelLayout::values(layer, panel);
-  for (Index lane = 0; lane < kPanelWidth; ++lane) {
-    const Index source = layer.source_row(panel, lane);
-    if (source < 0) continue;  // packed memory starts as zeros
-    for (Index k = 0; k < layer.depth; ++k) {
-      values[PanelLayout::index_of(k, lane)] = weight[source * layer.depth + k];
+  for (Index first = 0; first < layer.depth; first += kChunk) {
+    const Index end = std::min(first + kChunk, layer.depth);
+    for (Index lane = 0; lane < kPanelWidth; ++lane) {
+      const Index row = layer.source_row(panel, lane);
+      if (row < 0) continue;  // packed memory starts as zeros
+      const auto* source = weight + row * layer.depth;
+      for (Index k = first; k < end; ++k) values[PanelLayout::index_of(k, lane)] = source[k];
     }
   }
 }
@@ -141,17 +119,9 @@ Index dense::panel_bytes(const PackedLayer& layer) {
 void dense::multiply(const ThreadPool& pool, const PackedLayer& layer, Range panels, Rows x,
                      float* out) {
   dispatch_weight_type(layer, [&](auto type) {
-    using Weight = decltype(type);
-    const DenseGemm<Weight> gemm{layer, prepare_inputs<Weight>(pool, layer, x), out};
-    GemmDriver(gemm).run(pool, x.count, panels);
-  });
-}
-
-void dense::multiply_panel(const PackedLayer& layer, const float* floats, Index panel, Rows x,
-                           float* out) {
-  const DenseGemm<float> gemm{layer, x, out};
-  for_each_tile(x.count, [&](auto height, Index row) {
-    gemm.microkernel<height, 1>(floats, row, panel, 0, {floats, 0});
+    const DenseGemm<decltype(type)> gemm(pool, layer, x);
+    if (x.count <= gemm.kStreamedRows) return StreamedGemm(gemm, out).run(pool, panels);
+    BlockedGemm(layer, gemm, out).run(pool, panels);
   });
 }
 

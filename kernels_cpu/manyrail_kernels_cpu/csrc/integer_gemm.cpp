@@ -1,161 +1,215 @@
 // Integer GEMM: int8 or narrower weights, and inputs that are quantized to int8 on the fly.
 //
-// A token's inputs are quantized in blocks of 16 or 32, each with its own scale, like llama.cpp's
-// Q8_1. The dot product over a block is exact, and each output adds its blocks in order of K, so
-// neither the tiling nor the batch can change a result.
-#include "quantized.h"
+// For a few rows, codes are unpacked in registers as they stream past. For more, each slab is
+// unpacked once, to a byte for each code. The integers are the same, and so are the results.
+#include "integer_tile.h"
 
 namespace manyrail {
 namespace {
 
-// One block of quantized inputs.
-//
-// An integer accumulator starts from the bits of `kRoundingMagic`, so that, read as a float, it
-// equals `kRoundingMagic` plus the dot product. That saves the conversion from int to float.
-template <Index BlockSize>
-struct InputBlock {
-  std::int8_t codes[BlockSize];
-  float scale;
-  float scaled_magic;  // exact, since the scale's last two bits are 0
-  float input_sum;     // the sum of the dequantized inputs, which a weight's offset multiplies
-  std::int32_t initial_sum;  // of an accumulator; it also cancels the weights' zero point
+constexpr Index kSuperBlocksPerSlab = kIntegerSlabDepth / kSuperBlockDepth;
 
-  template <class CodeFormat>
-  ALWAYS_INLINE void quantize(const float* x, Index count) {
-    Vec values[BlockSize / kLanes];
-    Vec maxima{};
-    for (Index v = 0; v < BlockSize / kLanes; ++v) {
-      values[v] = load(x + v * kLanes, count - v * kLanes);
-      maxima = abs_max(maxima, values[v]);
-    }
-    scale = Vec(VecU32(Vec{reduce(maxima, abs_max) * (1.0f / 127)}) & ~3u)[0];
-    scaled_magic = scale * kRoundingMagic;
-    // Zeros and subnormals round to 0. A NaN is passed on by the scale.
-    const float inverse = scale >= std::numeric_limits<float>::min() ? 1 / scale : 0;
-    VecI32 sums{};
-    for (Index v = 0; v < BlockSize / kLanes; ++v) {
-      const VecI32 integers =
-          VecI32(VecU32(fma(values[v], splat(inverse), splat(kRoundingMagic))) << 24) >> 24;
-      const Bytes bytes = to_bytes(integers);
-      std::memcpy(codes + v * kLanes, &bytes, sizeof bytes);
-      sums += integers;
-    }
-    input_sum = scale * sum_of_lanes(sums);
-    initial_sum =
-        read_as<std::int32_t>(&kRoundingMagic) - CodeFormat::kZeroPoint * sum_of_lanes(sums);
-  }
+// Reads codes that have been unpacked to bytes.
+template <bool IsSmall>
+struct UnpackedCodes {
+  static constexpr bool kIsSmall = IsSmall;
 
-  // The dot product times `scale`, in one instruction.
-  ALWAYS_INLINE Vec scaled(VecI32 sums) const {
-    if constexpr (kHasFma) return fma(Vec(sums), splat(scale), -splat(scaled_magic));
-    return (Vec(sums) - kRoundingMagic) * scale;
-  }
-
-  // Four adjacent codes, broadcast to every lane.
-  ALWAYS_INLINE VecU32 quad(Index index) const {
-    return VecU32{} + read_as<std::uint32_t>(codes + 4 * index);
+  static ALWAYS_INLINE VecU32 read(const char* codes, Index quad, Index half) {
+    return read_as<VecU32>(codes + (quad * 2 + half) * sizeof(VecU32));
   }
 };
 
-// The microkernel for integer weights, in the form that `GemmDriver` takes.
-template <class CodeFormat, Index BlockSize>
-struct IntegerGemm {
-  static constexpr int kRows = kRegisters == 16 ? 4 : 6;
-  static constexpr bool kInt4Weights =
-      CodeFormat::kType == DType::kInt4 || CodeFormat::kType == DType::kE2M1;
-  // int16 accumulators must start at 0, so `initial_sum` is added once they have been widened.
-  static constexpr bool kAddsInitialSumLast = kInt4Weights && kInt16Sums;
+struct UnpackedSlab {
+  const char* codes;
+  const GroupScales* groups;
+};
 
-  const PackedLayer& layer;
-  CodeFormat format;
-  GroupLayout groups;
-  RowsOf<InputBlock<BlockSize>> blocks;
-  float* out;
+// Prefetches `Streams` streams that lie `stride` bytes apart.
+template <int Streams = 1>
+class Prefetcher {
+ public:
+  explicit Prefetcher(const void* start, Index stride = 0)
+      : next_(reinterpret_cast<std::uintptr_t>(start)), stride_(stride) {}
 
-  Index steps() const { return blocks.stride; }
-  Index row_bytes() const { return steps() * sizeof(InputBlock<BlockSize>); }
-  Index panel_bytes() const { return groups.panel_bytes(); }
-
-  template <int Height>
-  ALWAYS_INLINE void accumulate_block(const InputBlock<BlockSize>* block, const char* group,
-                                      const char* codes, Tile<Height>& totals) const {
-    const auto block_of_row = [&](int r) -> const InputBlock<BlockSize>& {
-      return block[r * blocks.stride];
-    };
-    VecI32 sums[Height][2];
-    totals.for_each([&](int r, int half) {
-      sums[r][half] = VecI32{} + (kAddsInitialSumLast ? 0 : block_of_row(r).initial_sum);
-    });
-#pragma GCC unroll 8
-    for (Index quad = 0; quad < BlockSize / 4; ++quad) {
-      const VecU32 weights[2] = {format.read(codes, quad, 0), format.read(codes, quad, 1)};
-      totals.for_each([&](int r, int half) {
-        const auto add = kInt4Weights ? dot_int4 : dot_int8;
-        sums[r][half] = add(sums[r][half], weights[half], block_of_row(r).quad(quad));
-        keep_in_register(sums[r][half]);
-      });
+  // Asking for a line twice costs less than the mispredicted branch that would avoid it.
+  ALWAYS_INLINE void advance(Index bytes) {
+    for (Index i = 0; i < bytes; i += kCacheLine) {
+      for (int s = 0; s < Streams; ++s)
+        __builtin_prefetch(reinterpret_cast<void*>(next_ + i + s * stride_));
     }
-    const Vec scales[2] = {groups.scales<CodeFormat>(group, 0),
-                           groups.scales<CodeFormat>(group, 1)};
-    totals.for_each([&](int r, int half) {
-      VecI32 sum = sums[r][half];
-      if constexpr (kAddsInitialSumLast) sum = widen_int16_sums(sum) + block_of_row(r).initial_sum;
-      totals.sums[r][half] = fma(block_of_row(r).scaled(sum), scales[half], totals.sums[r][half]);
-    });
-    if (!layer.has_offsets) return;
-    const Vec offsets[2] = {groups.offsets(group, 0), groups.offsets(group, 1)};
-    totals.for_each([&](int r, int half) {
-      totals.sums[r][half] =
-          fma(offsets[half], splat(block_of_row(r).input_sum), totals.sums[r][half]);
-    });
+    next_ += bytes;
   }
 
+ private:
+  std::uintptr_t next_;  // may run past any object
+  Index stride_;
+};
+
+template <Index BlockSize>
+IntegerInputs<BlockSize> quantize_inputs(const ThreadPool& pool, const PackedLayer& layer, Rows x) {
+  const int zero_point = zero_point_of(layer.dtype);
+  const auto quantize = [=](const float* floats, Index count, InputBlock<BlockSize>* blocks) {
+    for (Index k = 0; k < round_up(count, kCodeBlockDepth); k += BlockSize) {
+      blocks[k / BlockSize].quantize(floats + k, count - k, zero_point);
+    }
+  };
+  return {pool, x, layer.depth, quantize};
+}
+
+// Unpacks a panel's slab, into memory that lasts until the next call.
+UnpackedSlab unpack_slab(const PackedLayer& layer, const QuantizedPanels& panels, Index panel,
+                         Index slab) {
+  const Index first = slab * kSuperBlocksPerSlab;
+  const Index end = std::min(first + kSuperBlocksPerSlab, panels.num_super_blocks());
+  struct Buffer {
+    VecU32 codes[kIntegerSlabDepth / 4][2];
+    GroupScales groups[kIntegerSlabDepth / kMinGroupSize];
+  };
+  thread_local Scratch memory;
+  Buffer* buffer = memory.reserve<Buffer>(1);
+  if (layer.dtype == DType::kInt8 && layer.scale_dtype == DType::kNone) {
+    return {panels.address(panel, first), buffer->groups};  // bytes, with no header between them
+  }
+  auto* quads = buffer->codes;
+  GroupScales* groups = buffer->groups;
+  for (Index index = first; index < end; ++index) {
+    const SuperBlock block = panels.at(panel, index);
+    panels.read_scales(block, groups);
+    groups += block.num_groups;
+    dispatch_code_format(layer, [&](const auto format) {
+      const char* codes = block.codes;
+      for (Index k = 0; k < block.depth; k += kCodeBlockDepth) {
+#pragma GCC unroll 8
+        for (Index quad = 0; quad < kCodeBlockDepth / 4; ++quad) {
+          const VecU32 low = format.read(codes, quad, 0);
+          const VecU32 high = format.read(codes, quad, 1);
+          quads[quad][0] = low;
+          quads[quad][1] = high;
+        }
+        codes += format.bytes_for(kCodeBlockDepth);
+        quads += kCodeBlockDepth / 4;
+      }
+    });
+  }
+  return {reinterpret_cast<const char*>(buffer->codes), buffer->groups};
+}
+
+// What both ways of multiplying share.
+template <Index BlockSize>
+struct IntegerOperands {
+  const PackedLayer& layer;
+  QuantizedPanels panels;
+  IntegerInputs<BlockSize> inputs;
+
+  const char* slab_address(Index panel, Index slab) const {
+    return panels.address(panel, slab * kSuperBlocksPerSlab);
+  }
+};
+
+// For `BlockedGemm`.
+template <Index BlockSize, Scaling Mode, bool IsSmall>
+struct UnpackingGemm : IntegerOperands<BlockSize> {
+  static constexpr int kRows = kRegisters == 16 ? 4 : 6;
+
+  Index steps(Index slab) const {
+    return round_up(this->inputs.slab_depth(slab), kCodeBlockDepth) / BlockSize;
+  }
+
+  Index slab_bytes(Index slab) const {
+    return this->slab_address(0, slab + 1) - this->slab_address(0, slab);
+  }
+
+  UnpackedSlab load_slab(Index panel, Index slab) const {
+    return unpack_slab(this->layer, this->panels, panel, slab);
+  }
+
+  template <int Height>
+  __attribute__((noinline, flatten)) void accumulate(UnpackedSlab weights, Index row, Index slab,
+                                                     PanelSums* sums, Prefetch prefetch) const {
+    const InputBlock<BlockSize>* blocks = this->inputs.at(row, slab);
+    Prefetcher next_weights(prefetch.address);
+    Prefetcher next_inputs(this->inputs.at(row + Height, slab));
+    IntegerTile<Height, BlockSize, Mode> tile;
+    tile.for_each([&](int r, int half) { tile.sums[r][half] = sums[r][half]; });
+    for (Index k = 0, depth = steps(slab) * BlockSize; k < depth; k += BlockSize, ++blocks) {
+      next_weights.advance(prefetch.step);
+      next_inputs.advance(Height * sizeof(*blocks));
+      tile.add_block(blocks, UnpackedCodes<IsSmall>{}, weights.codes + k * kPanelWidth,
+                     weights.groups[this->panels.group_of(k)]);
+    }
+    tile.for_each([&](int r, int half) { sums[r][half] = tile.sums[r][half]; });
+  }
+};
+
+// For `StreamedGemm`.
+template <Index BlockSize, Scaling Mode, class CodeFormat>
+struct StreamingGemm : IntegerOperands<BlockSize> {
+  static constexpr int kStreamedRows = 4;
+
   template <int Height, int Panels>
-  __attribute__((noinline, flatten)) void tile(Index row, Index panel, Index panel_stride,
-                                               Prefetch prefetch) const {
-    const Index stride_bytes = panel_stride * panel_bytes();
-    const char* group = static_cast<const char*>(layer.packed) + panel * panel_bytes();
-    const char* codes = group + groups.header_bytes;
-    auto prefetched = reinterpret_cast<std::uintptr_t>(prefetch.address);
-    auto prefetch_end = prefetched;
-    Tile<Height> totals[Panels];
-    for (const InputBlock<BlockSize>* block = blocks[row]; block < blocks[row + 1]; ++block) {
-      for (prefetch_end += prefetch.step; prefetched < prefetch_end; prefetched += kCacheLine) {
-        for (int p = 0; p < Panels; ++p)
-          __builtin_prefetch(reinterpret_cast<void*>(prefetched + p * stride_bytes));
+  __attribute__((noinline, flatten)) void stream(Index panel, Index panel_stride,
+                                                 Index prefetch_distance, float* out) const {
+    constexpr Index kBlockBytes = CodeFormat::bytes_for(BlockSize);
+    const QuantizedPanels& panels = this->panels;
+    const CodeFormat format(this->layer);
+    const Index stride = panel_stride * panels.panel_bytes();
+    Prefetcher<Panels> prefetcher(panels.address(panel, 0) + prefetch_distance, stride);
+    IntegerTile<Height, BlockSize, Mode> tiles[Panels];
+    GroupScales groups[Panels][kSuperBlockDepth / kMinGroupSize];
+    for (Index index = 0; index < panels.num_super_blocks(); ++index) {
+      const SuperBlock block = panels.at(panel, index);
+      prefetcher.advance(block.codes - block.header);
+      for (int p = 0; Mode != Scaling::kPerChannel && p < Panels; ++p) {
+        panels.read_scales(panels.at(panel + p * panel_stride, index), groups[p]);
       }
+      const InputBlock<BlockSize>* blocks =
+          this->inputs.at(0, index / kSuperBlocksPerSlab) +
+          index % kSuperBlocksPerSlab * kSuperBlockDepth / BlockSize;
+      const char* codes = block.codes;
+      for (Index k = 0; k < block.depth; k += BlockSize, codes += kBlockBytes, ++blocks) {
+        prefetcher.advance(kBlockBytes);
 #pragma GCC unroll 1
-      for (int p = 0; p < Panels; ++p) {
-        accumulate_block(block, group + p * stride_bytes, codes + p * stride_bytes, totals[p]);
-      }
-      codes += CodeFormat::bytes_for(BlockSize);
-      if (codes == group + groups.bytes) {
-        group = codes;
-        codes += groups.header_bytes;
+        for (int p = 0; p < Panels; ++p) {
+          tiles[p].add_block(blocks, format, codes + p * stride, groups[p][panels.group_of(k)]);
+        }
       }
     }
     for (int p = 0; p < Panels; ++p) {
-      Vec finished[Height][2];  // a copy, so that the totals can stay in registers
-      totals[p].for_each([&](int r, int half) { finished[r][half] = totals[p].sums[r][half]; });
-      layer.epilogue(finished[0], 2, Height, panel + p * panel_stride, out + row * layer.columns);
+      PanelSums finished[Height];  // a copy, so that the totals can stay in registers
+      tiles[p].for_each([&](int r, int half) { finished[r][half] = tiles[p].sums[r][half]; });
+      this->layer.epilogue(finished[0], 2, Height, panel + p * panel_stride, out);
     }
   }
 };
 
+template <Index BlockSize, Scaling Mode, class CodeFormat>
+void multiply_as(const ThreadPool& pool, const IntegerOperands<BlockSize>& operands, Range panels,
+                 float* out) {
+  using Streaming = StreamingGemm<BlockSize, Mode, CodeFormat>;
+  if (operands.inputs.num_rows() <= Streaming::kStreamedRows) {
+    const Streaming gemm{operands};
+    return StreamedGemm(gemm, out).run(pool, panels);
+  }
+  const UnpackingGemm<BlockSize, Mode, CodeFormat::kIsSmall && kInt16Sums> gemm{operands};
+  BlockedGemm(operands.layer, gemm, out).run(pool, panels);
+}
+
+// Only the combinations that code_storage.py can choose are compiled.
 template <Index BlockSize, class CodeFormat>
-void multiply_in_blocks(const ThreadPool& pool, const PackedLayer& layer, Range panels,
-                        const CodeFormat& format, Rows x, float* out) {
-  const GroupLayout groups(layer);
-  const Index blocks_per_row = groups.count * layer.group_size / BlockSize;
-  const auto quantize_row = [&](Index row, InputBlock<BlockSize>* blocks) {
-    for (Index i = 0; i < blocks_per_row; ++i) {
-      blocks[i].template quantize<CodeFormat>(x[row] + i * BlockSize, layer.depth - i * BlockSize);
-    }
-  };
-  const auto blocks =
-      convert_rows<InputBlock<BlockSize>>(pool, x.count, blocks_per_row, quantize_row);
-  const IntegerGemm<CodeFormat, BlockSize> gemm{layer, format, groups, blocks, out};
-  GemmDriver(gemm).run(pool, x.count, panels);
+void multiply_in_blocks(const ThreadPool& pool, const PackedLayer& layer, Range panels, Rows x,
+                        float* out) {
+  const IntegerOperands<BlockSize> operands{layer, QuantizedPanels(layer),
+                                            quantize_inputs<BlockSize>(pool, layer, x)};
+  constexpr DType kType = CodeFormat::kType;
+  if constexpr (kType == DType::kInt8 && BlockSize == 32) {
+    if (layer.scale_dtype == DType::kNone)
+      return multiply_as<BlockSize, Scaling::kPerChannel, CodeFormat>(pool, operands, panels, out);
+  }
+  if constexpr (kType != DType::kE2M1) {
+    if (layer.has_offsets)
+      return multiply_as<BlockSize, Scaling::kAffine, CodeFormat>(pool, operands, panels, out);
+  }
+  multiply_as<BlockSize, Scaling::kGrouped, CodeFormat>(pool, operands, panels, out);
 }
 
 }  // namespace
@@ -163,17 +217,16 @@ void multiply_in_blocks(const ThreadPool& pool, const PackedLayer& layer, Range 
 void multiply_int8(const ThreadPool& pool, const PackedLayer& layer, Range panels, Rows x,
                    float* out) {
   dispatch_code_format(layer, [&](auto format) {
-    // Only these pairs of type and block size are compiled: code_storage.py chooses no other.
-    constexpr DType kType = decltype(format)::kType;
+    using Format = decltype(format);
+    constexpr DType kType = Format::kType;
     constexpr bool kBothBlockSizes = kType == DType::kInt4 || kType == DType::kInt8;
-    if constexpr (kType == DType::kE2M1) {  // its codes reach 24: too large for a block of 32
-      return multiply_in_blocks<16>(pool, layer, panels, format, x, out);
+    // E2M1's codes reach 24: too large for 16-bit sums over a block of 32.
+    if constexpr (kBothBlockSizes || kType == DType::kInt6 || kType == DType::kE2M1) {
+      if (layer.group_size == 16 || (kType == DType::kE2M1 && kInt16Sums))
+        return multiply_in_blocks<16, Format>(pool, layer, panels, x, out);
     }
-    if constexpr (kBothBlockSizes || kType == DType::kInt6) {
-      if (layer.group_size % 32) return multiply_in_blocks<16>(pool, layer, panels, format, x, out);
-    }
-    if constexpr (kBothBlockSizes || kType == DType::kInt5 || kType == DType::kCodebook) {
-      multiply_in_blocks<32>(pool, layer, panels, format, x, out);
+    if constexpr (kType != DType::kInt6 && kType != DType::kFp8) {
+      multiply_in_blocks<32, Format>(pool, layer, panels, x, out);
     }
   });
 }

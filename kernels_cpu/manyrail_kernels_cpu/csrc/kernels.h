@@ -14,7 +14,8 @@ using std::int32_t;
 Index packed_bytes(const PackedLayer* layer);
 bool pack_dense(const ThreadPool& pool, const PackedLayer* layer, const void* weight);
 bool pack_quantized(const ThreadPool& pool, const PackedLayer* layer, const std::uint8_t* codes,
-                    const char* scales, const char* offsets);
+                    const char* scales, const char* offsets, const char* coarse_scales,
+                    const char* coarse_offsets);
 bool linear(const ThreadPool& pool, const PackedLayer* layer, const float* x, Index rows,
             Index x_stride, float* out);
 bool batched_linear(const ThreadPool& pool, const PackedLayer* layers, Index heads, const float* x,

@@ -1,7 +1,8 @@
 // The packed layout of quantized weights.
 //
-// A panel is a sequence of quantization groups. Each group holds its scales, any offsets, and then
-// its codes (the quantized values).
+// A panel is a sequence of super-blocks of 256 inputs; the last is padded only to a multiple of 32.
+// Each has a header, with the scales and any offsets of its groups, and then its codes (the
+// quantized values). Factored scales are an int8 for each group times a float16 for all of them.
 //
 // Codes are stored as vectors of 32-bit words, alternating between the panel's lower and upper
 // columns. A word holds one column's next four 8-bit codes, or its next eight 4-bit codes: four in
@@ -14,6 +15,10 @@
 #include "layer.h"
 
 namespace manyrail {
+
+constexpr Index kSuperBlockDepth = 256;
+constexpr Index kCodeBlockDepth = 32;  // whole words and chunks, in every format
+constexpr Index kMinGroupSize = 16;
 
 constexpr Index bits_of(DType type) {
   if (type == DType::kInt4 || type == DType::kCodebook || type == DType::kE2M1) return 4;
@@ -35,6 +40,7 @@ class CodeFormat {
   static constexpr DType kType = Type;
   static constexpr Index kBits = bits_of(Type);
   static constexpr int kZeroPoint = zero_point_of(Type);
+  static constexpr bool kIsSmall = Type == DType::kInt4 || Type == DType::kE2M1;  // for `dot_int4`
 
   explicit CodeFormat(const PackedLayer& layer)
       : codebook_(read_as<ByteTable>(layer.codebook) + std::uint8_t(kZeroPoint)) {}
@@ -55,20 +61,20 @@ class CodeFormat {
     const int shift = 4 - high_shift(quad);
     const VecU32 high =
         shift >= 0 ? word(high_word(quad)) << shift : word(high_word(quad)) >> -shift;
-    return nibbles | (high & ((1 << kHighBits) - 1) * 0x10101010u);
+    return nibbles | (high & kHighMask);
   }
 
-  // Stores one code. The memory must start zeroed.
-  static ALWAYS_INLINE void write(char* codes, Index k, Index lane, unsigned bits) {
-    const Index quad = k / 4;
-    const auto byte = [&](Index word) -> char& {
-      return codes[(word * kPanelWidth + lane) * 4 + k % 4];
+  // Stores a quad's bits, which for a codebook are indices. The memory must start zeroed.
+  static ALWAYS_INLINE void write(char* codes, Index quad, Index half, VecU32 bytes) {
+    const auto add_to_word = [&](Index index, VecU32 bits) {
+      char* word = codes + (index * 2 + half) * sizeof(VecU32);
+      bits |= read_as<VecU32>(word);
+      std::memcpy(word, &bits, sizeof bits);
     };
-    if constexpr (kBits == 8) {
-      byte(quad) = bits;
-    } else {
-      byte(nibble_word(quad)) |= (bits & 15) << quad % 2 * 4;
-      if constexpr (kHighBits > 0) byte(high_word(quad)) |= bits >> 4 << high_shift(quad);
+    if constexpr (kBits == 8) return add_to_word(quad, bytes);
+    add_to_word(nibble_word(quad), (bytes & 0x0f0f0f0f) << quad % 2 * 4);
+    if constexpr (kHighBits > 0) {
+      add_to_word(high_word(quad), (bytes & kHighMask) >> 4 << high_shift(quad));
     }
   }
 
@@ -81,6 +87,7 @@ class CodeFormat {
 
  private:
   static constexpr Index kHighBits = kBits - 4;
+  static constexpr unsigned kHighMask = ((1 << kHighBits) - 1) * 0x10101010u;
   static constexpr Index kChunkQuads = kHighBits ? 8 / kHighBits : 2;
   static constexpr Index kChunkWords = kChunkQuads * kBits / 8;
 
@@ -107,45 +114,89 @@ void dispatch_code_format(const PackedLayer& layer, Body body) {
   body(CodeFormat<DType::kFp8>(layer));
 }
 
-// The sizes of a panel's quantization groups, and access to their scales and offsets.
-struct GroupLayout {
-  Index count;
-  Index scale_bytes;
-  Index header_bytes;  // the scales and any offsets
-  Index bytes;         // of one whole group
-  DType scale_dtype;
+// One group's scales and offsets as floats, for the lower and the upper columns.
+struct GroupScales {
+  Vec scales[2];
+  Vec offsets[2];
+};
 
-  explicit GroupLayout(const PackedLayer& layer)
-      : count(ceil_div(layer.depth, layer.group_size)), scale_dtype(layer.scale_dtype) {
-    const Index bytes_per_scale = scale_dtype == DType::kFloat32   ? 4
-                                  : scale_dtype == DType::kFloat16 ? 2
-                                                                   : 1;
-    scale_bytes = kPanelWidth * bytes_per_scale;
-    header_bytes = scale_bytes * (layer.has_offsets ? 2 : 1);
-    bytes = header_bytes + layer.group_size * kPanelWidth * bits_of(layer.dtype) / 8;
+// One super-block of one panel.
+struct SuperBlock {
+  char* header;  // [coarse scales, coarse offsets], if factored; then [scales, offsets][group]
+  char* codes;
+  Index depth;  // with padding
+  Index num_groups;
+};
+
+// Finds a layer's super-blocks, and decodes their headers.
+class QuantizedPanels {
+ public:
+  explicit QuantizedPanels(const PackedLayer& layer)
+      : layer_(layer),
+        group_shift_(__builtin_ctzll(layer.group_size)),
+        scale_bytes_(bytes_per_scale(layer.scale_dtype)),
+        coarse_bytes_(layer.scale_dtype == DType::kInt8 ? sizeof(Half) : 0),
+        super_block_bytes_(stored_bytes(kSuperBlockDepth)),
+        panel_bytes_(layer.depth / kSuperBlockDepth * super_block_bytes_ +
+                     stored_bytes(layer.depth % kSuperBlockDepth)) {}
+
+  Index num_super_blocks() const { return ceil_div(layer_.depth, kSuperBlockDepth); }
+  Index group_of(Index k) const { return k >> group_shift_; }
+  Index scale_bytes() const { return scale_bytes_; }
+  Index coarse_bytes() const { return coarse_bytes_; }
+  Index panel_bytes() const { return panel_bytes_; }
+
+  // Where in a panel a super-block starts, or the panel ends.
+  Index offset_of(Index index) const { return std::min(index * super_block_bytes_, panel_bytes_); }
+
+  char* address(Index panel, Index index) const {
+    return static_cast<char*>(layer_.packed) + panel * panel_bytes_ + offset_of(index);
   }
 
-  Index panel_bytes() const { return count * bytes; }
-
-  template <class CodeFormat>
-  ALWAYS_INLINE Vec scales(const char* group, Index half) const {
-    if constexpr (CodeFormat::kType == DType::kE2M1) {
-      const VecU32 bytes = VecU32(from_bytes(read_as<Bytes>(group + half * kLanes)));
-      return 0.5f * (scale_dtype == DType::kE8M0 ? from_e8m0(bytes & 0xff) : from_fp8(bytes << 24));
-    }
-    return load_floats(group, half);
+  SuperBlock at(Index panel, Index index) const {
+    const Index depth = std::min(kSuperBlockDepth, layer_.depth - index * kSuperBlockDepth);
+    char* header = address(panel, index);
+    return {header, header + header_bytes(depth), padded(depth), num_groups(depth)};
   }
 
-  ALWAYS_INLINE Vec offsets(const char* group, Index half) const {
-    return load_floats(group + scale_bytes, half);
+  // The parts of a header. `part` is 0 for scales and 1 for offsets.
+  char* coarse_values(const SuperBlock& block, Index part) const {
+    return block.header + part * kPanelWidth * coarse_bytes_;
   }
+  char* group_values(const SuperBlock& block, Index part) const {
+    return coarse_values(block, num_parts()) + part * block.num_groups * kPanelWidth * scale_bytes_;
+  }
+
+  // Writes `block.num_groups` entries. Their offsets are set only if the layer has some.
+  void read_scales(const SuperBlock& block, GroupScales* groups) const;
 
  private:
-  ALWAYS_INLINE Vec load_floats(const char* values, Index half) const {
-    return scale_dtype == DType::kFloat32
-               ? load(reinterpret_cast<const float*>(values) + half * kLanes)
-               : load(reinterpret_cast<const Half*>(values) + half * kLanes);
+  static Index bytes_per_scale(DType type) {
+    if (type == DType::kNone) return 0;
+    return type == DType::kFloat32 ? 4 : type == DType::kFloat16 ? 2 : 1;
   }
+
+  static Index padded(Index depth) { return round_up(depth, kCodeBlockDepth); }
+  Index num_parts() const { return layer_.has_offsets ? 2 : 1; }
+  Index num_groups(Index depth) const { return group_of(padded(depth) + layer_.group_size - 1); }
+
+  // Whole vectors, which keeps the codes aligned.
+  Index header_bytes(Index depth) const {
+    const Index per_column = num_parts() * (coarse_bytes_ + num_groups(depth) * scale_bytes_);
+    return round_up(per_column * kPanelWidth, sizeof(Vec));
+  }
+
+  Index stored_bytes(Index depth) const {
+    if (depth == 0) return 0;
+    return header_bytes(depth) + padded(depth) * kPanelWidth * bits_of(layer_.dtype) / 8;
+  }
+
+  const PackedLayer& layer_;
+  Index group_shift_;
+  Index scale_bytes_;
+  Index coarse_bytes_;
+  Index super_block_bytes_;
+  Index panel_bytes_;
 };
 
 // GEMM with the inputs quantized to int8. Defined in integer_gemm.cpp.

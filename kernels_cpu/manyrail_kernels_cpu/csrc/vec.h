@@ -200,7 +200,8 @@ enum class DType : Index {
   kInt6,
   kCodebook,
   kE2M1,
-  kE8M0
+  kE8M0,
+  kNone
 };
 
 }  // namespace manyrail

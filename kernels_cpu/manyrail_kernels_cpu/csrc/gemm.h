@@ -1,0 +1,167 @@
+// The loops around a GEMM's microkernel: how the work is split among threads, caches and tiles.
+//
+// Threads split M (rows) and N (columns), never K (depth). K is cut into slabs at fixed positions,
+// and each output adds its slabs in order, so neither the threads nor the batch can change a bit.
+#pragma once
+
+#include "layer.h"
+
+namespace manyrail {
+
+// A GEMM's input in the form that its microkernel reads: [slab][row][Stride items].
+template <class Item, Index SlabDepth, Index Stride>
+class PackedInputs {
+ public:
+  static constexpr Index kSlabDepth = SlabDepth;
+  static constexpr Index kStride = Stride;
+  static constexpr Index kRowBytes = Stride * sizeof(Item);
+
+  // Calls `convert(floats, count, items)` for each slab of each row.
+  template <class Convert>
+  PackedInputs(const ThreadPool& pool, Rows x, Index depth, Convert convert)
+      : num_rows_(x.count), depth_(depth) {
+    const Index count = x.count * num_slabs();
+    const auto convert_range = [&](Index first, Index end) {
+      for (Index row = first / num_slabs(), slab = first % num_slabs(); first < end; ++first) {
+        convert(x[row] + slab * SlabDepth, slab_depth(slab), at(row, slab));
+        if (++slab == num_slabs()) slab = 0, ++row;
+      }
+    };
+    if (x.count <= 2) {  // repeating the work on each thread is cheaper than a barrier
+      thread_local Scratch memory;
+      items_ = memory.reserve<Item>(count * Stride);
+      convert_range(0, count);
+    } else {
+      items_ = pool.shared_scratch<Item>(ThreadPool::kSharedScratch1, count * Stride);
+      pool.parallel_range(count, convert_range);
+      pool.barrier();
+    }
+  }
+
+  Index num_rows() const { return num_rows_; }
+  Index num_slabs() const { return ceil_div(depth_, SlabDepth); }
+  Index slab_depth(Index slab) const { return std::min(SlabDepth, depth_ - slab * SlabDepth); }
+  Item* at(Index row, Index slab) const { return items_ + (slab * num_rows_ + row) * Stride; }
+
+ private:
+  Item* items_;
+  Index num_rows_;
+  Index depth_;
+};
+
+// A panel's two accumulators for one row.
+using PanelSums = Vec[2];
+
+// A GEMM of many rows, which compute bounds.
+//
+// A task is a block of rows by a few panels. A slab of those rows stays in L2 while each panel's
+// slab, in L1, meets all its tiles. Meanwhile the next is prefetched. `Gemm` provides:
+//
+//   inputs                 its `PackedInputs`
+//   kRows                  the height of a tile
+//   slab_address(p, s)     where a panel's slab is stored, and `slab_bytes(s)` its size
+//   load_slab(p, s)        the slab as the microkernel reads it, which lasts until the next call
+//   steps(s)               the microkernel's iterations, each of which prefetches
+//   accumulate<Height>(weights, row, s, sums, prefetch)     the microkernel
+template <class Gemm>
+class BlockedGemm {
+ public:
+  BlockedGemm(const PackedLayer& layer, const Gemm& gemm, float* out)
+      : layer_(layer), gemm_(gemm), out_(out) {}
+
+  void run(const ThreadPool& pool, Range panels) const {
+    const Index rows = gemm_.inputs.num_rows();
+    const Index height = round_up(ceil_div(rows, ceil_div(rows, kMaxRows)), Gemm::kRows);
+    const Index width = panels.size();
+    const auto run_chunk = [&](Index first, Index end) {
+      for (Index block = first / width; block * width < end; ++block) {
+        const Range columns = Range{first, end}.relative_to(block * width - panels.first);
+        run_task({block * height, std::min(rows, (block + 1) * height)}, columns.intersect(panels));
+      }
+    };
+    pool.parallel_range_dynamic(ceil_div(rows, height) * width, kMaxPanels, run_chunk);
+  }
+
+ private:
+  static constexpr Index kInputBytes = 288 * 1024;
+  static constexpr Index kMaxRows =
+      std::min<Index>(256, kInputBytes / decltype(Gemm::inputs)::kRowBytes);
+  static constexpr Index kMaxPanels = 8;
+
+  void run_task(Range rows, Range panels) const {
+    thread_local Scratch memory;
+    PanelSums* sums = memory.reserve<PanelSums>(panels.size() * rows.size());
+    const Index num_slabs = gemm_.inputs.num_slabs();
+    for (Index slab = 0; slab < num_slabs; ++slab) {
+      for (Index panel = panels.first; panel < panels.end; ++panel) {
+        const char* next = panel + 1 < panels.end ? gemm_.slab_address(panel + 1, slab)
+                           : slab + 1 < num_slabs ? gemm_.slab_address(panels.first, slab + 1)
+                                                  : gemm_.slab_address(panels.end, 0);
+        multiply_slab(rows, panel, slab, sums + (panel - panels.first) * rows.size(), next);
+      }
+    }
+  }
+
+  // Each tile prefetches a share of `next`.
+  void multiply_slab(Range rows, Index panel, Index slab, PanelSums* sums, const char* next) const {
+    const auto weights = gemm_.load_slab(panel, slab);
+    const bool is_last = slab + 1 == gemm_.inputs.num_slabs();
+    const Index steps = gemm_.steps(slab);
+    const Index step = ceil_div(gemm_.slab_bytes(slab), steps * ceil_div(rows.size(), Gemm::kRows));
+    for_each_tile<Gemm::kRows>(rows.size(), [&](auto height, Index first) {
+      const Index row = rows.first + first;
+      if (slab == 0) std::fill_n(sums[first], 2 * height, Vec{});
+      gemm_.template accumulate<height>(weights, row, slab, sums + first, {next, step});
+      if (is_last) layer_.epilogue(sums[first], 2, height, panel, out_ + row * layer_.columns);
+      next += step * steps;
+    });
+  }
+
+  const PackedLayer& layer_;
+  const Gemm& gemm_;
+  float* out_;
+};
+
+// A GEMM of a few rows, which memory bounds: each thread streams one range of the weights. `Gemm`
+// provides:
+//
+//   kStreamedRows          the most rows that it takes this way
+//   stream<Height, Panels>(panel, panel_stride, prefetch_distance, out)     whole panels' outputs
+template <class Gemm>
+class StreamedGemm {
+ public:
+  StreamedGemm(const Gemm& gemm, float* out) : gemm_(gemm), out_(out) {}
+
+  void run(const ThreadPool& pool, Range panels) const {
+    pool.parallel_range(panels.size(), [&](Index first, Index end) {
+      dispatch_constant<Gemm::kStreamedRows>(gemm_.inputs.num_rows(), [&](auto height) {
+        stream<height>({panels.first + first, panels.first + end});
+      });
+    });
+  }
+
+ private:
+  // The best on Zen 5 for AVX-512, and on Zen 3 for the others.
+  static constexpr int kStreams = kLanes == 16 ? 1 : 4;
+  static constexpr Index kPrefetchBytes = kLanes == 16 ? 4096 : 512;
+
+  // Reads `Streams` distant panels at once, where that gets more bandwidth than one stream does.
+  template <int Height, int Streams = std::max(1, kStreams / Height)>
+  void stream(Range panels) const {
+    const Index stride = panels.size() / Streams;
+    for (Index i = 0; stride && i < kPrefetchBytes; i += kCacheLine) {
+      for (int s = 0; s < Streams; ++s)
+        __builtin_prefetch(gemm_.slab_address(panels.first + s * stride, 0) + i);
+    }
+    for (Index panel = panels.first; panel < panels.first + stride; ++panel) {
+      gemm_.template stream<Height, Streams>(panel, stride, kPrefetchBytes, out_);
+    }
+    if constexpr (Streams > 1)
+      stream<Height, Streams / 2>({panels.first + Streams * stride, panels.end});
+  }
+
+  const Gemm& gemm_;
+  float* out_;
+};
+
+}  // namespace manyrail
