@@ -17,6 +17,8 @@ namespace manyrail {
 namespace {
 
 constexpr Index kKeysPerSegment = 128;  // few enough for their widened rows to stay in L2
+// A score's absolute error is its weight's relative one. Summing it in parts about halves that.
+constexpr Index kPartsPerScore = 4;
 // Rows are scattered, so the hardware cannot predict them. They are fetched this far ahead.
 constexpr Index kPrefetchRows = 4;
 // Split-KV is used when there are fewer tokens than this for each thread.
@@ -175,7 +177,7 @@ struct LatentAttention {
     const Index num_keys = gather_rows(query, segment, rows);
     const MatrixView keys{rows, num_keys, cache.width, row_stride(), 1};
     const MatrixView transposed_values{rows, latent_size, num_keys, 1, row_stride()};
-    multiply_panels(keys, packed, num_panels(), scores);
+    multiply_panels(keys, packed, num_panels(), scores, ceil_div(cache.width, kPartsPerScore));
     for (Index head = 0; head < padded_heads(); head += kLanes) {
       softmax(scores, num_keys, head, result);
     }

@@ -28,16 +28,24 @@ void widen_values(const Stored* values, Index count, float* out) {
 
 template <int Height, int Panels>
 __attribute__((noinline, flatten)) void multiply_tile(const MatrixView& x, Index row,
-                                                      const float* panels, float* out) {
+                                                      const float* panels, Index block_depth,
+                                                      float* out) {
   using Sums = Tile<Height, Panels, kCachePanel>;
   const Index out_panel_stride = x.rows * kCachePanel;
-  Sums tile;
-  tile.accumulate(x.data + row * x.row_stride, x.row_stride, panels, x.depth * kCachePanel, x.depth,
-                  {}, x.depth_stride);
-  tile.for_each([&](int r, int v) {
+  const auto target = [&](int r, int v) {
     float* panel = out + v / Sums::kVectors * out_panel_stride;
-    store(panel + (row + r) * kCachePanel + v % Sums::kVectors * kLanes, tile.sums[r][v]);
-  });
+    return panel + (row + r) * kCachePanel + v % Sums::kVectors * kLanes;
+  };
+  Index first = 0;
+  do {  // a depth of 0 gives zeros
+    Sums tile;
+    tile.accumulate(x.data + row * x.row_stride + first * x.depth_stride, x.row_stride,
+                    panels + first * kCachePanel, x.depth * kCachePanel,
+                    std::min(block_depth, x.depth - first), {}, x.depth_stride);
+    if (first > 0) tile.for_each([&](int r, int v) { tile.sums[r][v] += load(target(r, v)); });
+    tile.for_each([&](int r, int v) { store(target(r, v), tile.sums[r][v]); });
+    first += block_depth;
+  } while (first < x.depth);
 }
 
 }  // namespace
@@ -68,13 +76,14 @@ void VectorCache::read_columns(Index first_slot, float* out) const {
   });
 }
 
-void multiply_panels(const MatrixView& x, const float* panels, Index num_panels, float* out) {
+void multiply_panels(const MatrixView& x, const float* panels, Index num_panels, float* out,
+                     Index block_depth) {
   constexpr Index kPanelsPerTile = kPanelWidth / kCachePanel;
   for_each_tile(x.rows, [&](auto height, Index row) {
     for (Index p = 0; p < num_panels; p += kPanelsPerTile) {
       dispatch_constant<kPanelsPerTile>(std::min(kPanelsPerTile, num_panels - p), [&](auto count) {
         multiply_tile<decltype(height)::value, count>(x, row, panels + p * x.depth * kCachePanel,
-                                                      out + p * x.rows * kCachePanel);
+                                                      block_depth, out + p * x.rows * kCachePanel);
       });
     }
   });

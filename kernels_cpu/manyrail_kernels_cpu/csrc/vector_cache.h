@@ -5,6 +5,8 @@
 // each head, so that costs little, and one GEMM serves every cache dtype.
 #pragma once
 
+#include <limits>
+
 #include "cache.h"
 
 namespace manyrail {
@@ -40,6 +42,8 @@ inline Index column_offset(Index column, Index rows) {
 }
 
 // out[panel][x.rows][kCachePanel] = x * panels[panel][x.depth][kCachePanel]
-void multiply_panels(const MatrixView& x, const float* panels, Index num_panels, float* out);
+// Products are summed in blocks of `block_depth`, and then the blocks, which rounds less.
+void multiply_panels(const MatrixView& x, const float* panels, Index num_panels, float* out,
+                     Index block_depth = std::numeric_limits<Index>::max());
 
 }  // namespace manyrail
