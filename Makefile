@@ -14,7 +14,7 @@ KERNEL_SOURCES := $(wildcard kernels_cpu/manyrail_kernels_cpu/csrc/*)
 # Every child process would otherwise compile our modules again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install run test lint lanes check check-all bench bench-peers bench-server bench-conversation bench-perplexity model-matrix clean
+.PHONY: install run test lint lanes check check-all bench bench-peers bench-server bench-conversation bench-cores bench-perplexity model-matrix clean
 
 install: .venv/.installed
 
@@ -85,6 +85,9 @@ bench-server: install
 
 bench-conversation: install $(PEERS)/$(HYBRID)
 	$(BIN)/python -m benchmarks.conversation $(PEERS)/$(HYBRID)
+
+bench-cores: install $(PEERS)/random-llama-8b $(PEERS)/random-qwen3-30b-a3b
+	$(BIN)/python -m benchmarks.cores $(filter $(PEERS)/%,$^) $(BENCH_FLAGS)
 
 bench-perplexity: install
 	PYTHON=$(BIN)/python benchmarks/build_llama_cpp.sh $(PEERS)/llama.cpp $(MODEL)

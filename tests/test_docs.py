@@ -25,6 +25,7 @@ FLAG = re.compile(r"(?<![\w-])--?[a-z][\w-]*")
 FOREIGN_FLAGS = {
     "conformance.md": {"--part", "--seconds", "--exhaustive"},  # lanes/
     "deployment.md": {"--build-arg", "--stop-timeout"},  # Docker
+    "scaling.md": {"--membind", "--cap-add"},  # numactl and Docker
     "performance.md": {"--patience", "--retune"},  # benchmarks/
 }
 
