@@ -7,17 +7,24 @@
 namespace manyrail {
 namespace {
 
+// The first of the highest keys, which becomes NaN so that later calls pass over it. For the few
+// experts that a token takes, this mispredicts fewer branches than a heap does.
+int32_t take_highest(float* keys, Index count) {
+  Vec highest = splat(-kInfinity);
+  for (Index i = 0; i < count; i += kLanes) highest = max(highest, load(keys + i, count - i, NAN));
+  float* found = std::find(keys, keys + count, max_of_lanes(highest));
+  *found = NAN;
+  return found - keys;
+}
+
 void route_row(const float* logits, Index num_experts, Index top_k, bool renormalize, int32_t* ids,
                float* weights) {
   thread_local Scratch memory;
-  int32_t* ranked = memory.reserve<int32_t>(num_experts);
-  std::iota(ranked, ranked + num_experts, 0);
-  const auto key = [&](int32_t id) { return rank_key(logits[id]); };
-  std::partial_sort(ranked, ranked + top_k, ranked + num_experts, [&](int32_t a, int32_t b) {
-    return key(a) > key(b) || (key(a) == key(b) && a < b);
-  });
-  const float max_logit = logits[ranked[0]];
-  std::partial_sort_copy(ranked, ranked + top_k, ids, ids + top_k);
+  float* keys = memory.reserve<float>(num_experts);
+  std::transform(logits, logits + num_experts, keys, rank_key);
+  for (Index i = 0; i < top_k; ++i) ids[i] = take_highest(keys, num_experts);
+  const float max_logit = logits[ids[0]];
+  std::sort(ids, ids + top_k);
   double total = 0;
   for (Index i = 0; i < (renormalize ? top_k : num_experts); ++i) {
     total += std::exp(logits[renormalize ? ids[i] : i] - max_logit);
