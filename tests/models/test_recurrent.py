@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from manyrail import SettingsError
-from manyrail.checkpoints.quantized.quantize import to_fp8, to_int4, to_int8
+from manyrail.checkpoints.quantized.quantize import to_fp8, to_int8
 from tests.lora.support import adapter_for, assert_matches_peft, run_each
 from tests.models.support import PROMPTS, SCORED, engine, families
 from tests.parallel.threads import split_llm
@@ -25,7 +25,7 @@ from tests.support.families import (
 )
 
 LONG_PROMPT = random_prompt(2000)
-QUANTIZERS = {"int8": to_int8, "int4": to_int4, "fp8": to_fp8}
+QUANTIZERS = {"int8": to_int8, "fp8": to_fp8}
 KEPT_DENSE = r"vis|projector|\.(conv1d|conv\.conv|gate|router|shared_expert_gate)\."
 # peft refuses a Mamba2 layer's `out_proj`, except in Granite.
 ADAPTED = {

@@ -38,6 +38,12 @@ def small_model(family="llama", intermediate_size=96, **options):
     return model
 
 
+def heavy_tailed(outputs, inputs):
+    generator = torch.Generator().manual_seed(0)
+    values, spreads = torch.randn(2, outputs, inputs, generator=generator)
+    return (0.02 * values * (spreads / 2).exp()).bfloat16()
+
+
 def projections(model):
     return {name: module for name, module in model.named_modules() if name.endswith("_proj")}
 

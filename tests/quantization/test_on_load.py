@@ -1,41 +1,24 @@
+from functools import partial
 from itertools import product
 
-import gguf
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
 from manyrail import LLM, CheckpointError, SettingsError
-from manyrail.checkpoints.quantized.quantize import to_fp8, to_int4, to_int8
+from manyrail.checkpoints.quantized.affine import to_affine
+from manyrail.checkpoints.quantized.quantize import to_fp8, to_int8
 from manyrail.sdk import LinearWeights
-from tests.quantization.support import SMALL, assert_runs_like, decode, weights_of
+from tests.quantization.support import SMALL, assert_runs_like, decode, heavy_tailed, weights_of
 from tests.support.checkpoints import edit_json, random_model
 
-
-def heavy_tailed(outputs, inputs):
-    generator = torch.Generator().manual_seed(0)
-    values, spreads = torch.randn(2, outputs, inputs, generator=generator)
-    return (0.02 * values * (spreads / 2).exp()).bfloat16()
+to_int4 = partial(to_affine, bits=4)
 
 
 def test_int8_takes_the_nearest_of_255_steps():
     weight = heavy_tailed(700, 333)  # several slices
     step = weight.float().abs().amax(1, keepdim=True) / 127
     assert ((decode(to_int8(weight)) - weight).abs() <= 0.501 * step).all()
-
-
-def test_int4_is_closer_than_q4_0_at_the_same_size():
-    weight, kind = heavy_tailed(700, 320).float(), gguf.GGMLQuantizationType.Q4_0
-    ours, blocks = to_int4(weight), gguf.quantize(weight.numpy(), kind)
-    theirs = torch.from_numpy(gguf.dequantize(blocks, kind))
-    assert ours.codes.nbytes + ours.scales.nbytes == blocks.nbytes
-    assert (decode(ours) - weight).square().sum() < 0.95 * (theirs - weight).square().sum()
-
-
-def test_int4_with_a_short_last_group():
-    weight = heavy_tailed(8, 64)
-    weight[:, 38:] = 0
-    assert decode(to_int4(weight[:, :38])).equal(decode(to_int4(weight))[:, :38])
 
 
 def test_fp8_keeps_four_significant_bits_and_each_rows_largest():
@@ -67,7 +50,7 @@ def test_the_result_depends_on_neither_threads_nor_other_rows(convert):
 
 @pytest.mark.parametrize(
     ("variant", "layout"),
-    [("llama", "int8"), ("llama-biased-tied", "int4"), ("gpt2", "int4"), ("llama", "fp8")],
+    [("llama", "int8"), ("gpt2", "int8"), ("llama", "fp8")],
 )
 def test_the_model_is_transformers_with_those_weights(checkpoint, variant, layout):
     oracle = random_model(variant)
@@ -75,7 +58,7 @@ def test_the_model_is_transformers_with_those_weights(checkpoint, variant, layou
         if parameter.ndim == 2 and "wpe" not in name:
             in_layer = ".layers." in name or ".h." in name
             matrix = parameter.t() if ".h." in name else parameter
-            convert = {"int4": to_int4, "int8": to_int8, "fp8": to_fp8}[layout]
+            convert = {"int8": to_int8, "fp8": to_fp8}[layout]
             matrix.copy_(decode((convert if in_layer else to_int8)(matrix)))
     assert_runs_like(oracle, checkpoint(variant), quantization=layout)
 
@@ -85,7 +68,7 @@ def test_the_model_is_transformers_with_those_weights(checkpoint, variant, layou
     [
         ("layers.0.mlp.gate_proj", 64, "int4"),
         ("layers.0.mlp.down_proj", 63, "int8"),
-        ("lm_head", 64, "int8"),
+        ("layers.0.linear_attn.in_proj_a", 64, "int8"),
         ("layers.0.mlp.gate", 64, None),
         ("embed_positions", 64, None),
     ],

@@ -49,7 +49,7 @@ def open_weights(
         return weights
     if weights.quantization is not None:  # known only now for GGUF, which may be dense
         raise _already_quantized_error(quantization, weights.quantization)
-    return QuantizedOnLoad(weights, quantization)
+    return QuantizedOnLoad(weights, quantization, model)
 
 
 def _check_load_format(load_format: str, source: ModelSource) -> None:

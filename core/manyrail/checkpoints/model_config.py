@@ -17,6 +17,17 @@ class LoraTarget(NamedTuple):
     """The output size of each projection in it, in row order. A fused `qkv_proj` has three."""
 
 
+class Sublayer(NamedTuple):
+    """A module that reads the residual stream through a norm: a mixer, an MLP or the LM head."""
+
+    norm_weight: str | None
+    """The name of the norm's weight, if it has one."""
+    is_zero_centered: bool
+    """Whether the norm scales by `1 + weight`."""
+    output_projections: Mapping[str, int]
+    """The input size of each linear layer, experts aside, that adds to the stream, by path."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class ModelConfig:
     """A summary of a model's modules, the same for every family. See `sdk.Model` too."""
@@ -39,6 +50,8 @@ class ModelConfig:
     """A bound on the values that a step holds for each token."""
     lora_targets: Mapping[str, LoraTarget]
     """By path."""
+    sublayers: Mapping[str, Sublayer]
+    """By path, in the order in which they run. An embedding that is tied to the head is one."""
     rename_module: Callable[[str], str]
     """Turns a name that transformers gives a module into its path."""
     quantization: QuantizationConfig | None

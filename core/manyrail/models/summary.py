@@ -10,6 +10,7 @@ from manyrail.layers.linear import ParallelLinear
 from manyrail.layers.moe import FusedExperts
 from manyrail.layers.sharding import Features, Split, Vocabulary
 from manyrail.models.checks import new_checked_model
+from manyrail.models.sublayers import find_sublayers
 from manyrail.models.translation import rename_module
 
 _MAX_TENSOR_PARALLEL_SIZE = 256
@@ -50,6 +51,7 @@ def summarize(
         tensor_parallel_sizes=tuple(n for n in sizes if all(each.supports(n) for each in splits)),
         activation_size=_peak_activation_size(model),
         lora_targets=lora_targets,
+        sublayers=find_sublayers(model),
         rename_module=lambda name: rename_module(renames, name),
         quantization=quantization,
         translation=translation,

@@ -2,13 +2,14 @@
 
 from torch import Tensor
 
+from manyrail.checkpoints.model_config import ModelConfig
 from manyrail.checkpoints.projection import Projection
-from manyrail.checkpoints.quantized.quantize import to_fp8, to_int4, to_int8
+from manyrail.checkpoints.quantized.int4_recipe import Int4Recipe
+from manyrail.checkpoints.quantized.quantize import to_fp8, to_int8
 from manyrail.checkpoints.weights import EMBEDDING_TABLES, Weights
-from manyrail.sdk import LinearWeights
+from manyrail.sdk import LinearWeights, QuantizedWeights
 from manyrail.sdk.errors import CheckpointError
 
-_QUANTIZERS = {"int8": to_int8, "int4": to_int4, "fp8": to_fp8}
 _KEPT_DENSE = (
     "embed_positions",
     "gate",  # a router is tiny, and its errors change experts
@@ -18,9 +19,8 @@ _KEPT_DENSE = (
     "kv_b_proj",  # latent attention holds it dense anyway
     "o_a_proj",  # and so does a grouped output projection
 )
+_TABLES = (*EMBEDDING_TABLES, "lm_head")  # FP8, or plain int4, costs far more quality here
 _KEPT_INT8 = (
-    *EMBEDDING_TABLES,  # coarser codes cost far more quality here
-    "lm_head",
     "in_proj_a",  # the delta rule's gates are tiny, and their errors build up in its state
     "in_proj_b",
     "in_proj_ba",
@@ -30,13 +30,17 @@ _KEPT_INT8 = (
 
 
 class QuantizedOnLoad(Weights):
-    """Wraps dense weights, and quantizes each linear layer to int8, int4 or FP8 as it is loaded."""
+    """Wraps dense weights, and quantizes each linear layer to int8, int4 or FP8 as it is loaded.
 
-    def __init__(self, dense: Weights, layout: str) -> None:
+    Without `model`, int4 treats all matrices alike, and leaves the tables in int8.
+    """
+
+    def __init__(self, dense: Weights, layout: str, model: ModelConfig | None = None) -> None:
         self._dense = dense
         self.dtype = dense.dtype
         self.quantization = layout
         self._layout = layout
+        self._int4 = Int4Recipe(dense, model)
 
     def has(self, name: str) -> bool:
         return self._dense.has(name)
@@ -69,10 +73,22 @@ class QuantizedOnLoad(Weights):
         leaf_name = module.split(".")[-1]
         if leaf_name in _KEPT_DENSE or not isinstance(projection.weights, LinearWeights):
             return projection
-        has_odd_int4_row = self._layout == "int4" and projection.shape[1] % 2 == 1
-        needs_int8 = leaf_name in _KEPT_INT8 or has_odd_int4_row
-        quantize = to_int8 if needs_int8 else _QUANTIZERS[self._layout]
-        weights = quantize(projection.weights.weight)
-        if not weights.scales.isfinite().all():
-            raise CheckpointError(f"cannot quantize {module}: it has NaN, infinite or huge weights")
+        weights = self._quantize_matrix(module, leaf_name, projection.weights.weight)
+        for values in (weights.scales, weights.offsets):
+            if values is not None and not values.isfinite().all():
+                raise CheckpointError(
+                    f"cannot quantize {module}: it has NaN, infinite or huge weights"
+                )
         return Projection(weights)
+
+    def _quantize_matrix(self, module: str, leaf_name: str, weight: Tensor) -> QuantizedWeights:
+        if leaf_name in _KEPT_INT8:
+            return to_int8(weight)
+        is_table = leaf_name in _TABLES
+        if self._layout == "fp8" and not is_table:
+            return to_fp8(weight)
+        has_even_rows = weight.shape[1] % 2 == 0
+        suits_int4 = has_even_rows and (not is_table or self._int4.takes_table(module))
+        if self._layout == "int4" and suits_int4:
+            return self._int4.quantize(module, weight)
+        return to_int8(weight)
