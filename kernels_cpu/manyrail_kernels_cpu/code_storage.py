@@ -9,8 +9,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from manyrail import sdk
-
 _CODEBOOK_SIZE = 16
 _DOUBLED_E2M1 = [sign * size for sign in (1, -1) for size in (0, 1, 2, 3, 4, 6, 8, 12)]
 
@@ -23,21 +21,21 @@ class CodeStorage(NamedTuple):
     """For `codebook` and `e2m1`: the int8 code that each 4-bit index stands for."""
 
 
-def narrowest_storage(weights: sdk.QuantizedWeights, group_size: int) -> CodeStorage:
+def narrowest_storage(layout: str, codes: Tensor, group_size: int) -> CodeStorage:
     """The storage with the fewest bits that holds these codes exactly.
 
     csrc/integer_gemm.cpp compiles int6 only for blocks of 16 inputs, and int5 and the codebook
     only for blocks of 32, as in the GGUF types that need them.
     """
-    if weights.layout in ("mxfp4", "nvfp4"):
+    if layout in ("mxfp4", "nvfp4"):
         return CodeStorage("e2m1", _DOUBLED_E2M1)
-    if weights.layout != "int8":
-        return CodeStorage(weights.layout)
+    if layout != "int8":
+        return CodeStorage(layout)
     if group_size % 32:
-        return CodeStorage("int6" if _num_bits(weights.codes) <= 6 else "int8")
-    if codebook := _find_codebook(weights.codes):
+        return CodeStorage("int6" if _num_bits(codes) <= 6 else "int8")
+    if codebook := _find_codebook(codes):
         return CodeStorage("codebook", codebook)
-    return CodeStorage("int5" if _num_bits(weights.codes) <= 5 else "int8")
+    return CodeStorage("int5" if _num_bits(codes) <= 5 else "int8")
 
 
 def _num_bits(codes: Tensor) -> int:

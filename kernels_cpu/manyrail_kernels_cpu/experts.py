@@ -96,6 +96,7 @@ class Experts(sdk.Experts, sdk.QuantizedExperts):
 
     invariant = capturable = True
     features = (*LAYOUT_FEATURES, *ACTIVATION_FEATURES, "expert_bias")
+    streams_weights = True
 
     def __init__(
         self,

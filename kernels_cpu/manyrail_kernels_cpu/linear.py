@@ -25,6 +25,7 @@ class Linear(sdk.Linear, sdk.QuantizedLinear):
 
     invariant = capturable = True
     features = LAYOUT_FEATURES
+    streams_weights = True
 
     def __init__(self, context: sdk.OpContext, weights: Weights) -> None:
         self._matrix = PackedMatrix(context, weights)
@@ -64,6 +65,7 @@ class GatedMlp(sdk.GatedMlp, sdk.QuantizedGatedMlp):  # type: ignore[misc]
 
     invariant = capturable = True
     features = (*LAYOUT_FEATURES, *ACTIVATION_FEATURES)
+    streams_weights = True
 
     def __init__(
         self,
@@ -84,8 +86,9 @@ class TiedEmbedding(sdk.TiedEmbedding, sdk.QuantizedTable):
 
     invariant = capturable = True
     features = LAYOUT_FEATURES
+    streams_weights = True
 
-    def __init__(self, context: sdk.OpContext, table: Tensor | sdk.QuantizedWeights) -> None:
+    def __init__(self, context: sdk.OpContext, table: Tensor | Weights) -> None:
         weights = sdk.LinearWeights(table) if isinstance(table, Tensor) else table
         self._table = PackedMatrix(context, weights)
 

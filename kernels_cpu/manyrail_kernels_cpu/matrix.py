@@ -7,7 +7,7 @@ from torch import Tensor
 
 from manyrail import sdk
 from manyrail_kernels_cpu.activation import ActivationFunction, activation_function
-from manyrail_kernels_cpu.arithmetic import ceil_div
+from manyrail_kernels_cpu.arithmetic import ceil_div, round_up
 from manyrail_kernels_cpu.code_storage import narrowest_storage
 from manyrail_kernels_cpu.native import (
     LAYOUT_CODES,
@@ -29,9 +29,11 @@ _CODE_DTYPES = {
     "mxfp4": torch.uint8,
     "nvfp4": torch.uint8,
 }
+_VALUES_PER_READ = 1 << 21  # of streamed weights: few enough to stay in the CPU's cache
+_WIDEST_PANEL = 32
 
 LAYOUT_FEATURES: tuple[sdk.Feature, ...] = ("mxfp4", "nvfp4")
-Weights = sdk.LinearWeights | sdk.QuantizedWeights
+Weights = sdk.LinearWeights | sdk.QuantizedWeights | sdk.StreamedWeights
 
 
 class PackedLayer(ctypes.Structure):
@@ -73,6 +75,7 @@ class PackedMatrix:
         num_rows, self.in_features = matrix.shape
         gated = activation is not None and not isinstance(activation, sdk.SquaredRelu)
         self.out_features = num_rows // 2 if gated else num_rows
+        self._num_rows = num_rows
         self._bias = Float32Vector(weights.bias, num_rows)
         self.layer = PackedLayer(
             bias=self._bias.data_ptr,
@@ -84,8 +87,11 @@ class PackedMatrix:
         self._layer_ptr = ctypes.addressof(self.layer)
         if isinstance(weights, sdk.LinearWeights):
             self._pack_dense(context, weights.weight.contiguous())
+        elif isinstance(weights, sdk.StreamedWeights):
+            self._pack_streamed(weights)
         else:
-            self._pack_quantized(weights)
+            self._allocate_quantized(weights, weights.codes, weights.round_inputs)
+            self._pack_columns(range(self.out_features), weights)
 
     def multiply(self, x: Tensor) -> Tensor:
         runtime = self._runtime
@@ -116,22 +122,55 @@ class PackedMatrix:
         weight_ptr = checked_data_ptr(weight, weight.dtype, *weight.shape)
         self._runtime.library.pack_dense(self._runtime.num_threads, self._layer_ptr, weight_ptr)
 
-    def _pack_quantized(self, weights: sdk.QuantizedWeights) -> None:
+    def _pack_streamed(self, weights: sdk.StreamedWeights) -> None:
+        """Reads and packs a few panels at a time."""
+        possible_codes = torch.tensor([weights.code_values], dtype=torch.int8, device="cpu")
+        self._allocate_quantized(weights.template, possible_codes, weights.round_inputs)
+        all_rows = range(self._num_rows)
+        all_columns = range(self.out_features)
+        projections = [all_rows[start:] for start in all_rows[:: self.out_features]]  # gate, up
+        values_per_column = len(projections) * self.in_features
+        step = round_up(ceil_div(_VALUES_PER_READ, values_per_column), _WIDEST_PANEL)
+        for start in all_columns[::step]:
+            columns = all_columns[start : start + step]
+            rows = [projection[columns.start : columns.stop] for projection in projections]
+            self._pack_columns(columns, weights.read(rows))
+
+    def _allocate_quantized(
+        self, template: sdk.QuantizedWeights, codes: Tensor, round_inputs: bool
+    ) -> None:
+        """Chooses and allocates the storage for weights of `template`'s format with such codes."""
         layer = self.layer
-        num_rows, in_features = weights.shape
-        scaling = smallest_scales(weights)
-        storage = narrowest_storage(weights, scaling.group_size)
+        scaling = smallest_scales(template)
+        storage = narrowest_storage(template.layout, codes, scaling.group_size)
         layer.dtype = LAYOUT_CODES[storage.layout]
         layer.codebook[: len(storage.codebook)] = storage.codebook
         layer.group_size = scaling.group_size
         scale_dtype = None if scaling.scales is None else scaling.scales.dtype
         layer.scale_dtype = SCALE_CODES[scale_dtype]
         layer.has_offsets = scaling.offsets is not None
-        layer.code_shift = weights.code_shift
-        layer.quantize_inputs = weights.round_inputs
-        self._row_scales = Float32Vector(scaling.row_scales, num_rows)
-        layer.row_scales = self._row_scales.data_ptr
+        layer.code_shift = template.code_shift
+        layer.quantize_inputs = round_inputs
+        if scaling.row_scales is not None:
+            self._row_scales = empty_float32(self._num_rows)
+            layer.row_scales = self._row_scales.data_ptr()
         self._allocate()
+
+    def _pack_columns(self, columns: range, weights: sdk.QuantizedWeights) -> None:
+        """Packs the rows of these output features, the first of which starts a panel."""
+        part = PackedLayer.from_buffer_copy(self.layer)
+        part_ptr = ctypes.addressof(part)
+        part.columns = columns.start
+        part.packed += self._runtime.library.packed_bytes(part_ptr)
+        part.columns = len(columns)
+
+        num_rows = self._num_rows // self.out_features * len(columns)
+        in_features = self.in_features
+        scaling = smallest_scales(weights)
+        scale_dtype = None if scaling.scales is None else scaling.scales.dtype
+        if scaling.row_scales is not None:
+            by_column = self._row_scales.view(-1, self.out_features)
+            by_column[:, columns.start : columns.stop] = scaling.row_scales.view(-1, len(columns))
 
         alive = []
 
@@ -145,7 +184,7 @@ class PackedMatrix:
         num_super_blocks = ceil_div(in_features, sdk.SuperBlocks.SIZE)
         self._runtime.library.pack_quantized(
             self._runtime.num_threads,
-            self._layer_ptr,
+            part_ptr,
             address(weights.codes, _CODE_DTYPES[weights.layout], weights.codes.shape[1]),
             address(scaling.scales, scale_dtype, num_groups),
             address(scaling.offsets, scale_dtype, num_groups),

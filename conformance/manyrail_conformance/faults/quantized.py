@@ -203,6 +203,19 @@ class UnsignedFineFactors(Linear):
         return replace(weights, scales=scales.to(weights.scales.dtype))
 
 
+@caught_by(f"{_VALUES}/int4-group32-offsets-factored8-bias-streamed-67x330/bfloat16")
+class BiasFromTheRows(Linear):
+    """The bias of streamed weights is looked for in the rows that are read."""
+
+    streams_weights = True
+
+    def load(self, weights: sdk.QuantizedWeights | sdk.StreamedWeights) -> sdk.QuantizedWeights:
+        if isinstance(weights, sdk.QuantizedWeights):
+            return weights
+        rows = weights.read([range(weights.output_size)])
+        return replace(rows, round_inputs=weights.round_inputs)
+
+
 @caught_by(f"{_VALUES}/mxfp4-group32-19x96/bfloat16")
 class FlushesHalves(Linear):
     """E2M1's one subnormal, 0.5, is read as zero."""

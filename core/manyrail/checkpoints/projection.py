@@ -1,6 +1,6 @@
 """A linear layer's loaded weights, dense or quantized, and how to slice and merge them."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Any
@@ -8,17 +8,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from manyrail.checkpoints.quantized import sharding
-from manyrail.checkpoints.quantized.factors import carry_factors
+from manyrail.checkpoints.quantized import sharding, streaming
+from manyrail.checkpoints.quantized.factors import have_like_factors, replace_options
+from manyrail.checkpoints.rows import concatenate_rows, select_rows, tensors_of
 from manyrail.reference.quantized import QuantizedMatrix
-from manyrail.sdk import LinearWeights, QuantizedWeights, SuperBlocks
+from manyrail.sdk import LinearWeights, QuantizedWeights, StreamedWeights
 
 
 @dataclass(frozen=True)
 class Projection:
-    """The host tensors of one linear layer, such as `q_proj`, or of an embedding table."""
+    """The weights of one linear layer, such as `q_proj`, or of an embedding table."""
 
-    weights: LinearWeights | QuantizedWeights
+    weights: LinearWeights | QuantizedWeights | StreamedWeights
     input_order: Tensor | None = None
     """GPTQ's activation order: the weight's column `i` multiplies input `input_order[i]`.
 
@@ -33,28 +34,40 @@ class Projection:
         return self.weights.shape
 
     @property
+    def is_dense(self) -> bool:
+        return isinstance(self.weights, LinearWeights)
+
+    @property
     def weight_format(self) -> Hashable:
         """A key that is equal for projections that can be merged into one."""
         order = None if self.input_order is None else self.input_order.numpy().tobytes()
         weights = self.weights
         if isinstance(weights, LinearWeights):
             return order, weights.weight.dtype
-        tensor_names = tuple(self._tensors())
-        return order, weights.layout, weights.group_size, weights.scales.dtype, tensor_names
+        template = streaming.template_of(weights)
+        options = template.offsets is None, weights.bias is None
+        return order, template.layout, template.group_size, template.scales.dtype, options
+
+    def read(self) -> LinearWeights | QuantizedWeights:
+        """Returns the weights as host tensors, reading them if they are streamed."""
+        weights: LinearWeights | QuantizedWeights = streaming.read_whole(self.weights)
+        return weights
 
     def equals(self, other: "Projection") -> bool:
         """Whether both have the same format and the same values."""
         if self.weight_format != other.weight_format:
             return False
-        pairs = zip(self._tensors().values(), other._tensors().values(), strict=False)
-        return all(torch.equal(ours, theirs) for ours, theirs in pairs)
+        ours = tensors_of(self.read()).values()
+        theirs = tensors_of(other.read()).values()
+        return all(map(torch.equal, ours, theirs))
 
     def dequantize(self) -> Tensor:
         """Returns the `[outputs, inputs]` weight: in float32, or as it is if it is dense."""
-        if isinstance(self.weights, LinearWeights):
-            weight = self.weights.weight
+        weights = self.read()
+        if isinstance(weights, LinearWeights):
+            weight = weights.weight
         else:
-            matrix = QuantizedMatrix(self.weights, torch.device("cpu"))
+            matrix = QuantizedMatrix(weights, torch.device("cpu"))
             weight = matrix.dequantize_rows(torch.arange(matrix.output_size))
         if self.input_order is None:
             return weight
@@ -63,7 +76,9 @@ class Projection:
 
     def select_outputs(self, rows: slice | Tensor) -> "Projection":
         """Returns the projection onto only these output features."""
-        return _combine_rows([self], lambda tensors: tensors[0][rows])
+        if isinstance(self.weights, StreamedWeights):
+            return replace(self, weights=streaming.select_outputs(self.weights, rows))
+        return replace(self, weights=select_rows(self.weights, rows))
 
     def select_inputs(self, inputs: slice) -> "Projection":
         """Returns the projection from only these input features. Nothing is requantized."""
@@ -74,31 +89,24 @@ class Projection:
         if isinstance(weights, LinearWeights):
             columns = inputs if order is None else order.argsort()[inputs]
             return Projection(replace(weights, weight=weights.weight[:, columns]))
+        if isinstance(weights, StreamedWeights):  # which have no activation order
+            return Projection(streaming.slice_inputs(weights, inputs))
         if order is None:
             return Projection(sharding.slice_inputs(weights, inputs))
         sliced, new_order = sharding.slice_permuted_inputs(weights, order, inputs)
         return Projection(sliced, new_order)
 
     def with_bias(self, bias: Tensor | None) -> "Projection":
-        return self._with_same_matrix(bias=bias)
+        return self._with_options(bias=bias)
 
     def with_round_inputs(self, round_inputs: bool) -> "Projection":
         """Sets `QuantizedWeights.round_inputs`. A dense projection stays as it is."""
-        if isinstance(self.weights, LinearWeights):
-            return self
-        return self._with_same_matrix(round_inputs=round_inputs)
+        return self if self.is_dense else self._with_options(round_inputs=round_inputs)
 
-    def _with_same_matrix(self, **changes: Any) -> "Projection":
-        """Changes fields that have no bearing on any weight's value."""
-        weights = replace(self.weights, **changes)
-        if isinstance(self.weights, QuantizedWeights) and isinstance(weights, QuantizedWeights):
-            weights = carry_factors([self.weights], weights, lambda parts: parts[0])
-        return replace(self, weights=weights)
-
-    def _tensors(self) -> dict[str, Tensor]:
-        """Returns the weights' tensors by field name. Each has one row per output feature."""
-        fields = vars(self.weights)
-        return {name: value for name, value in fields.items() if isinstance(value, Tensor)}
+    def _with_options(self, **options: Any) -> "Projection":
+        if isinstance(self.weights, QuantizedWeights):
+            return replace(self, weights=replace_options(self.weights, **options))
+        return replace(self, weights=replace(self.weights, **options))
 
 
 def merge_projections(projections: Sequence[Projection]) -> list[Projection]:
@@ -111,24 +119,10 @@ def merge_projections(projections: Sequence[Projection]) -> list[Projection]:
 
 
 def _concatenate(projections: list[Projection]) -> Projection:
-    return projections[0] if len(projections) == 1 else _combine_rows(projections, torch.cat)
-
-
-def _combine_rows(
-    projections: Sequence[Projection], combine: Callable[[list[Tensor]], Tensor]
-) -> Projection:
-    """Makes one projection from the rows of some of one format, treating every tensor alike."""
     first = projections[0]
-    sources: list[Any] = [projection.weights for projection in projections]
-    tensors: dict[str, Any] = {
-        name: combine([getattr(source, name) for source in sources]) for name in first._tensors()
-    }
-    weights = replace(first.weights, **tensors)
-
-    def combine_factors(parts: list[SuperBlocks]) -> SuperBlocks:
-        coarse = combine([part.coarse for part in parts])
-        return SuperBlocks(coarse, combine([part.fine for part in parts]))
-
-    if isinstance(weights, QuantizedWeights):
-        weights = carry_factors(sources, weights, combine_factors)
-    return replace(first, weights=weights)
+    if len(projections) == 1:
+        return first
+    streams = [each.weights for each in projections if isinstance(each.weights, StreamedWeights)]
+    if len(streams) == len(projections) and have_like_factors([each.template for each in streams]):
+        return Projection(streaming.concatenate(streams))
+    return replace(first, weights=concatenate_rows([each.read() for each in projections]))

@@ -62,6 +62,7 @@ from manyrail.sdk.quantized import (
     QuantizedLinear,
     QuantizedTable,
     QuantizedWeights,
+    StreamedWeights,
     SuperBlocks,
 )
 from manyrail.sdk.recurrent import (
@@ -183,6 +184,7 @@ __all__ = [
     "StateBatch",
     "StateCache",
     "StateSpec",
+    "StreamedWeights",
     "SuperBlocks",
     "TiedEmbedding",
     "TokenIndexer",

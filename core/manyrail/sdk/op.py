@@ -68,6 +68,9 @@ class Op(ABC):
     features: ClassVar[Collection[Feature]] = ()
     """The optional parts of its contract that this kernel implements."""
 
+    streams_weights: ClassVar[bool] = False
+    """Whether its constructor also takes `StreamedWeights` in place of any `QuantizedWeights`."""
+
     @staticmethod
     def required_features(*args: Any, **kwargs: Any) -> set[Feature]:
         """The features that a layer needs, given the constructor's arguments after the context."""

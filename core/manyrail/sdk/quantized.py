@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import abstractmethod
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, ClassVar, Literal
 
@@ -106,7 +107,32 @@ class QuantizedWeights:
         return factored
 
 
+@dataclass(frozen=True)
+class StreamedWeights:
+    """`QuantizedWeights` that are still in their file, for a kernel that sets `streams_weights`.
+
+    One that reads and packs a few rows at a time never holds a layer twice. It must finish reading
+    in its constructor.
+    """
+
+    output_size: int
+    read: Callable[[Sequence[range]], QuantizedWeights]
+    """Returns these ranges of rows, in order, without `bias` or `round_inputs`. None is empty."""
+    template: QuantizedWeights
+    """One row of meaningless values, in the format of all that `read` returns."""
+    code_values: Sequence[int] = range(-128, 128)
+    """With `int8`: every code that may occur, ascending."""
+    bias: Tensor | None = None  # [outputs]
+    round_inputs: bool = False
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.output_size, self.template.shape[1]
+
+
 def layout_features(weights: object) -> set[Feature]:
+    if isinstance(weights, StreamedWeights):
+        weights = weights.template
     if isinstance(weights, QuantizedWeights) and weights.layout in ("mxfp4", "nvfp4"):
         return {weights.layout}
     return set()

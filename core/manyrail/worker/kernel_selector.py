@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, get_args
 import torch
 
 from manyrail import sdk
+from manyrail.checkpoints.quantized.streaming import read_whole
 from manyrail.reference.collectives import Collectives
 from manyrail.reference.kernels import REFERENCE_KERNELS
 from manyrail.sdk.errors import PlatformError, SettingsError
@@ -29,6 +30,7 @@ class Candidate(NamedTuple):
     shared: Any
     """The state that its supplier's kernels share."""
     features: Collection[sdk.Feature]
+    streams_weights: bool = False
 
 
 @dataclass(frozen=True)
@@ -51,7 +53,9 @@ class Suppliers:
         for name, kernel_set in self.sets.items():
             for kernel in kernel_set.kernels:
                 if issubclass(kernel, contract):
-                    yield Candidate(name, kernel, kernel_set.shared, kernel.features)
+                    yield Candidate(
+                        name, kernel, kernel_set.shared, kernel.features, kernel.streams_weights
+                    )
             has_stages = any(issubclass(kernel, SamplerStage) for kernel in kernel_set.kernels)
             if contract is sdk.Sampler and has_stages:
                 break  # a later supplier's whole sampler would bypass these stages
@@ -101,16 +105,20 @@ class KernelBuilder:
         """`only` names the one supplier to ask. None asks each in turn."""
         fallback = partial(self._build, REFERENCE)
         required = contract.required_features(*args, **kwargs)
-        for supplier, kernel_class, shared, features in self._suppliers.candidates(contract):
+        for candidate in self._suppliers.candidates(contract):
+            supplier = candidate.supplier
             if only not in (None, supplier):
                 continue
-            if missing := required.difference(features):
+            if missing := required.difference(candidate.features):
                 reason = f"it does not declare {', '.join(sorted(missing))}"
                 self._log_declined(supplier, contract.name, reason)
                 continue
-            context = self._context(shared, build=self, fallback=fallback)
+            if not candidate.streams_weights:
+                args = tuple(map(read_whole, args))
+                kwargs = {name: read_whole(value) for name, value in kwargs.items()}
+            context = self._context(candidate.shared, build=self, fallback=fallback)
             try:
-                kernel = kernel_class(context, *args, **kwargs)
+                kernel = candidate.kernel_class(context, *args, **kwargs)
             except sdk.Unsupported as error:
                 self._log_declined(supplier, contract.name, str(error))
                 continue

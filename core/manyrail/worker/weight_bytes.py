@@ -27,6 +27,8 @@ def _weight_bytes(value: object) -> int:
             return value.nbytes
         case sdk.LinearWeights() | sdk.QuantizedWeights() | sdk.NormWeights():
             return sum(map(_weight_bytes, vars(value).values()))
+        case sdk.StreamedWeights():
+            return value.output_size * _weight_bytes(value.template) + _weight_bytes(value.bias)
         case list() | tuple():
             return sum(map(_weight_bytes, value))
     return 0

@@ -55,7 +55,7 @@ def _random_routing(
 class _Projection(NamedTuple):
     """One linear layer of one expert."""
 
-    weights: sdk.LinearWeights | sdk.QuantizedWeights
+    weights: sdk.LinearWeights | sdk.QuantizedWeights | sdk.StreamedWeights
     formula: Callable[[Tensor], Tensor]
 
 
@@ -177,6 +177,7 @@ def _quantized_variants() -> list[OpVariant]:
         _moe(4, 2, 512, 256, (Q4_K.rounded, Q6_K.rounded)).with_all_checks(),
         _moe(4, 2, 288, 96, (Q5_K.rounded, IQ4_XS), inputs=exact_inputs),
         _moe(4, 2, 96, 288, (INT8, Q4_K)),
+        _moe(4, 2, 256, 96, (replace(Q4_K, streamed=True), replace(INT8, streamed=True))),
         _moe(4, 2, 512, 256, rounded).with_memory_check(),
         _moe(4, 2, 96, 64, (INT4, INT8), kind="sigmoid", bias="gate_up"),
         _moe(4, 2, 96, 64, rounded, kind=TIGHT_SWIGLU, bias="down", inputs=inputs_with_nan),

@@ -12,6 +12,9 @@ import torch
 from torch import Tensor
 
 from manyrail import sdk
+from manyrail.checkpoints.quantized.factors import replace_options
+from manyrail.checkpoints.quantized.streaming import range_by_range
+from manyrail.checkpoints.rows import select_rows
 from manyrail.sdk.quantized import Layout
 from manyrail.utils.numbers import ceil_div
 from manyrail_conformance.cases.ops.variant import TensorFactory
@@ -50,8 +53,8 @@ _SIGNIFICANT_BITS = {torch.float16: 3, torch.float32: 11}
 class QuantizedLayer:
     """Quantized weights. Calling it applies the oracle's linear layer with them."""
 
-    def __init__(self, weights: sdk.QuantizedWeights) -> None:
-        self.weights = weights
+    def __init__(self, weights: sdk.QuantizedWeights, streamed: bool = False) -> None:
+        self.weights = _stream(weights) if streamed else weights
         self.dequantized = dequantize(
             weights.layout,
             weights.codes,
@@ -66,6 +69,18 @@ class QuantizedLayer:
         if self.weights.round_inputs and x.dtype != torch.float64:
             x = fake_quantize_inputs(x)
         return oracle.linear(x, self.dequantized, self.weights.bias)
+
+
+def _stream(weights: sdk.QuantizedWeights) -> sdk.StreamedWeights:
+    matrix = replace_options(weights, bias=None, round_inputs=False)
+    return sdk.StreamedWeights(
+        output_size=len(matrix.codes),
+        read=range_by_range(lambda rows: select_rows(matrix, torch.tensor(rows))),
+        template=select_rows(matrix, slice(1)),  # which has only the lowest code
+        code_values=np.unique(matrix.codes.view(torch.int8)).tolist(),
+        bias=weights.bias,
+        round_inputs=weights.round_inputs,
+    )
 
 
 @dataclass(frozen=True)
@@ -87,6 +102,8 @@ class QuantFormat:
     factored: bool = False
     """Whether the scales and offsets come with factors. Both give exactly the same weights."""
     code_shift: int = 0
+    streamed: bool = False
+    """Whether a kernel that sets `streams_weights` gets them as `StreamedWeights`."""
 
     def __str__(self) -> str:
         parts = [self.layout, f"group{self.group_size}" if self.group_size else "row"]
@@ -102,6 +119,8 @@ class QuantFormat:
             parts.append(f"{len(self.levels)}levels")
         if self.exponent:
             parts.append("huge" if self.exponent > 0 else "tiny")
+        if self.streamed:
+            parts.append("streamed")
         return "-".join(parts)
 
     @property
@@ -147,7 +166,7 @@ class QuantFormat:
         )
         if self.factored:
             weights = self._with_random_factors(ctx.rng, weights, weight_std / code_std)
-        return QuantizedLayer(weights)
+        return QuantizedLayer(weights, self.streamed)
 
     def _with_random_factors(
         self, rng: np.random.Generator, weights: sdk.QuantizedWeights, typical_scale: float

@@ -40,6 +40,7 @@ from manyrail_conformance.cases.ops.quant_formats import (
 from manyrail_conformance.cases.ops.variant import OpSetup, OpVariant, TensorFactory
 
 _float32_scales = partial(QuantFormat, scale_dtype=torch.float32)
+_streamed = partial(replace, streamed=True)
 
 
 def _linear(
@@ -196,6 +197,17 @@ def _factored_variants() -> list[OpVariant]:
     ]
 
 
+def _streamed_variants() -> list[OpVariant]:
+    with_bias = replace(Q4_K, bias_dtype=torch.float32)
+    return [
+        *(_linear(_streamed(quant), 67, 330) for quant in (with_bias, Q5_K, Q6_K, IQ4_XS, INT8)),
+        _linear(_streamed(NVFP4), 67, 80),
+        # Large enough that a kernel would read them in several parts.
+        _linear(_streamed(with_bias.rounded), 150, 14_336, exact_inputs),
+        _linear(_streamed(QuantFormat("int8", None)), 150, 14_336),
+    ]
+
+
 def _fp4_variants(quant: QuantFormat) -> list[OpVariant]:
     with_bias = replace(quant, bias_dtype=torch.bfloat16)
     odd_width = 13 * (quant.group_size or 1)  # an odd number of groups
@@ -239,6 +251,8 @@ def _mlp_variants() -> list[OpVariant]:
         _mlp(Q4_K.rounded, Q6_K.rounded, 512, 256).with_all_checks(),
         _mlp(Q5_K.rounded, IQ4_XS, 288, 330, inputs=exact_inputs),
         _mlp(Q6_K, Q4_K, 330, 288),
+        _mlp(_streamed(gate_up), _streamed(Q6_K), 8192, 150),
+        _mlp(_streamed(FP8), INT8, 8192, 150),
         _mlp(MXFP4, MXFP4, 96, 160, GPT_OSS_SWIGLU).with_all_checks(),
         _mlp(NVFP4, NVFP4, 80, 112),
         _mlp(NVFP4.rounded, INT8, 80, 101, inputs=exact_inputs),
@@ -259,7 +273,7 @@ def _table_variants() -> list[OpVariant]:
         (Q6_K, 512),
     ]
     tables = [*integer_tables, (FP8, 72), (_float32_scales("fp8", 128), 200)]
-    tables += [(MXFP4, 96), (NVFP4, 80), (Q5_K, 288), (IQ4_XS, 288)]
+    tables += [(MXFP4, 96), (NVFP4, 80), (Q5_K, 288), (IQ4_XS, 288), (_streamed(Q6_K), 256)]
     return [
         _lm_head(INT8, 45, 64).with_all_checks().in_quick(),
         _embedding(INT4, 45, 64).with_all_checks().in_quick(),
@@ -282,6 +296,7 @@ def variants() -> dict[type[sdk.Op], list[OpVariant]]:
             *_linear_variants(),
             *_low_bit_variants(),
             *_factored_variants(),
+            *_streamed_variants(),
             *_fp4_variants(MXFP4),
             *_fp4_variants(NVFP4),
         ],

@@ -1,6 +1,6 @@
 """Unpacks ggml's quantized blocks into codes, scales and offsets, without rounding any code."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +11,11 @@ from numpy.typing import NDArray
 from manyrail.sdk.quantized import Layout
 
 Array = NDArray[Any]
+
+_IQ4_CODES = quants.IQ4_NL.kvalues
+_BYTE_PAIRS = np.arange(1 << 12, dtype=np.uint16).view(np.uint8)
+_IQ4_CODE_PAIRS = np.array(_IQ4_CODES, np.int8)[_BYTE_PAIRS & 15].view(np.uint16)
+"""The codes for two bytes that each hold an index. It halves the number of look-ups."""
 
 
 class Factors(NamedTuple):
@@ -35,6 +40,7 @@ class BlockType(NamedTuple):
     layout: Layout
     group_size: int
     unpack: Callable[[Array], UnpackedBlocks]  # from uint8 [blocks, bytes]
+    code_values: Sequence[int] = range(-128, 128)  # those that `int8` blocks can hold
 
 
 def _unpack_bits(data: Array, bits: int, stride: int) -> Array:
@@ -43,10 +49,14 @@ def _unpack_bits(data: Array, bits: int, stride: int) -> Array:
     In ggml's packing, `stride` bytes hold the first `stride` values in their low bits, the next
     `stride` values in the bits above, and so on.
     """
-    shifts = np.arange(0, 8, bits, dtype=np.uint8)[:, None]
-    values = data.reshape(len(data), -1, 1, stride) >> shifts
-    values &= 2**bits - 1
-    return values.reshape(len(data), -1).view(np.int8)
+    # numpy is slow on short rows, so it shifts one flat array, and moves each run as one item.
+    byte_pairs = np.ascontiguousarray(data).reshape(-1).view(np.uint16)
+    mask = (2**bits - 1) * 0x0101
+    run = np.dtype((np.void, stride))
+    runs = np.empty((data.size // stride, 8 // bits), run)
+    for index in range(8 // bits):
+        runs[:, index] = (byte_pairs >> index * bits & mask).view(run)
+    return runs.view(np.int8).reshape(len(data), -1)
 
 
 def _factors(coarse: Array, fine: Array | None = None) -> Factors:
@@ -132,7 +142,8 @@ def _q6_k(blocks: Array) -> UnpackedBlocks:
 
 
 def _iq4_codes(indices: Array) -> Array:
-    return np.array(quants.IQ4_NL.kvalues, np.int8)[_unpack_bits(indices, 4, 16)]
+    index_pairs = _unpack_bits(indices, 4, 16).view(np.uint16)
+    return _IQ4_CODE_PAIRS.take(index_pairs).view(np.int8)
 
 
 def _iq4_nl(blocks: Array) -> UnpackedBlocks:
@@ -150,13 +161,13 @@ BLOCK_TYPES = {
     GgmlType.Q8_0: BlockType("int8", 32, _q8_0),
     GgmlType.Q4_0: BlockType("int4", 32, _q4_0),
     GgmlType.Q4_1: BlockType("int4", 32, _q4_1),
-    GgmlType.Q5_0: BlockType("int8", 32, _q5_0),
-    GgmlType.Q5_1: BlockType("int8", 32, _q5_1),
+    GgmlType.Q5_0: BlockType("int8", 32, _q5_0, range(-16, 16)),
+    GgmlType.Q5_1: BlockType("int8", 32, _q5_1, range(-16, 16)),
     GgmlType.Q2_K: BlockType("int4", 16, _q2_k),
     GgmlType.Q3_K: BlockType("int4", 16, _q3_k),
     GgmlType.Q4_K: BlockType("int4", 32, _q4_k),
-    GgmlType.Q5_K: BlockType("int8", 32, _q5_k),
-    GgmlType.Q6_K: BlockType("int8", 16, _q6_k),
-    GgmlType.IQ4_NL: BlockType("int8", 32, _iq4_nl),
-    GgmlType.IQ4_XS: BlockType("int8", 32, _iq4_xs),
+    GgmlType.Q5_K: BlockType("int8", 32, _q5_k, range(-16, 16)),
+    GgmlType.Q6_K: BlockType("int8", 16, _q6_k, range(-32, 32)),
+    GgmlType.IQ4_NL: BlockType("int8", 32, _iq4_nl, _IQ4_CODES),
+    GgmlType.IQ4_XS: BlockType("int8", 32, _iq4_xs, _IQ4_CODES),
 }

@@ -3,27 +3,25 @@
 import math
 from collections import Counter
 
-import numpy as np
 import torch
-from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
+from gguf import GGMLQuantizationType
 from torch import Tensor
 
-from manyrail.checkpoints.gguf.blocks import BLOCK_TYPES, Factors, UnpackedBlocks
+from manyrail.checkpoints.gguf.blocks import BLOCK_TYPES
 from manyrail.checkpoints.gguf.config import ROPE_TENSORS
 from manyrail.checkpoints.gguf.file import StoredTensor
 from manyrail.checkpoints.gguf.names import TensorLocation, locate, stored_prefix
+from manyrail.checkpoints.gguf.quantized import stream_quantized
 from manyrail.checkpoints.projection import Projection
 from manyrail.checkpoints.source import ModelSource
 from manyrail.checkpoints.weights import Weights, summarize_names
-from manyrail.sdk import LinearWeights, QuantizedWeights, SuperBlocks
-from manyrail.sdk.errors import CheckpointError
+from manyrail.sdk import LinearWeights
 
 _FLOAT_TYPES = {
     GGMLQuantizationType.F32: torch.float32,
     GGMLQuantizationType.F16: torch.float16,
     GGMLQuantizationType.BF16: torch.bfloat16,
 }
-_VALUES_PER_CHUNK = 1 << 19  # small enough for the temporaries to stay in the CPU's cache
 
 
 class GgufWeights(Weights):
@@ -66,7 +64,7 @@ class GgufWeights(Weights):
         if stored.type in _FLOAT_TYPES:
             weight = self._read_dense(name, stored, start, (num_rows, input_size))
             return Projection(LinearWeights(weight))
-        projection = Projection(read_quantized(stored, start, num_rows, input_size))
+        projection = Projection(stream_quantized(stored, start, num_rows, input_size))
         order = self._row_permutation(name, num_rows)
         return projection if order is None else projection.select_outputs(order)
 
@@ -126,70 +124,3 @@ class GgufWeights(Weights):
         if self._architecture != "llama" or name.split(".")[-2] not in ("q_proj", "k_proj"):
             return None
         return torch.arange(rows).view(-1, self._config["head_dim"] // 2, 2).mT.flatten()
-
-
-def read_quantized(
-    stored: StoredTensor, start: int, output_size: int, input_size: int
-) -> QuantizedWeights:
-    """Reads `output_size` rows, from the value at `start` on, into one of the sdk's layouts."""
-    block_type = BLOCK_TYPES[stored.type]
-    _, block_bytes = GGML_QUANT_SIZES[stored.type]
-    rows_per_chunk = max(1, _VALUES_PER_CHUNK // input_size)
-    tensors: dict[str, Tensor] = {}
-    for row in range(0, output_size, rows_per_chunk):
-        num_rows = min(rows_per_chunk, output_size - row)
-        data = stored.read(start + row * input_size, num_rows * input_size)
-        blocks = block_type.unpack(data.reshape(-1, block_bytes))
-        codes = blocks.codes
-        if block_type.layout == "int4":  # pack two codes into each byte
-            pairs = (codes + 8).view(np.uint16)
-            codes = (pairs | pairs >> 4).astype(np.uint8)
-        chunks = {"codes": torch.from_numpy(codes), **_group_tensors(blocks, stored)}
-        for field, chunk in chunks.items():
-            if row == 0:
-                tensors[field] = chunk.new_empty(output_size, chunk.numel() // num_rows)
-            tensors[field][row : row + num_rows] = chunk.reshape(num_rows, -1)
-    weights = QuantizedWeights(
-        layout=block_type.layout,
-        codes=tensors["codes"],
-        group_size=block_type.group_size,
-        scales=tensors["scales"],
-        offsets=tensors.get("offsets"),
-    )
-    if "fine_scales" not in tensors:
-        return weights
-    scales = SuperBlocks(tensors["coarse_scales"], tensors["fine_scales"])
-    if weights.offsets is None:
-        return weights.with_factors(scales)
-    offsets = SuperBlocks(tensors["coarse_offsets"], tensors["fine_offsets"])
-    return weights.with_factors(scales, offsets, blocks.code_shift)
-
-
-def _group_tensors(blocks: UnpackedBlocks, stored: StoredTensor) -> dict[str, Tensor]:
-    """The blocks' scales and offsets, and the factors of each if they are super-blocks."""
-    scales = _product(blocks.scales)
-    tensors = {"scales": _to_float16(scales, stored)}
-    if blocks.minimums is not None:
-        offsets = _product(blocks.minimums) + blocks.code_shift * scales
-        tensors["offsets"] = _to_float16(offsets, stored)
-    for name, factors in (("scales", blocks.scales), ("offsets", blocks.minimums)):
-        if factors is not None and factors.fine is not None:
-            tensors[f"coarse_{name}"] = torch.from_numpy(factors.coarse)
-            tensors[f"fine_{name}"] = torch.from_numpy(factors.fine)
-    return tensors
-
-
-def _product(factors: Factors) -> Tensor:
-    coarse = torch.from_numpy(factors.coarse).float()
-    return coarse if factors.fine is None else coarse * torch.from_numpy(factors.fine)
-
-
-def _to_float16(values: Tensor, stored: StoredTensor) -> Tensor:
-    """Rounds scales to float16, within one part in 2^11.
-
-    Subnormal values stay exact, since they are sums of integer multiples of float16 values.
-    """
-    halves = values.half()
-    if not halves.isfinite().all():
-        raise CheckpointError(f"{stored.path} is corrupt: {stored.name} has scales out of range")
-    return halves

@@ -1,17 +1,16 @@
 """Carries the factors of quantized weights through changes, where they still hold afterwards."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
 
 from manyrail.sdk import QuantizedWeights, SuperBlocks
 
 
 def have_like_factors(all_weights: Sequence[QuantizedWeights]) -> bool:
-    """Whether all these weights, which are of one format, have factors that mean the same."""
-    code_shift = all_weights[0].code_shift
-    return all(
-        weights.factored_scales is not None and weights.code_shift == code_shift
-        for weights in all_weights
-    )
+    """Whether these weights, of one format, all have factors that mean the same, or all none."""
+    kinds = {(weights.factored_scales is None, weights.code_shift) for weights in all_weights}
+    return len(kinds) == 1
 
 
 def carry_factors(
@@ -23,10 +22,15 @@ def carry_factors(
 
     `change` does to the sources' factors what was done to their scales.
     """
-    if not have_like_factors(sources):
+    if sources[0].factored_scales is None or not have_like_factors(sources):
         return result
     scales = [weights.factored_scales for weights in sources if weights.factored_scales]
     offsets = [weights.factored_offsets for weights in sources if weights.factored_offsets]
     return result.with_factors(
         change(scales), change(offsets) if offsets else None, sources[0].code_shift
     )
+
+
+def replace_options(weights: QuantizedWeights, **options: Any) -> QuantizedWeights:
+    """Replaces `bias` or `round_inputs`. They change no weight, so the factors stay."""
+    return carry_factors([weights], replace(weights, **options), lambda factors: factors[0])

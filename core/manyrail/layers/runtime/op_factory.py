@@ -12,6 +12,7 @@ from torch import Tensor
 from manyrail import sdk
 from manyrail.checkpoints.projection import Projection, merge_projections
 from manyrail.checkpoints.quantized.factors import have_like_factors
+from manyrail.checkpoints.quantized.streaming import template_of
 from manyrail.reference.experts import run_all_experts
 from manyrail.sdk.errors import CheckpointError
 
@@ -48,12 +49,11 @@ class OpFactory:
         """Builds an MLP. `gate_up` has two projections where they could not be merged into one."""
         permutes_inputs = gate_up[0].input_order is not None or down.input_order is not None
         has_fused_op = gated or isinstance(activation, sdk.SquaredRelu)
-        if has_fused_op and len(gate_up) == 1 and not permutes_inputs:
-            match gate_up[0].weights, down.weights:
-                case sdk.LinearWeights() as first, sdk.LinearWeights() as second:
-                    return self._build_op(sdk.GatedMlp, first, second, activation)
-                case sdk.QuantizedWeights() as first, sdk.QuantizedWeights() as second:
-                    return self._build_op(sdk.QuantizedGatedMlp, first, second, activation)
+        is_uniform = gate_up[0].is_dense == down.is_dense
+        if has_fused_op and len(gate_up) == 1 and is_uniform and not permutes_inputs:
+            contract: Any = sdk.GatedMlp if down.is_dense else sdk.QuantizedGatedMlp
+            mlp: Layer = self._build_op(contract, gate_up[0].weights, down.weights, activation)
+            return mlp
         gate_up_proj = self.linear(gate_up)
         down_proj = self._single_linear(down)
         act_fn = self._build_op(sdk.Activation, activation, gated)
@@ -68,15 +68,12 @@ class OpFactory:
         """Builds a callable like `sdk.Experts`. Each expert's weights are as `mlp` takes them."""
         all_gate_up = [projection for expert in gate_up for projection in expert]
         all_merged = len(all_gate_up) == len(down)
-        if all_merged and _can_fuse(all_gate_up) and _can_fuse(down):
-            gate_up_weights = _expert_weights(all_gate_up)
-            down_weights = _expert_weights(down)
-            arguments = (gate_up_weights, down_weights, activation)
-            match gate_up_weights[0], down_weights[0]:
-                case sdk.LinearWeights(), sdk.LinearWeights():
-                    return self._build_op(sdk.Experts, *arguments)
-                case sdk.QuantizedWeights(), sdk.QuantizedWeights():
-                    return self._build_op(sdk.QuantizedExperts, *arguments)
+        is_uniform = all_gate_up[0].is_dense == down[0].is_dense
+        if all_merged and is_uniform and _can_fuse(all_gate_up) and _can_fuse(down):
+            arguments = (_expert_weights(all_gate_up), _expert_weights(down), activation)
+            if down[0].is_dense:
+                return self._build_op(sdk.Experts, *arguments)
+            return self._build_op(sdk.QuantizedExperts, *arguments)
 
         if not self._has_warned_of_unfused_experts:
             self._has_warned_of_unfused_experts = True
@@ -109,14 +106,12 @@ class OpFactory:
             return self._build_op(sdk.TiedEmbedding, table.weights.weight)
         if table.input_order is not None:
             raise CheckpointError("an embedding table with activation order is not supported")
-        return self._build_op(sdk.QuantizedTable, table.weights)
+        weights: Any = table.weights  # if streamed, they are read for a kernel that cannot stream
+        return self._build_op(sdk.QuantizedTable, weights)
 
     def _single_linear(self, projection: Projection) -> Layer:
-        layer: Layer
-        if isinstance(projection.weights, sdk.LinearWeights):
-            layer = self._build_op(sdk.Linear, projection.weights)
-        else:
-            layer = self._build_op(sdk.QuantizedLinear, projection.weights)
+        contract: Any = sdk.Linear if projection.is_dense else sdk.QuantizedLinear
+        layer: Layer = self._build_op(contract, projection.weights)
         if projection.input_order is None:
             return layer
 
@@ -132,9 +127,9 @@ class OpFactory:
 def _expert_weights(projections: Sequence[Projection]) -> list[Any]:
     """One projection's weights in every expert. They keep their factors only if all have alike."""
     all_weights: list[Any] = [projection.weights for projection in projections]
-    if isinstance(all_weights[0], sdk.LinearWeights) or have_like_factors(all_weights):
+    if projections[0].is_dense or have_like_factors([template_of(each) for each in all_weights]):
         return all_weights
-    return [replace(weights) for weights in all_weights]  # which drops them
+    return [replace(projection.read()) for projection in projections]  # which drops them
 
 
 def _can_fuse(projections: Sequence[Projection]) -> bool:
