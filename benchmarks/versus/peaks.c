@@ -8,6 +8,8 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 // OPAQUE keeps a value in a register, and hides from the compiler what it holds.
 #if defined(__x86_64__)
@@ -105,6 +107,55 @@ static double multiply_bfloats(void) {
 #endif
 }
 
+#if defined(__AMX_BF16__) && defined(__AMX_INT8__)
+
+enum { TILES = 8, TILE_ROWS = 16, TILE_ROW_BYTES = 64, TILE_SUMS = 256, TILE_ROUNDS = 1 << 20 };
+
+// arch_prctl(ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA)
+static int may_use_tiles(void) { return syscall(SYS_arch_prctl, 0x1023L, 18L) == 0; }
+
+// Tiles 0 to 3 are sums, and the others operands. Those are not zero, which draws less power and
+// so could raise the clock.
+static void load_tiles(void) {
+  struct {
+    uint8_t palette, reserved[15];
+    uint16_t row_bytes[16];
+    uint8_t rows[16];
+  } config = {.palette = 1};
+  for (int tile = 0; tile < TILES; ++tile) {
+    config.row_bytes[tile] = TILE_ROW_BYTES;
+    config.rows[tile] = TILE_ROWS;
+  }
+  uint16_t operand[TILE_ROWS * TILE_ROW_BYTES / 2];  // as bfloat16, from 1 to 2 and of either sign
+  for (size_t i = 0; i < sizeof operand / 2; ++i) operand[i] = 0x3f80 | (i * 40503 & 0x807f);
+  // GCC 12's intrinsics do not declare the memory that they read.
+  __asm__ volatile("" : : "r"(&config), "r"(operand) : "memory");
+  _tile_loadconfig(&config);
+  _tile_loadd(4, operand, TILE_ROW_BYTES);
+  _tile_loadd(5, operand, TILE_ROW_BYTES);
+  _tile_loadd(6, operand, TILE_ROW_BYTES);
+  _tile_loadd(7, operand, TILE_ROW_BYTES);
+}
+
+// A tile's number must be a literal, so this cannot be a function.
+#define TILE_JOB(name, product, Element)                                                 \
+  static double name(void) {                                                             \
+    load_tiles();                                                                        \
+    for (int round = 0; round < TILE_ROUNDS; ++round) {                                  \
+      product(0, 4, 6);                                                                  \
+      product(1, 4, 7);                                                                  \
+      product(2, 5, 6);                                                                  \
+      product(3, 5, 7);                                                                  \
+    }                                                                                    \
+    _tile_release();                                                                     \
+    return 2.0 * TILE_ROUNDS * 4 * TILE_SUMS * TILE_ROW_BYTES / sizeof(Element);         \
+  }
+
+TILE_JOB(multiply_byte_tiles, _tile_dpbssd, int8_t)
+TILE_JOB(multiply_bfloat_tiles, _tile_dpbf16ps, uint16_t)
+
+#endif
+
 static char* buffer;
 static size_t thread_bytes, streams, prefetch_distance;
 
@@ -168,6 +219,14 @@ int main(int argc, char** argv) {
 #pragma omp parallel  // each thread's part then lies on its own memory node
   memset(buffer + omp_get_thread_num() * thread_bytes, 1, thread_bytes);
 
+  Job* int8_job = multiply_bytes;
+  Job* bfloat_job = multiply_bfloats;
+#if defined(__AMX_BF16__) && defined(__AMX_INT8__)
+  if (may_use_tiles()) {
+    int8_job = multiply_byte_tiles;
+    bfloat_job = multiply_bfloat_tiles;
+  }
+#endif
   const double bytes = best_read_rate(), floats = best_rate(multiply_floats);
-  printf("%g %g %g %g\n", bytes, floats, best_rate(multiply_bytes), best_rate(multiply_bfloats));
+  printf("%g %g %g %g\n", bytes, floats, best_rate(int8_job), best_rate(bfloat_job));
 }
