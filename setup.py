@@ -23,14 +23,16 @@ FLAGS = [
 ]
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 AVX512 = [*AVX2, "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mavx512vnni"]
+AVX512_BF16 = [*AVX512, "-mavx512bf16"]
 ISA_FLAGS = {
     "portable": [],
     "avx2": AVX2,
     "avx512": AVX512,
-    "avx512_bf16": [*AVX512, "-mavx512bf16"],
+    "avx512_bf16": AVX512_BF16,
+    "amx": [*AVX512_BF16, "-mamx-tile", "-mamx-bf16", "-mamx-int8"],
     "neon": ["-march=armv8.2-a+dotprod"],
 }
-X86 = ["avx2", "avx512", "avx512_bf16"]
+X86 = ["avx2", "avx512", "avx512_bf16", "amx"]
 ARM = ["neon"]
 MACHINE_ISAS = {"x86_64": X86, "amd64": X86, "aarch64": ARM, "arm64": ARM}
 

@@ -7,6 +7,7 @@ source "$(dirname "$0")/kernels/common.sh"
 need libsimde-dev
 build avx512
 build avx512_bf16
+build amx
 # Vectors wider than the registers take minutes to optimize fully.
 build avx512_bf16 -mno-avx512f -include lanes/kernels/avx512_on_avx2.h -O1 -Wno-psabi
 

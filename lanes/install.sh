@@ -13,7 +13,7 @@ pip() { env/bin/python -m pip --quiet "$@" --constraint "$checkout/constraints.t
 generates() {
   env/bin/manyrail generate HuggingFaceTB/SmolLM2-135M-Instruct "What is the capital of France?" \
     --chat --temperature 0 2>&1 | tee answer
-  grep -qE 'on cpu \((avx512_bf16|avx512|avx2|neon|portable),' answer
+  grep -qE 'on cpu \((amx|avx512_bf16|avx512|avx2|neon|portable),' answer
   grep -q Paris answer
 }
 

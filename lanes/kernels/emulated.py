@@ -1,5 +1,6 @@
 """`manyrail`, for kernels that the processor does not run itself: its reports say "emulated"."""
 
+import importlib
 import os
 
 from manyrail.cli.main import main
@@ -11,4 +12,6 @@ if __name__ == "__main__":
         import manyrail_kernels_cpu
 
         manyrail_kernels_cpu.usable_isas = lambda: [isa]
+    if "AMX_MODEL" in os.environ:  # the model has the instructions, but CPUID does not list them
+        vars(importlib.import_module("manyrail_kernels_cpu._portable"))["runs_amx"] = lambda: True
     main()

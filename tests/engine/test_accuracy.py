@@ -210,7 +210,8 @@ def test_a_cache_that_would_clip_is_not_chosen_unasked(tiny, monkeypatch):
 @pytest.mark.parametrize("variant", ["llama", "gemma2"])
 def test_without_bfloat16_dots_narrow_weights_are_multiplied_in_float32(tmp_path, variant, dtype):
     folder = write_checkpoint(tmp_path, model=random_model(variant).to(dtype))
-    isa = next(isa for isa in usable_isas() if dtype == torch.float16 or isa != "avx512_bf16")
+    with_dots = ("amx", "avx512_bf16")
+    isa = next(isa for isa in usable_isas() if dtype == torch.float16 or isa not in with_dots)
     with LLM(folder, kv_cache_dtype="float32", platform_options={"cpu.isa": isa}) as llm:
         info = llm._core.info
         (result,) = run(llm, random_prompt(40), SCORED)

@@ -4,6 +4,7 @@
 // and the segments' softmax states are merged from left to right. Whether one thread does that or
 // several (split-KV), and whichever queries share a tile, a query sees the same operations in the
 // same order. Sparse attention differs only in its segments, which are each token's own spans.
+#include "amx_segment.h"
 #include "attention_plan.h"
 #include "kernels.h"
 #include "segment.h"
@@ -22,6 +23,9 @@ constexpr auto kSplitKvScratch = ThreadPool::kSharedScratch1;
 
 template <class CacheT>
 struct Attention {
+  static constexpr bool kUsesAmx = kHasAmx && KVCache<CacheT>::kPaired;
+  using SegmentT = std::conditional_t<kUsesAmx, amx::Segment, Segment<CacheT>>;
+
   KVCache<CacheT> cache;
   Batch batch;
   const float* queries;
@@ -104,7 +108,7 @@ struct Attention {
       visible[r] = queries.visible[r].intersect(keys).relative_to(start);
     const Range all_keys{visible[0].first, visible[group.rows - 1].end};
     const int32_t* table = batch.table(group.sequence) + start / cache.block_size;
-    const Segment<CacheT> segment(cache, table, group.kv_head, all_keys, soft_cap);
+    const SegmentT segment(cache, table, group.kv_head, all_keys, soft_cap);
     attend_rows(group, queries, segment, visible, /*should_prefetch=*/true, result);
   }
 
@@ -118,13 +122,18 @@ struct Attention {
     Range visible[kGroupRows];
     std::fill_n(visible, group.rows, keys);
     const int32_t block = 0;
-    const Segment<CacheT> segment(gathered, &block, 0, keys, soft_cap);
+    const SegmentT segment(gathered, &block, 0, keys, soft_cap);
     attend_rows(group, queries, segment, visible, /*should_prefetch=*/false, result);
   }
 
   // `visible` has the segment's keys that each row can see.
-  void attend_rows(const QueryGroup& group, const Queries& queries, const Segment<CacheT>& segment,
+  void attend_rows(const QueryGroup& group, const Queries& queries, const SegmentT& segment,
                    const Range* visible, bool should_prefetch, const SoftmaxState& result) const {
+    if constexpr (kUsesAmx) {
+      if (segment.fits_tiles())
+        return segment.attend_on_tiles(queries.scaled, visible, group.rows, should_prefetch,
+                                       result);
+    }
     const auto span = [&](Index row, Index rows) {
       return Range{visible[row].first, visible[row + rows - 1].end};
     };

@@ -1,4 +1,5 @@
 // GEMM with floating-point weights, which are packed into panels in the checkpoint's dtype.
+#include "amx_gemm.h"
 #include "float_gemm.h"
 #include "kernels.h"
 
@@ -26,7 +27,14 @@ struct PanelLayout {
   static constexpr Index kDepthPerRow = kPaired ? 2 : 1;
   using Value = std::conditional_t<kPaired || kInterleaved, BFloat, Weight>;
 
-  static Index rows(const PackedLayer& layer) { return ceil_div(layer.depth, kDepthPerRow); }
+  static constexpr bool kUsesAmx = kHasAmx && kPaired;
+  using Microkernel =
+      std::conditional_t<kUsesAmx, amx::BFloatGemm<kSlabDepth>, FloatGemm<Weight, kSlabDepth>>;
+
+  static Index rows(const PackedLayer& layer) {
+    return round_up(ceil_div(layer.depth, kDepthPerRow), kUsesAmx ? amx::kTileHeight : 1);
+  }
+
   static Index bytes(const PackedLayer& layer) {
     return rows(layer) * kPanelWidth * sizeof(Weight);
   }
@@ -44,12 +52,12 @@ struct PanelLayout {
 
 // The microkernel reads dense panels where they are stored.
 template <class Weight>
-class DenseGemm : public FloatGemm<Weight, kSlabDepth> {
+class DenseGemm : public PanelLayout<Weight>::Microkernel {
  public:
   static constexpr int kStreamedRows = kTileRows;
 
   DenseGemm(const ThreadPool& pool, const PackedLayer& layer, Rows x)
-      : FloatGemm<Weight, kSlabDepth>(pool, x, layer.depth), layer_(layer) {}
+      : PanelLayout<Weight>::Microkernel(pool, x, layer.depth), layer_(layer) {}
 
   Index slab_bytes(Index slab) const { return this->steps(slab) * kStepBytes; }
 

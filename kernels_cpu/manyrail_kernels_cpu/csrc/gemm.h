@@ -52,6 +52,27 @@ class PackedInputs {
 // A panel's two accumulators for one row.
 using PanelSums = Vec[2];
 
+// Prefetches `Streams` streams that lie `stride` bytes apart.
+template <int Streams = 1>
+class Prefetcher {
+ public:
+  explicit Prefetcher(const void* start, Index stride = 0)
+      : next_(reinterpret_cast<std::uintptr_t>(start)), stride_(stride) {}
+
+  // Asking for a line twice costs less than the mispredicted branch that would avoid it.
+  ALWAYS_INLINE void advance(Index bytes) {
+    for (Index i = 0; i < bytes; i += kCacheLine) {
+      for (int s = 0; s < Streams; ++s)
+        __builtin_prefetch(reinterpret_cast<void*>(next_ + i + s * stride_));
+    }
+    next_ += bytes;
+  }
+
+ private:
+  std::uintptr_t next_;  // may run past any object
+  Index stride_;
+};
+
 // A GEMM of many rows, which compute bounds.
 //
 // A task is a block of rows by a few panels. A slab of those rows stays in L2 while each panel's

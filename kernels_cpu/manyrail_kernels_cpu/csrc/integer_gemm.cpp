@@ -2,6 +2,7 @@
 //
 // For a few rows, codes are unpacked in registers as they stream past. For more, each slab is
 // unpacked once, to a byte for each code. The integers are the same, and so are the results.
+#include "amx_gemm.h"
 #include "integer_tile.h"
 
 namespace manyrail {
@@ -22,27 +23,6 @@ struct UnpackedCodes {
 struct UnpackedSlab {
   const char* codes;
   const GroupScales* groups;
-};
-
-// Prefetches `Streams` streams that lie `stride` bytes apart.
-template <int Streams = 1>
-class Prefetcher {
- public:
-  explicit Prefetcher(const void* start, Index stride = 0)
-      : next_(reinterpret_cast<std::uintptr_t>(start)), stride_(stride) {}
-
-  // Asking for a line twice costs less than the mispredicted branch that would avoid it.
-  ALWAYS_INLINE void advance(Index bytes) {
-    for (Index i = 0; i < bytes; i += kCacheLine) {
-      for (int s = 0; s < Streams; ++s)
-        __builtin_prefetch(reinterpret_cast<void*>(next_ + i + s * stride_));
-    }
-    next_ += bytes;
-  }
-
- private:
-  std::uintptr_t next_;  // may run past any object
-  Index stride_;
 };
 
 template <Index BlockSize>
@@ -190,7 +170,14 @@ void multiply_as(const ThreadPool& pool, const IntegerOperands<BlockSize>& opera
     const Streaming gemm{operands};
     return StreamedGemm(gemm, out).run(pool, panels);
   }
-  const UnpackingGemm<BlockSize, Mode, CodeFormat::kIsSmall && kInt16Sums> gemm{operands};
+  using Unpacking = UnpackingGemm<BlockSize, Mode, CodeFormat::kIsSmall && kInt16Sums>;
+  const Unpacking gemm{operands};
+  if constexpr (kHasAmx && BlockSize == amx::kIntegerBlockSize) {
+    if (operands.inputs.num_rows() >= amx::kMinIntegerRows) {
+      const amx::IntegerGemm<Unpacking, Mode> on_tiles{gemm};
+      return BlockedGemm(operands.layer, on_tiles, out).run(pool, panels);
+    }
+  }
   BlockedGemm(operands.layer, gemm, out).run(pool, panels);
 }
 

@@ -26,6 +26,9 @@
 #include <cstdint>
 #include <cstring>
 
+#if defined(ISA_amx)
+#define ISA_avx512_bf16
+#endif
 #if defined(ISA_avx512_bf16)
 #define ISA_avx512
 #endif
@@ -233,6 +236,12 @@ ALWAYS_INLINE VecI32 dot_int4(VecI32 sums, VecU32 weights, VecU32 inputs) {
 // Not defined: only a discarded `if constexpr` branch names it.
 VecI32 widen_int16_sums(VecI32 sums);
 
+#endif
+
+#if defined(ISA_amx)
+constexpr bool kHasAmx = true;  // see amx.h
+#else
+constexpr bool kHasAmx = false;
 #endif
 
 #if defined(ISA_avx512_bf16)

@@ -7,12 +7,17 @@
 #ifdef __aarch64__
 #include <sys/auxv.h>
 #endif
+#ifdef __x86_64__
+#include <cpuid.h>
+#endif
 
+#include <cerrno>
 #include <functional>
 #include <optional>
 #include <tuple>
 #include <utility>
 
+#include "amx.h"
 #include "kernels.h"
 
 namespace manyrail {
@@ -56,6 +61,7 @@ template <class Work>
 PyObject* run_without_gil(int threads, const Work& work) {
   std::atomic<bool> succeeded{true};
   const auto body = [&](const ThreadPool& pool) {
+    const amx::ReleaseOnExit release_tiles;
     if (!work(pool)) succeeded = false;
   };
   if (is_tracing && Index(traces.size()) < threads) traces.resize(threads);
@@ -174,6 +180,22 @@ Index runs_avx512_bf16() {
 #endif
 }
 
+// Older compilers have no name for these features.
+Index runs_amx() {
+#ifdef __x86_64__
+  if (!runs_avx512_bf16()) return false;  // which implies this leaf of CPUID, and XGETBV
+  constexpr unsigned kFeatures = 1 << 22 | 1 << 24 | 1 << 25;  // AMX-BF16, AMX-TILE and AMX-INT8
+  constexpr unsigned kSavedState = 1 << 17 | 1 << 18;          // TILECFG and TILEDATA, in XCR0
+  unsigned eax, ebx, ecx, edx;
+  __cpuid_count(7, 0, eax, ebx, ecx, edx);
+  if ((edx & kFeatures) != kFeatures) return false;
+  asm volatile("xgetbv" : "=a"(eax), "=d"(edx) : "c"(0));
+  return (eax & kSavedState) == kSavedState;
+#else
+  return false;
+#endif
+}
+
 Index is_amd() {
 #ifdef __x86_64__
   return __builtin_cpu_is("amd") != 0;
@@ -194,6 +216,7 @@ PyMethodDef methods[] = {
     method<runs_avx2>("runs_avx2"),
     method<runs_avx512>("runs_avx512"),
     method<runs_avx512_bf16>("runs_avx512_bf16"),
+    method<runs_amx>("runs_amx"),
     method<runs_neon>("runs_neon"),
     method<is_amd>("is_amd"),
     method<has_bfloat_dots>("has_bfloat_dots"),
@@ -253,4 +276,10 @@ PyModuleDef definition = {
 }  // namespace manyrail
 
 // setup.py names the function after the instruction set.
-PyMODINIT_FUNC MODULE_INIT() { return PyModuleDef_Init(&manyrail::definition); }
+PyMODINIT_FUNC MODULE_INIT() {
+  if (manyrail::kHasAmx && !manyrail::amx::request_permission()) {
+    return PyErr_Format(PyExc_ImportError, "Linux refused the tile registers (%s)",
+                        std::strerror(errno));
+  }
+  return PyModuleDef_Init(&manyrail::definition);
+}

@@ -90,13 +90,7 @@ class Segment {
           });
     }
     for (int r = 0; r < TileRows; ++r) {
-      float* row = scores + r * kSegmentSize;
-      softmax_row(row, keys, visible[r], result.max_score(r), result.sum_exp(r));
-      if constexpr (kPaired) {
-        const Index first = keys.first / kLanes * kLanes;
-        const Index count = round_up(keys.end, kLanes) - first;
-        to_bfloat_pairs(row + first, count, reinterpret_cast<BFloatPair*>(row) + first / 2);
-      }
+      compute_weights(scores + r * kSegmentSize, keys, visible[r], result.from_row(r));
     }
     for (Index panel = 0; panel < num_value_panels; panel += kPanelsPerTile) {
       dispatch_constant<kPanelsPerTile>(
@@ -105,7 +99,7 @@ class Segment {
     }
   }
 
- private:
+ protected:  // amx_segment.h replaces the two matmuls
   static constexpr bool kScaled = KVCache<CacheT>::kScaled;
   static constexpr bool kPaired = KVCache<CacheT>::kPaired;
   static constexpr Index kPanels = kSegmentSize / kCachePanel;
@@ -149,6 +143,17 @@ class Segment {
             load(scales_[panel + v / kVectorsPerPanel] + v % kVectorsPerPanel * kLanes);
       store(scores + r * kSegmentSize + panel * kCachePanel + v * kLanes, tile.sums[r][v]);
     });
+  }
+
+  // Turns one row's scores into the weights that multiply the values, and starts its state.
+  ALWAYS_INLINE void compute_weights(float* row, Range keys, Range visible,
+                                     const SoftmaxState& state) const {
+    softmax_row(row, keys, visible, state.max_score(0), state.sum_exp(0));
+    if constexpr (kPaired) {
+      const Index first = keys.first / kLanes * kLanes;
+      const Index count = round_up(keys.end, kLanes) - first;
+      to_bfloat_pairs(row + first, count, reinterpret_cast<BFloatPair*>(row) + first / 2);
+    }
   }
 
   // Replaces one row's scores with exp(score - maximum), and with 0 outside `visible`.
