@@ -12,6 +12,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
+import numpy as np
+
 from benchmarks.cores.machine import Machine
 from benchmarks.cores.report import Scale, print_phases, print_table
 from benchmarks.cores.steps import Kernel, Step, StepRunner, Timing, fastest_kernels
@@ -52,18 +54,22 @@ def report_step(
     kernels = {num_cores: fastest_kernels(runs) for num_cores, runs in traces.items()}
     print_phases(machines[-1], kernels[machines[-1].num_cores], scale)
 
-    # Without a graph, Python and a parallel region come between every two kernels.
-    is_eager = runner.probe.num_regions == len(runner.probe.calls)
-    host_factor = scale.layer_factor if is_eager else 1
-    python_seconds = min(timing.python_seconds for timing in timings[1])
-    host_seconds = python_seconds * host_factor + step_seconds(step.num_sequences, 0)
+    python_seconds = np.min([timing.python_seconds for timing in timings[1]], axis=0)
+    num_regions = len(python_seconds) - 1
+    host_seconds = python_seconds.sum() + step_seconds(step.num_sequences, 0)
+    real_regions = num_regions
+    if num_regions == len(kernels[1]):  # no graph, so every further layer runs Python too
+        layer_seconds = python_seconds[scale.last_layer(kernels[1])]
+        further_layers = scale.real_layers - scale.num_layers
+        host_seconds += further_layers * layer_seconds.sum()
+        real_regions += further_layers * len(layer_seconds)
 
     rows = []
     for machine in machines:
         own = kernels[machine.num_cores]
-        region_seconds = runner.probe.num_regions * machine.region_seconds
         cost = scale.cost(machine, own)
-        parts = [cost.busy, cost.idle, cost.barriers + region_seconds * host_factor, host_seconds]
+        sync_seconds = cost.barriers + real_regions * machine.region_seconds
+        parts = [cost.busy, cost.idle, sync_seconds, host_seconds]
         row = [
             str(machine.num_cores),
             f"{sum(parts) * 1e3:.1f}",
@@ -73,7 +79,8 @@ def report_step(
             "",
         ]
         if timings[machine.num_cores]:
-            modelled = sum(sum(machine.cost(kernel)) for kernel in own) + region_seconds
+            modelled = sum(sum(machine.cost(kernel)) for kernel in own)
+            modelled += num_regions * machine.region_seconds
             measured = min(timing.kernel_seconds for timing in timings[machine.num_cores])
             row[-1] = f"{modelled / measured:.2f}"
         rows.append(row)

@@ -25,8 +25,13 @@ class Probe:
 
     def reset(self) -> None:
         self.calls: list[Call] = []
-        self.num_regions = 0
         self.native_seconds = 0.0
+        self.python_seconds: list[float] = []
+        """The CPU time before each parallel region, less the probe's own."""
+        self._python_start = time.thread_time()
+
+    def end_python_time(self) -> None:
+        self.python_seconds.append(time.thread_time() - self._python_start)
 
     def start_recording(self) -> None:
         self._first_recorded = len(self.calls)
@@ -38,6 +43,7 @@ class Probe:
         return graph
 
     def replay(self, _num_threads: int, graph: object) -> object:
+        self.end_python_time()
         self.calls += self._graphs[graph]
         return self._run_region(self.library.replay, graph)
 
@@ -45,14 +51,15 @@ class Probe:
         return partial(self._call_kernel, name)
 
     def _call_kernel(self, name: str, _num_threads: int, *args: Any) -> object:
+        self.end_python_time()
         self.calls.append(Call(name, self._weight_bytes(name, args)))
         return self._run_region(getattr(self.library, name), *args)
 
     def _run_region(self, function: Callable[..., object], *args: object) -> object:
-        self.num_regions += 1
         start = time.perf_counter()
         result = function(self.num_threads, *args)
         self.native_seconds += time.perf_counter() - start
+        self._python_start = time.thread_time()
         return result
 
     def _weight_bytes(self, name: str, args: tuple[Any, ...]) -> int:

@@ -18,21 +18,19 @@ class Scale:
     vocab_size: int
     real_vocab_size: int
 
-    @property
-    def layer_factor(self) -> float:
-        return self.real_layers / self.num_layers
-
-    def kernels_per_layer(self, kernels: Sequence[Kernel]) -> int:
+    def last_layer(self, kernels: Sequence[Kernel]) -> slice:
+        """Where its kernels lie among a step's."""
         names = [kernel.name for kernel in kernels]
-        per_layer = (len(names) - 1 - len(_HEAD)) // self.num_layers
-        if names != ["embed", *names[1 : 1 + per_layer] * self.num_layers, *_HEAD]:
+        end = len(names) - len(_HEAD)
+        layer = slice(end - (end - 1) // self.num_layers, end)
+        if names != ["embed", *names[layer] * self.num_layers, *_HEAD]:
             raise SystemExit(f"expected an embedding, equal layers and a head, not {names}")
-        return per_layer
+        return layer
 
     def repeats(self, kernels: Sequence[Kernel]) -> list[float]:
         """How many of the real model's kernels each of these stands for."""
-        in_layers = self.kernels_per_layer(kernels) * self.num_layers
-        return [1, *[self.layer_factor] * in_layers, 1, 1, 1]
+        in_layers = self.last_layer(kernels).stop - 1
+        return [1, *[self.real_layers / self.num_layers] * in_layers, 1, 1, 1]
 
     def cost(self, machine: Machine, kernels: Sequence[Kernel]) -> Cost:
         """That of the real model's kernels."""
@@ -49,14 +47,14 @@ class Scale:
 
 def print_phases(machine: Machine, kernels: Sequence[Kernel], scale: Scale) -> None:
     """The last layer's phases and the head's. Each ends in a barrier."""
-    shown = kernels[-scale.kernels_per_layer(kernels) - len(_HEAD) :]
-    per_layer = sum(len(kernel.phases) for kernel in shown[: -len(_HEAD)])
+    layer = scale.last_layer(kernels)
+    per_layer = sum(len(kernel.phases) for kernel in kernels[layer])
     repeats = scale.repeats(kernels)
     per_step = sum(len(kernel.phases) * n for kernel, n in zip(kernels, repeats, strict=True))
     print(f"{machine.num_cores} threads: {per_layer} barriers a layer, {per_step:.0f} a step.\n")
 
     rows = []
-    for kernel in shown:
+    for kernel in kernels[layer.start :]:
         memory_us = kernel.read_bytes / machine.bytes_per_second * 1e6
         for index, phase in enumerate(kernel.phases):
             longest = machine.makespan(phase)

@@ -1,7 +1,6 @@
 """Runs one step of a model again and again, with and without tracing."""
 
 import random
-import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -34,10 +33,11 @@ class Kernel(NamedTuple):
 
 
 class Timing(NamedTuple):
-    """The wall time of a step that was not traced."""
+    """The times of a step that was not traced."""
 
     kernel_seconds: float
-    python_seconds: float
+    python_seconds: list[float]
+    """Before each parallel region, and after the last."""
 
 
 class StepRunner:
@@ -73,8 +73,8 @@ class StepRunner:
         self._plan = StepPlan([], chunks)
 
     def time(self, num_threads: int) -> Timing:
-        seconds = self._run(num_threads)
-        return Timing(self.probe.native_seconds, seconds - self.probe.native_seconds)
+        self._run(num_threads)
+        return Timing(self.probe.native_seconds, self.probe.python_seconds)
 
     def trace(self, num_threads: int) -> list[Kernel]:
         event_seconds = seconds_per_event(self.probe.library)
@@ -86,13 +86,12 @@ class StepRunner:
             for call, own in zip(self.probe.calls, phases, strict=True)
         ]
 
-    def _run(self, num_threads: int) -> float:
+    def _run(self, num_threads: int) -> None:
         self.probe.reset()
         self.probe.num_threads = num_threads
-        start = time.perf_counter()
         self._worker.forward(self._plan)
         self._worker.sample({})()
-        return time.perf_counter() - start
+        self.probe.end_python_time()
 
     def _read_bytes(self, call: Call) -> int:
         return int(self._layer_cache_bytes) if call.name == "attend" else call.weight_bytes
