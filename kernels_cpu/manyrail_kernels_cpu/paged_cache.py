@@ -33,8 +33,13 @@ class PagedCache(Cache, sdk.PagedCache):
         self, host: sdk.AttentionBatch[np.ndarray], device: sdk.AttentionBatch[Tensor]
     ) -> None:
         self._check_bounds(host)
-        if device is self._batch:  # a captured graph's input buffers: the addresses are unchanged
-            return
+        if device is not self._batch:  # a captured graph's input buffers keep their addresses
+            self._bind(host, device)
+        self._commit_new_blocks(max(host.slots.tolist()) // self._block_size)
+
+    def _bind(
+        self, host: sdk.AttentionBatch[np.ndarray], device: sdk.AttentionBatch[Tensor]
+    ) -> None:
         num_sequences, table_width = host.block_tables.shape
         self._batch = device  # keeps the addresses below alive
         self._num_tokens = len(host.slots)
@@ -47,6 +52,23 @@ class PagedCache(Cache, sdk.PagedCache):
             num_sequences,
         )
 
+    def _commit_new_blocks(self, highest_block: int) -> None:
+        """The block pool hands out blocks that were never used in ascending order."""
+        if highest_block <= self._highest_used_block:
+            return
+        self._highest_used_block = highest_block
+        num_layers, num_blocks, *_ = self._cache.shape
+        self._runtime.library.touch_blocks(
+            self._runtime.num_threads,
+            self._cache.data_ptr(),
+            num_layers,
+            num_blocks,
+            self._cache.stride(1) * self._cache.itemsize,
+            self._block_size,
+            self._slots_ptr,
+            self._num_tokens,
+        )
+
     def copy_blocks(self, sources: Sequence[int], targets: Sequence[int]) -> None:
         self._cache[:, list(targets)] = self._cache[:, list(sources)]
 
@@ -54,6 +76,7 @@ class PagedCache(Cache, sdk.PagedCache):
         """`layout` is the kernels' arguments that follow the address of a layer's cache."""
         shape = (self.spec.num_layers, num_blocks, *block_shape)
         self._cache = mmap_tensor(shape, self._storage_dtype, huge_pages=True)
+        self._highest_used_block = -1
         # For each layer, the first arguments of every kernel.
         self._cache_args = [
             (self._runtime.num_threads, layer.data_ptr(), *layout) for layer in self._cache

@@ -32,9 +32,8 @@ class Segment : public manyrail::Segment<PairedBFloat> {
           prefetch_panel(panel + p, width);
         compute_scores<width>(queries + row * cache_.head_size, rows, panel, scores);
       });
-      for (Index r = 0; r < rows; ++r) {
-        compute_weights(scores[r], keys, visible[row + r], result.from_row(row + r));
-      }
+      compute_weights(scores[0], sizeof(ScoreRow) / sizeof(float), rows, keys, visible + row,
+                      result.from_row(row));
       for_each_pair({0, cache_.head_size / kCachePanel}, [&](auto width, Index panel) {
         compute_output<width>(scores, rows, keys, panel, result.from_row(row));
       });

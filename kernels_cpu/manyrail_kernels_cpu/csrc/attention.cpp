@@ -55,6 +55,20 @@ struct Attention {
     return query_head(group, row) * cache.head_size;
   }
 
+  float* output(const QueryGroup& group, Index row) const {
+    const Index width = batch.kv_heads * batch.heads_per_kv * cache.head_size;
+    return out + row / batch.heads_per_kv * width + head_offset(group, row);
+  }
+
+  // A head's rows are too far apart for the hardware's prefetcher.
+  void prefetch_rows(const QueryGroup& group) const {
+    for (Index row = group.first_row; row < group.first_row + group.rows; ++row) {
+      const Index token = row / batch.heads_per_kv;
+      prefetch(queries + token * query_stride + head_offset(group, row), cache.head_size);
+      prefetch_for_writing(output(group, row), cache.head_size);
+    }
+  }
+
   Queries gather_queries(const QueryGroup& group) const {
     thread_local Scratch memory;
     float* scaled = memory.reserve<float>(kGroupRows * cache.padded_head_size());
@@ -108,8 +122,20 @@ struct Attention {
       visible[r] = queries.visible[r].intersect(keys).relative_to(start);
     const Range all_keys{visible[0].first, visible[group.rows - 1].end};
     const int32_t* table = batch.table(group.sequence) + start / cache.block_size;
-    const SegmentT segment(cache, table, group.kv_head, all_keys, soft_cap);
+    SegmentT segment(cache, table, group.kv_head, all_keys, soft_cap);
+    if (!batch.is_sparse()) look_ahead(group, queries.visible[group.rows - 1].end, index, segment);
     attend_rows(group, queries, segment, visible, /*should_prefetch=*/true, result);
+  }
+
+  // Names the keys that this thread is likely to read next: those of the next segment, or else of
+  // the next head.
+  void look_ahead(const QueryGroup& group, Index end_key, Index index, SegmentT& segment) const {
+    const bool is_last = index + 1 == group.segments.end;
+    const Index head = group.kv_head + is_last;
+    if (head == batch.kv_heads || batch.window) return;
+    const Index start = (is_last ? group.segments.first : index + 1) * kSegmentSize;
+    segment.prefetch_next(batch.table(group.sequence) + start / cache.block_size, head,
+                          std::min(kSegmentSize, end_key - start));
   }
 
   // The gathered keys are the one block of a temporary cache, and every row sees them all.
@@ -147,14 +173,14 @@ struct Attention {
 
   // Normalizes the merged states, and stores them in `out`.
   void write_output(const QueryGroup& group, const SoftmaxState& total) const {
-    const Index width = batch.kv_heads * batch.heads_per_kv * cache.head_size;
     for (Index r = 0; r < group.rows; ++r) {
       const Index row = group.first_row + r;
-      float* target = out + row / batch.heads_per_kv * width + head_offset(group, row);
+      float* target = output(group, row);
       float sum_exp = total.sum_exp(r);
       if (sinks) sum_exp += exp(splat(sinks[query_head(group, row)] - total.max_score(r)))[0];
+      const float inverse = 1 / sum_exp;
       for (Index d = 0; d < cache.head_size; d += kLanes) {
-        store(target + d, load(total.values(r) + d) / sum_exp, cache.head_size - d);
+        store(target + d, load(total.values(r) + d) * inverse, cache.head_size - d);
       }
     }
   }
@@ -182,7 +208,8 @@ struct Attention {
   void run_by_group(const ThreadPool& pool, const std::vector<QueryGroup>& groups) const {
     thread_local Scratch memory;
     const SoftmaxState state = states_at(memory.reserve<float>(kGroupRows * floats_per_row()));
-    pool.parallel_for_dynamic(groups.size(), 1, [&](Index g) {
+    pool.parallel_for_dynamic(groups.size(), batch.kv_heads, [&](Index g) {
+      prefetch_rows(groups[g]);
       const Queries gathered = gather_queries(groups[g]);
       merge(groups[g], [&](Index segment) {
         attend_segment(groups[g], gathered, segment, state);
@@ -250,9 +277,15 @@ bool write_cache(const ThreadPool& pool, void* data, DType dtype, Index block_si
                  Index head_size, const float* keys, Index key_stride, const float* values,
                  Index value_stride, const int32_t* slots, Index tokens) {
   dispatch_cache_type(data, dtype, block_size, kv_heads, head_size, [&](auto cache) {
+    // By head, since the tokens of a panel share their cache lines.
     pool.parallel_for(tokens * kv_heads, [&](Index index) {
-      const Index token = index / kv_heads;
-      const Index head = index % kv_heads;
+      const Index head = index / tokens;
+      const Index token = index % tokens;
+      if (token + 1 < tokens) {
+        prefetch(keys + (token + 1) * key_stride + head * head_size, head_size);
+        prefetch(values + (token + 1) * value_stride + head * head_size, head_size);
+        if (slots[token + 1] >= 0) cache.prefetch_slot(slots[token + 1], head);
+      }
       if (slots[token] < 0) return;
       cache.write(slots[token], head, keys + token * key_stride + head * head_size,
                   values + token * value_stride + head * head_size);

@@ -53,6 +53,19 @@ struct KVCache {
     return reinterpret_cast<float*>(values(block, head) + block_size * padded_head_size());
   }
 
+  // Prefetches the lines that `write` will change. A token has a little of each line of its keys.
+  void prefetch_slot(Index slot, Index head) const {
+    constexpr Index kPerLine = kCacheLine / sizeof(CacheT);
+    const Index block = slot / block_size;
+    const Index offset = slot % block_size;
+    const CacheT* key_panel = keys(block, head) + offset / kCachePanel * head_size * kCachePanel;
+    for (Index i = 0; i < head_size * kCachePanel; i += kPerLine)
+      __builtin_prefetch(key_panel + i, 1);
+    for (Index d = 0; d < head_size; d += kCachePanel) {
+      __builtin_prefetch(values(block, head) + d * block_size + index_of(offset, 0), 1);
+    }
+  }
+
   void write(Index slot, Index head, const float* key, const float* value) const {
     const Index block = slot / block_size;
     const Index offset = slot % block_size;
@@ -66,11 +79,25 @@ struct KVCache {
       value_scale = abs_max_of_row(value, head_size) / 127;
       scales(block, head)[block_size + offset] = value_scale;
     }
-    for (Index d = 0; d < head_size; ++d) {
-      CacheT* value_panel = value_panels + d / kCachePanel * block_size * kCachePanel;
-      convert_and_store(key[d] / key_scale, key_panel + index_of(d, offset % kCachePanel));
-      convert_and_store(value[d] / value_scale, value_panel + index_of(offset, d % kCachePanel));
+    key_panel += index_of(0, offset % kCachePanel);
+    value_panels += index_of(offset, 0);
+    // Converting apart from scattering lets the compiler vectorize it.
+    const auto write_features = [&](Index first, auto count) {
+      CacheT keys[kCachePanel], values[kCachePanel];
+      for (Index d = 0; d < count; ++d) {
+        convert_and_store(key[first + d] / key_scale, keys + d);
+        convert_and_store(value[first + d] / value_scale, values + d);
+      }
+      for (Index d = 0; d < count; ++d) {
+        key_panel[first * kCachePanel + index_of(d, 0)] = keys[d];
+        value_panels[first * block_size + index_of(0, d)] = values[d];
+      }
+    };
+    Index first = 0;
+    for (; first + kCachePanel <= head_size; first += kCachePanel) {
+      write_features(first, std::integral_constant<Index, kCachePanel>{});
     }
+    write_features(first, std::min(head_size - first, kCachePanel));
   }
 
   // Copies `Count` tokens of one head to the first head of `target`'s first block. They must lie in

@@ -69,16 +69,18 @@ class DenseGemm : public PanelLayout<Weight>::Microkernel {
     return reinterpret_cast<const Weight*>(slab_address(panel, slab));
   }
 
-  template <int Height, int Panels>
+  template <int MaxRows, int Panels>
   void stream(Index panel, Index panel_stride, Index prefetch_distance, float* out) const {
-    PanelSums sums[Height * Panels] = {};
-    for (Index slab = 0; slab < this->inputs.num_slabs(); ++slab) {
-      const Prefetch prefetch{slab_address(panel, slab) + prefetch_distance, kStepBytes};
-      this->template accumulate<Height, Panels>(load_slab(panel, slab), 0, slab, sums, prefetch,
-                                                panel_stride * panel_bytes() / sizeof(Weight));
-    }
-    for (int p = 0; p < Panels; ++p)
-      layer_.epilogue(sums[p], 2 * Panels, Height, panel + p * panel_stride, out);
+    dispatch_constant<MaxRows>(this->inputs.num_rows(), [&](auto height) {
+      PanelSums sums[height * Panels] = {};
+      for (Index slab = 0; slab < this->inputs.num_slabs(); ++slab) {
+        const Prefetch prefetch{slab_address(panel, slab) + prefetch_distance, kStepBytes};
+        this->template accumulate<height, Panels>(load_slab(panel, slab), 0, slab, sums, prefetch,
+                                                  panel_stride * panel_bytes() / sizeof(Weight));
+      }
+      for (int p = 0; p < Panels; ++p)
+        layer_.epilogue(sums[p], 2 * Panels, height, panel + p * panel_stride, out);
+    });
   }
 
  private:
@@ -128,7 +130,7 @@ void dense::multiply(const ThreadPool& pool, const PackedLayer& layer, Range pan
                      float* out) {
   dispatch_weight_type(layer, [&](auto type) {
     const DenseGemm<decltype(type)> gemm(pool, layer, x);
-    if (x.count <= gemm.kStreamedRows) return StreamedGemm(gemm, out).run(pool, panels);
+    if (x.count <= gemm.kStreamedRows) return StreamedGemm(layer, gemm, out).run(pool, panels);
     BlockedGemm(layer, gemm, out).run(pool, panels);
   });
 }

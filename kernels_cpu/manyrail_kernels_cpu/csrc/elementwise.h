@@ -25,6 +25,17 @@ ALWAYS_INLINE Vec exp(Vec x) {
   return x < -87.0f ? Vec{} : (expm1_near_zero(r) + 1.0f) * power;
 }
 
+// For x <= 0 and results that are rounded to bfloat16, which errs 20 times as much. Exactly 1 at 0,
+// and 0 below -88; NaN stays NaN.
+ALWAYS_INLINE Vec coarse_exp(Vec x) {
+  const Vec exponent = max(x * 1.44269504f, splat(-127));
+  const Vec shifted = exponent + (kRoundingMagic + 127);
+  const Vec r = exponent - (shifted - (kRoundingMagic + 127));
+  Vec series = splat(0.0550089f);  // the minimax cubic for 2^r
+  for (float c : {0.2422110f, 0.6932829f, 1.0f}) series = fma(series, r, splat(c));
+  return series * Vec(VecU32(shifted) << 23);
+}
+
 ALWAYS_INLINE Vec tanh(Vec x) {
   const Vec twice = x + x;
   const Vec grown = twice * twice < 0.12f ? expm1_near_zero(twice) : exp(twice) - 1.0f;

@@ -103,12 +103,13 @@ bool fused_moe(const ThreadPool& pool, const PackedLayer* gate_ups, const Packed
              results + task.rows.first * hidden_size);
   });
   pool.barrier();
-  pool.parallel_for(rows, [&](Index token) {
+  pool.parallel_for_columns(rows, hidden_size, [&](Index token, Range columns) {
     float* total = out + token * hidden_size;
-    std::fill_n(total, hidden_size, 0.0f);
+    std::fill(total + columns.first, total + columns.end, 0.0f);
     for (Index choice = token * top_k; choice < (token + 1) * top_k; ++choice) {
       const float* result = results + plan.rows[choice] * hidden_size;
-      for (Index d = 0; d < hidden_size; ++d) total[d] += weights[choice] * result[d];
+      const float weight = weights[choice];
+      for (Index d = columns.first; d < columns.end; ++d) total[d] += weight * result[d];
     }
   });
   return true;

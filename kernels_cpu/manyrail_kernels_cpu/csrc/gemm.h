@@ -23,6 +23,7 @@ class PackedInputs {
     const Index count = x.count * num_slabs();
     const auto convert_range = [&](Index first, Index end) {
       for (Index row = first / num_slabs(), slab = first % num_slabs(); first < end; ++first) {
+        prefetch(x[row] + (slab + 1) * SlabDepth, SlabDepth);
         convert(x[row] + slab * SlabDepth, slab_depth(slab), at(row, slab));
         if (++slab == num_slabs()) slab = 0, ++row;
       }
@@ -131,9 +132,11 @@ class BlockedGemm {
     const Index step = ceil_div(gemm_.slab_bytes(slab), steps * ceil_div(rows.size(), Gemm::kRows));
     for_each_tile<Gemm::kRows>(rows.size(), [&](auto height, Index first) {
       const Index row = rows.first + first;
-      if (slab == 0) std::fill_n(sums[first], 2 * height, Vec{});
+      float* out = out_ + row * layer_.columns;
+      for (int r = 0; slab == 0 && r < height; ++r) sums[first + r][0] = sums[first + r][1] = Vec{};
+      if (is_last) layer_.prefetch_epilogue(height, panel, out);
       gemm_.template accumulate<height>(weights, row, slab, sums + first, {next, step});
-      if (is_last) layer_.epilogue(sums[first], 2, height, panel, out_ + row * layer_.columns);
+      if (is_last) layer_.epilogue(sums[first], 2, height, panel, out);
       next += step * steps;
     });
   }
@@ -143,22 +146,24 @@ class BlockedGemm {
   float* out_;
 };
 
-// A GEMM of a few rows, which memory bounds: each thread streams one range of the weights. `Gemm`
+// A GEMM of a few rows, which memory bounds: threads stream ranges of the weights. `Gemm`
 // provides:
 //
 //   kStreamedRows          the most rows that it takes this way
-//   stream<Height, Panels>(panel, panel_stride, prefetch_distance, out)     whole panels' outputs
+//   stream<MaxRows, Panels>(panel, panel_stride, prefetch_distance, out)    whole panels' outputs
 template <class Gemm>
 class StreamedGemm {
  public:
-  StreamedGemm(const Gemm& gemm, float* out) : gemm_(gemm), out_(out) {}
+  StreamedGemm(const PackedLayer& layer, const Gemm& gemm, float* out)
+      : layer_(layer), gemm_(gemm), out_(out) {}
 
   void run(const ThreadPool& pool, Range panels) const {
-    pool.parallel_range(panels.size(), [&](Index first, Index end) {
-      dispatch_constant<Gemm::kStreamedRows>(gemm_.inputs.num_rows(), [&](auto height) {
-        stream<height>({panels.first + first, panels.first + end});
-      });
-    });
+    const auto body = [&](Index first, Index end) {
+      stream<kStreams>({panels.first + first, panels.first + end});
+    };
+    // Threads get unequal shares of the bandwidth. But several streams need long ranges.
+    if constexpr (kStreams > 1) return pool.parallel_range(panels.size(), body);
+    pool.parallel_range_dynamic(panels.size(), panels.size(), body);
   }
 
  private:
@@ -167,20 +172,24 @@ class StreamedGemm {
   static constexpr Index kPrefetchBytes = kLanes == 16 ? 4096 : 512;
 
   // Reads `Streams` distant panels at once, where that gets more bandwidth than one stream does.
-  template <int Height, int Streams = std::max(1, kStreams / Height)>
+  // Each takes registers for every row.
+  template <int Streams>
   void stream(Range panels) const {
-    const Index stride = panels.size() / Streams;
+    constexpr int kMaxRows = Streams > 1 ? kStreams / Streams : Gemm::kStreamedRows;
+    const Index rows = gemm_.inputs.num_rows();
+    const Index stride = rows <= kMaxRows ? panels.size() / Streams : 0;
     for (Index i = 0; stride && i < kPrefetchBytes; i += kCacheLine) {
       for (int s = 0; s < Streams; ++s)
         __builtin_prefetch(gemm_.slab_address(panels.first + s * stride, 0) + i);
     }
     for (Index panel = panels.first; panel < panels.first + stride; ++panel) {
-      gemm_.template stream<Height, Streams>(panel, stride, kPrefetchBytes, out_);
+      for (int s = 0; s < Streams; ++s) layer_.prefetch_epilogue(rows, panel + s * stride, out_);
+      gemm_.template stream<kMaxRows, Streams>(panel, stride, kPrefetchBytes, out_);
     }
-    if constexpr (Streams > 1)
-      stream<Height, Streams / 2>({panels.first + Streams * stride, panels.end});
+    if constexpr (Streams > 1) stream<Streams / 2>({panels.first + Streams * stride, panels.end});
   }
 
+  const PackedLayer& layer_;
   const Gemm& gemm_;
   float* out_;
 };

@@ -1,7 +1,7 @@
 // Integer GEMM: int8 or narrower weights, and inputs that are quantized to int8 on the fly.
 //
-// For a few rows, codes are unpacked in registers as they stream past. For more, each slab is
-// unpacked once, to a byte for each code. The integers are the same, and so are the results.
+// For a few tiles of rows, codes are unpacked in registers as they stream past. For more, each slab
+// is unpacked once, to a byte for each code. The integers are the same, and so are the results.
 #include "amx_gemm.h"
 #include "integer_tile.h"
 
@@ -9,6 +9,7 @@ namespace manyrail {
 namespace {
 
 constexpr Index kSuperBlocksPerSlab = kIntegerSlabDepth / kSuperBlockDepth;
+constexpr int kIntegerTileRows = kRegisters == 16 ? 4 : 6;  // each takes four accumulators
 
 // Reads codes that have been unpacked to bytes.
 template <bool IsSmall>
@@ -29,8 +30,13 @@ template <Index BlockSize>
 IntegerInputs<BlockSize> quantize_inputs(const ThreadPool& pool, const PackedLayer& layer, Rows x) {
   const int zero_point = zero_point_of(layer.dtype);
   const auto quantize = [=](const float* floats, Index count, InputBlock<BlockSize>* blocks) {
-    for (Index k = 0; k < round_up(count, kCodeBlockDepth); k += BlockSize) {
-      blocks[k / BlockSize].quantize(floats + k, count - k, zero_point);
+    constexpr Index kBatchDepth = kLanes * BlockSize;
+    float padded[kBatchDepth];
+    for (Index k = 0; k < count; k += kBatchDepth) {
+      const bool is_short = k + kBatchDepth > count;
+      if (is_short)
+        std::fill(std::copy(floats + k, floats + count, padded), std::end(padded), 0.0f);
+      quantize_blocks(is_short ? padded : floats + k, zero_point, blocks + k / BlockSize);
     }
   };
   return {pool, x, layer.depth, quantize};
@@ -89,7 +95,7 @@ struct IntegerOperands {
 // For `BlockedGemm`.
 template <Index BlockSize, Scaling Mode, bool IsSmall>
 struct UnpackingGemm : IntegerOperands<BlockSize> {
-  static constexpr int kRows = kRegisters == 16 ? 4 : 6;
+  static constexpr int kRows = kIntegerTileRows;
 
   Index steps(Index slab) const {
     return round_up(this->inputs.slab_depth(slab), kCodeBlockDepth) / BlockSize;
@@ -110,55 +116,78 @@ struct UnpackingGemm : IntegerOperands<BlockSize> {
     Prefetcher next_weights(prefetch.address);
     Prefetcher next_inputs(this->inputs.at(row + Height, slab));
     IntegerTile<Height, BlockSize, Mode> tile;
-    tile.for_each([&](int r, int half) { tile.sums[r][half] = sums[r][half]; });
+    tile.load(sums);
     for (Index k = 0, depth = steps(slab) * BlockSize; k < depth; k += BlockSize, ++blocks) {
       next_weights.advance(prefetch.step);
       next_inputs.advance(Height * sizeof(*blocks));
       tile.add_block(blocks, UnpackedCodes<IsSmall>{}, weights.codes + k * kPanelWidth,
                      weights.groups[this->panels.group_of(k)]);
     }
-    tile.for_each([&](int r, int half) { sums[r][half] = tile.sums[r][half]; });
+    tile.store(sums);
   }
 };
 
-// For `StreamedGemm`.
+// For `StreamedGemm`. Every tile of rows meets a super-block while that is in L1.
 template <Index BlockSize, Scaling Mode, class CodeFormat>
-struct StreamingGemm : IntegerOperands<BlockSize> {
-  static constexpr int kStreamedRows = 4;
+class StreamingGemm : public IntegerOperands<BlockSize> {
+ public:
+  // Unpacking a slab takes as long as this many tiles lose by not having it unpacked.
+  static constexpr int kStreamedTiles = Mode == Scaling::kPerChannel ? 1 : kHasAmx ? 2 : 4;
+  static constexpr int kStreamedRows = kStreamedTiles * kIntegerTileRows;
 
-  template <int Height, int Panels>
-  __attribute__((noinline, flatten)) void stream(Index panel, Index panel_stride,
-                                                 Index prefetch_distance, float* out) const {
-    constexpr Index kBlockBytes = CodeFormat::bytes_for(BlockSize);
+  template <int MaxRows, int Panels>
+  void stream(Index panel, Index panel_stride, Index prefetch_distance, float* out) const {
     const QuantizedPanels& panels = this->panels;
-    const CodeFormat format(this->layer);
+    const Index rows = this->inputs.num_rows();
     const Index stride = panel_stride * panels.panel_bytes();
-    Prefetcher<Panels> prefetcher(panels.address(panel, 0) + prefetch_distance, stride);
-    IntegerTile<Height, BlockSize, Mode> tiles[Panels];
-    GroupScales groups[Panels][kSuperBlockDepth / kMinGroupSize];
+    const Index step = ceil_div(kBlockBytes, ceil_div(rows, kIntegerTileRows));
+    PanelSums sums[MaxRows * Panels];
+    for (Index i = 0; i < rows * Panels; ++i) sums[i][0] = sums[i][1] = Vec{};
+    SuperBlockScales groups[Panels];
     for (Index index = 0; index < panels.num_super_blocks(); ++index) {
       const SuperBlock block = panels.at(panel, index);
+      Prefetcher<Panels> prefetcher(block.header + prefetch_distance, stride);
       prefetcher.advance(block.codes - block.header);
       for (int p = 0; Mode != Scaling::kPerChannel && p < Panels; ++p) {
         panels.read_scales(panels.at(panel + p * panel_stride, index), groups[p]);
       }
-      const InputBlock<BlockSize>* blocks =
-          this->inputs.at(0, index / kSuperBlocksPerSlab) +
-          index % kSuperBlocksPerSlab * kSuperBlockDepth / BlockSize;
-      const char* codes = block.codes;
-      for (Index k = 0; k < block.depth; k += BlockSize, codes += kBlockBytes, ++blocks) {
-        prefetcher.advance(kBlockBytes);
+      for_each_tile<std::min(MaxRows, kIntegerTileRows)>(rows, [&](auto height, Index row) {
+        accumulate<height, Panels>(block, stride, groups, inputs_at(row, index),
+                                   sums + row * Panels, prefetcher, step);
+      });
+    }
+    for (int p = 0; p < Panels; ++p)
+      this->layer.epilogue(sums[p], 2 * Panels, rows, panel + p * panel_stride, out);
+  }
+
+ private:
+  static constexpr Index kBlockBytes = CodeFormat::bytes_for(BlockSize);
+
+  const InputBlock<BlockSize>* inputs_at(Index row, Index super_block) const {
+    return this->inputs.at(row, super_block / kSuperBlocksPerSlab) +
+           super_block % kSuperBlocksPerSlab * kSuperBlockDepth / BlockSize;
+  }
+
+  // Adds one super-block of panels that lie `stride` bytes apart to `sums`: [Height][Panels].
+  template <int Height, int Panels>
+  __attribute__((noinline, flatten)) void accumulate(SuperBlock block, Index stride,
+                                                     const SuperBlockScales* groups,
+                                                     const InputBlock<BlockSize>* inputs,
+                                                     PanelSums* sums,
+                                                     Prefetcher<Panels>& prefetcher,
+                                                     Index prefetch_step) const {
+    const CodeFormat format(this->layer);
+    IntegerTile<Height, BlockSize, Mode> tiles[Panels];
+    for (int p = 0; p < Panels; ++p) tiles[p].load(sums + p, Panels);
+    for (Index k = 0; k < block.depth; k += BlockSize, block.codes += kBlockBytes, ++inputs) {
+      prefetcher.advance(prefetch_step);
 #pragma GCC unroll 1
-        for (int p = 0; p < Panels; ++p) {
-          tiles[p].add_block(blocks, format, codes + p * stride, groups[p][panels.group_of(k)]);
-        }
+      for (int p = 0; p < Panels; ++p) {
+        tiles[p].add_block(inputs, format, block.codes + p * stride,
+                           groups[p][this->panels.group_of(k)]);
       }
     }
-    for (int p = 0; p < Panels; ++p) {
-      PanelSums finished[Height];  // a copy, so that the totals can stay in registers
-      tiles[p].for_each([&](int r, int half) { finished[r][half] = tiles[p].sums[r][half]; });
-      this->layer.epilogue(finished[0], 2, Height, panel + p * panel_stride, out);
-    }
+    for (int p = 0; p < Panels; ++p) tiles[p].store(sums + p, Panels);
   }
 };
 
@@ -168,7 +197,7 @@ void multiply_as(const ThreadPool& pool, const IntegerOperands<BlockSize>& opera
   using Streaming = StreamingGemm<BlockSize, Mode, CodeFormat>;
   if (operands.inputs.num_rows() <= Streaming::kStreamedRows) {
     const Streaming gemm{operands};
-    return StreamedGemm(gemm, out).run(pool, panels);
+    return StreamedGemm(operands.layer, gemm, out).run(pool, panels);
   }
   using Unpacking = UnpackingGemm<BlockSize, Mode, CodeFormat::kIsSmall && kInt16Sums>;
   const Unpacking gemm{operands};

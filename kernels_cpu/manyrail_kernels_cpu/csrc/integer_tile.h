@@ -22,29 +22,6 @@ struct InputBlock {
   float input_sum;     // the sum of the dequantized inputs, which a weight's offset multiplies
   std::int32_t initial_sum;  // of an accumulator; it also cancels the weights' zero point
 
-  ALWAYS_INLINE void quantize(const float* x, Index count, int zero_point) {
-    Vec values[BlockSize / kLanes];
-    Vec maxima{};
-    for (Index v = 0; v < BlockSize / kLanes; ++v) {
-      values[v] = load(x + v * kLanes, count - v * kLanes);
-      maxima = abs_max(maxima, values[v]);
-    }
-    scale = Vec(VecU32(Vec{reduce(maxima, abs_max) * (1.0f / 127)}) & ~3u)[0];
-    scaled_magic = scale * kRoundingMagic;
-    // Zeros and subnormals round to 0. A NaN is passed on by the scale.
-    const float inverse = scale >= std::numeric_limits<float>::min() ? 1 / scale : 0;
-    VecI32 sums{};
-    for (Index v = 0; v < BlockSize / kLanes; ++v) {
-      const VecI32 integers =
-          VecI32(VecU32(fma(values[v], splat(inverse), splat(kRoundingMagic))) << 24) >> 24;
-      const Bytes bytes = to_bytes(integers);
-      std::memcpy(codes + v * kLanes, &bytes, sizeof bytes);
-      sums += integers;
-    }
-    input_sum = scale * sum_of_lanes(sums);
-    initial_sum = read_as<std::int32_t>(&kRoundingMagic) - zero_point * sum_of_lanes(sums);
-  }
-
   // The dot product times `scale`, in one instruction.
   ALWAYS_INLINE Vec scaled(VecI32 sums) const {
     if constexpr (kHasFma) return fma(Vec(sums), splat(scale), -splat(scaled_magic));
@@ -56,6 +33,41 @@ struct InputBlock {
     return VecU32{} + read_as<std::uint32_t>(codes + 4 * index);
   }
 };
+
+// Quantizes `kLanes` blocks, so that their maxima, scales and sums each take one vector.
+template <Index BlockSize>
+ALWAYS_INLINE void quantize_blocks(const float* x, int zero_point, InputBlock<BlockSize>* blocks) {
+  Vec maxima[kLanes] = {};
+  for (Index b = 0; b < kLanes; ++b) {
+    for (Index k = 0; k < BlockSize; k += kLanes) {
+      maxima[b] = abs_max(maxima[b], load(x + b * BlockSize + k));
+    }
+  }
+  const Vec scales = Vec(VecU32(reduce_each(maxima, abs_max) * (1.0f / 127)) & ~3u);
+  // Zeros and subnormals round to 0. A NaN is passed on by the scale.
+  const Vec inverses = scales >= std::numeric_limits<float>::min() ? 1 / scales : Vec{};
+  VecI32 code_sums[kLanes] = {};
+  for (Index b = 0; b < kLanes; ++b) {
+    for (Index k = 0; k < BlockSize; k += kLanes) {
+      const Vec shifted =
+          fma(load(x + b * BlockSize + k), splat(inverses[b]), splat(kRoundingMagic));
+      const VecI32 codes = VecI32(VecU32(shifted) << 24) >> 24;
+      const Bytes bytes = to_bytes(codes);
+      std::memcpy(blocks[b].codes + k, &bytes, sizeof bytes);
+      code_sums[b] += codes;
+    }
+  }
+  const VecI32 sums = reduce_each(code_sums, [](VecI32 a, VecI32 b) { return a + b; });
+  const Vec scaled_magics = scales * kRoundingMagic;
+  const Vec input_sums = scales * to_floats(sums);
+  const VecI32 initial_sums = VecI32(splat(kRoundingMagic)) - zero_point * sums;
+  for (Index b = 0; b < kLanes; ++b) {
+    blocks[b].scale = scales[b];
+    blocks[b].scaled_magic = scaled_magics[b];
+    blocks[b].input_sum = input_sums[b];
+    blocks[b].initial_sum = initial_sums[b];
+  }
+}
 
 constexpr Index kIntegerSlabDepth = 2 * kSuperBlockDepth;
 
@@ -75,6 +87,14 @@ enum class Scaling {
 template <int Height, Index BlockSize, Scaling Mode>
 struct IntegerTile : Tile<Height> {
   using Block = InputBlock<BlockSize>;
+
+  ALWAYS_INLINE void load(const PanelSums* rows, Index stride = 1) {
+    this->for_each([&](int r, int half) { this->sums[r][half] = rows[r * stride][half]; });
+  }
+
+  ALWAYS_INLINE void store(PanelSums* rows, Index stride = 1) const {
+    this->for_each([&](int r, int half) { rows[r * stride][half] = this->sums[r][half]; });
+  }
 
   // Adds one block. `blocks` is that of the first row, and `Codes` reads like a `CodeFormat`.
   template <class Codes>

@@ -4,6 +4,8 @@
 //
 //   fma                    a * b + c, rounded once if kHasFma
 //   any                    whether any lane of a mask is set
+//   load_first, store_first   the first lanes of a vector, from none to all; memory past them is
+//                          not touched
 //   from_halves, to_half   float16 conversions; to_half takes only NaN and values in range
 //   from_shorts            zero-extends 16 bits to 32, which GCC would do half a vector at a time
 //   from_bytes, to_bytes   convert between int8 and int32, for values that fit in int8
@@ -223,6 +225,29 @@ ALWAYS_INLINE VecU32 shuffle_bytes(ByteTable table, VecU32 nibbles) {
   ByteTable bytes = ByteTable(nibbles);
   for (int i = 0; i < 16; ++i) bytes[i] = table[bytes[i]];
   return VecU32(bytes);
+}
+
+#endif
+
+#if defined(ISA_avx512) && defined(__AVX512F__)
+
+ALWAYS_INLINE Vec load_first(const float* source, Index count, Vec others) {
+  return _mm512_mask_loadu_ps(others, (1u << count) - 1, source);
+}
+
+ALWAYS_INLINE void store_first(float* target, Vec x, Index count) {
+  _mm512_mask_storeu_ps(target, (1u << count) - 1, x);
+}
+
+#else
+
+ALWAYS_INLINE Vec load_first(const float* source, Index count, Vec others) {
+  for (Index lane = 0; lane < count; ++lane) others[lane] = source[lane];
+  return others;
+}
+
+ALWAYS_INLINE void store_first(float* target, Vec x, Index count) {
+  for (Index lane = 0; lane < count; ++lane) target[lane] = x[lane];
 }
 
 #endif

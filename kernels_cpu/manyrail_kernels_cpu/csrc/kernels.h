@@ -64,6 +64,10 @@ bool multiply_rows(const ThreadPool& pool, const float* a, Index a_stride, Index
 bool add_rows(const ThreadPool& pool, const float* a, Index a_stride, Index a_step, const float* b,
               Index b_stride, Index b_step, Index rows, Index width, float* out);
 
+// paging.cpp
+bool touch_blocks(const ThreadPool& pool, char* cache, Index layers, Index num_blocks,
+                  Index block_bytes, Index block_size, const int32_t* slots, Index tokens);
+
 // attention.cpp
 Index cache_panel_width();
 bool write_cache(const ThreadPool& pool, void* cache, DType dtype, Index block_size, Index kv_heads,

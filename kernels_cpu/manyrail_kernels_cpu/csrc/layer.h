@@ -51,6 +51,18 @@ struct PackedLayer {
 
   // Applies any row scales, bias and activation, and stores one panel of `rows` output rows.
   void epilogue(const Vec* sums, Index sums_stride, Index rows, Index panel, float* out) const;
+
+  // Prefetches what that reads and writes. Unlike the weights, no stream leads there.
+  ALWAYS_INLINE void prefetch_epilogue(Index rows, Index panel, float* out) const {
+    const Index start = first_column(panel, 0);
+    const Index width = columns_per_panel();
+    for (const float* values : {row_scales, bias}) {
+      if (!values) continue;
+      prefetch(values + start, width);
+      if (gated) prefetch(values + columns + start, width);
+    }
+    for (Index row = 0; row < rows; ++row) prefetch_for_writing(out + row * columns + start, width);
+  }
 };
 
 // A view of `count` rows that lie `stride` elements apart.

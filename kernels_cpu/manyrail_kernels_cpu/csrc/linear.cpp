@@ -3,9 +3,8 @@
 
 namespace manyrail {
 
-void PackedLayer::epilogue(const Vec* sums, Index sums_stride, Index rows, Index panel,
-                           float* out) const {
-  const PackedLayer layer = *this;  // a local copy, which the stores below cannot alias
+__attribute__((flatten)) void PackedLayer::epilogue(const Vec* sums, Index sums_stride, Index rows,
+                                                    Index panel, float* out) const {
   const Index start = first_column(panel, 0);
   const Index remaining = columns - start;
   // The panel's part of a vector that has one value for each row of the checkpoint's weight.
@@ -18,16 +17,24 @@ void PackedLayer::epilogue(const Vec* sums, Index sums_stride, Index rows, Index
   Vec biases[2] = {};
   if (row_scales) load_panel(row_scales, scales);
   if (bias) load_panel(bias, biases);
-  for (out += start; rows > 0; --rows, sums += sums_stride, out += layer.columns) {
-    const Vec low = fma(sums[0], scales[0], biases[0]);
-    const Vec high = fma(sums[1], scales[1], biases[1]);
-    if (layer.gated) {
-      store(out, layer.activation.apply_gated(low, high), remaining);
-    } else {
-      store(out, layer.activation.apply(low), remaining);
-      store(out + kLanes, layer.activation.apply(high), remaining - kLanes);
+  const auto store_rows = [&, stride = columns](bool is_gated, ActivationFunction function) {
+    for (out += start; rows > 0; --rows, sums += sums_stride, out += stride) {
+      const Vec low = fma(sums[0], scales[0], biases[0]);
+      const Vec high = fma(sums[1], scales[1], biases[1]);
+      if (is_gated) {
+        store(out, function.apply_gated(low, high), remaining);
+      } else {
+        store(out, function.apply(low), remaining);
+        store(out + kLanes, function.apply(high), remaining - kLanes);
+      }
     }
-  }
+  };
+  // The two usual cases are compiled without the branches of the others.
+  using Function = ActivationFunction;
+  if (!gated && activation.kind == Function::kIdentity) return store_rows(false, {});
+  if (gated && activation.kind == Function::kSilu)
+    return store_rows(true, {Function::kSilu, 0, 0, 0});
+  store_rows(gated, activation);
 }
 
 Index packed_bytes(const PackedLayer* layer) {

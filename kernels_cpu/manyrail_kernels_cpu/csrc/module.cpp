@@ -238,6 +238,7 @@ PyMethodDef methods[] = {
     method<rope>("rope"),
     method<multiply_rows>("multiply_rows"),
     method<add_rows>("add_rows"),
+    method<touch_blocks>("touch_blocks"),
     method<write_cache>("write_cache"),
     method<attend>("attend"),
     method<write_vectors>("write_vectors"),

@@ -61,7 +61,7 @@ const float* dequantize(const PackedLayer& layer, const QuantizedPanels& panels,
                         const SuperBlock& block) {
   thread_local Scratch memory;
   float* floats = memory.reserve<float>(kSuperBlockDepth * kPanelWidth);
-  GroupScales groups[kSuperBlockDepth / kMinGroupSize];
+  SuperBlockScales groups;
   panels.read_scales(block, groups);
   dispatch_code_format(layer, [&](auto format) {
     for (Index quad = 0; quad < block.depth / 4; ++quad) {

@@ -120,6 +120,8 @@ struct GroupScales {
   Vec offsets[2];
 };
 
+using SuperBlockScales = GroupScales[kSuperBlockDepth / kMinGroupSize];
+
 // One super-block of one panel.
 struct SuperBlock {
   char* header;  // [coarse scales, coarse offsets], if factored; then [scales, offsets][group]

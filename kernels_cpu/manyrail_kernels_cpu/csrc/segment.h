@@ -72,6 +72,15 @@ class Segment {
     }
   }
 
+  // Has another segment's first `num_keys` keys prefetched while this one's values are multiplied,
+  // when memory would otherwise be idle.
+  void prefetch_next(const std::int32_t* table, Index head, Index num_keys) {
+    for (Index key = 0; key < num_keys; key += kCachePanel) {
+      next_keys_[key / kCachePanel] = cache_.keys(table[key / cache_.block_size], head) +
+                                      key % cache_.block_size * cache_.head_size;
+    }
+  }
+
   // Attends one tile of queries to the segment. `visible` holds the keys that each row can see, and
   // `keys` spans them all. `should_prefetch` is set for the first tile, which finds nothing in the
   // CPU's cache.
@@ -89,13 +98,12 @@ class Segment {
             compute_scores<TileRows, panels>(queries, panel, should_prefetch, scores);
           });
     }
-    for (int r = 0; r < TileRows; ++r) {
-      compute_weights(scores + r * kSegmentSize, keys, visible[r], result.from_row(r));
-    }
+    compute_weights(scores, kSegmentSize, TileRows, keys, visible, result);
     for (Index panel = 0; panel < num_value_panels; panel += kPanelsPerTile) {
       dispatch_constant<kPanelsPerTile>(
-          std::min<Index>(kPanelsPerTile, num_value_panels - panel),
-          [&](auto panels) { compute_output<TileRows, panels>(scores, keys, panel, result); });
+          std::min<Index>(kPanelsPerTile, num_value_panels - panel), [&](auto panels) {
+            compute_output<TileRows, panels>(scores, keys, panel, should_prefetch, result);
+          });
     }
   }
 
@@ -112,13 +120,19 @@ class Segment {
 
   // KV blocks are scattered in memory, so the hardware prefetcher cannot predict the next one.
   void prefetch_panel(Index panel, Index distance) const {
-    const Index bytes = cache_.head_size * kCachePanel * sizeof(CacheT);
-    const char* next = reinterpret_cast<const char*>(keys_[panel + distance]);
-    const char* values = reinterpret_cast<const char*>(values_[panel]);
-    if (next) {
-      for (Index i = 0; i < bytes; i += kCacheLine) __builtin_prefetch(next + i);
+    const CacheT* next = keys_[panel + distance];
+    for (Index d = 0; d < cache_.head_size; d += kCachePanel) {
+      if (next) prefetch_features<3>(next + d * kCachePanel);
+      prefetch_features<2>(values_[panel] + d * cache_.block_size);
     }
-    for (Index i = 0; i < bytes; i += kCacheLine) __builtin_prefetch(values + i, 0, 2);
+  }
+
+  // `kCachePanel` features of a panel of keys or of values, to L1 (3) or to L2 (2).
+  template <int Locality>
+  static ALWAYS_INLINE void prefetch_features(const CacheT* start) {
+    for (Index i = 0; i < kCachePanel * kCachePanel; i += kCacheLine / sizeof(CacheT)) {
+      __builtin_prefetch(start + i, 0, Locality);
+    }
   }
 
   // scores = Q * K^T, for `Panels` panels of keys.
@@ -145,46 +159,58 @@ class Segment {
     });
   }
 
-  // Turns one row's scores into the weights that multiply the values, and starts its state.
-  ALWAYS_INLINE void compute_weights(float* row, Range keys, Range visible,
-                                     const SoftmaxState& state) const {
-    softmax_row(row, keys, visible, state.max_score(0), state.sum_exp(0));
-    if constexpr (kPaired) {
-      const Index first = keys.first / kLanes * kLanes;
-      const Index count = round_up(keys.end, kLanes) - first;
-      to_bfloat_pairs(row + first, count, reinterpret_cast<BFloatPair*>(row) + first / 2);
+  // Replaces the scores with exp(score - maximum), and with 0 outside `visible`, and starts each
+  // row's state. In two passes, so that no row waits for its own maximum.
+  __attribute__((noinline)) void compute_weights(float* scores, Index stride, Index rows,
+                                                 Range keys, const Range* visible,
+                                                 const SoftmaxState& result) const {
+    const Range lanes{keys.first / kLanes * kLanes, round_up(keys.end, kLanes)};
+    for (Index r = 0; r < rows; ++r) {
+      result.max_score(r) = mask_scores(scores + r * stride, lanes, visible[r]);
+    }
+    for (Index r = 0; r < rows; ++r) {
+      result.sum_exp(r) = exponentiate(scores + r * stride, lanes, result.max_score(r));
     }
   }
 
-  // Replaces one row's scores with exp(score - maximum), and with 0 outside `visible`.
-  __attribute__((noinline)) void softmax_row(float* scores, Range keys, Range visible,
-                                             float& max_score, float& sum_exp) const {
-    const Range lanes{keys.first / kLanes * kLanes, round_up(keys.end, kLanes)};
+  // Caps a row's scores, hides those outside `visible`, and returns their maximum.
+  ALWAYS_INLINE float mask_scores(float* scores, Range lanes, Range visible) const {
     if (visible.empty()) {
-      std::fill(scores + lanes.first, scores + lanes.end, 0.0f);
-      sum_exp = 0;
-      return;
+      std::fill(scores + lanes.first, scores + lanes.end, -kInfinity);
+      return 0;
     }
-    if (soft_cap_) {
-      for (Index i = lanes.first; i < lanes.end; i += kLanes) {
-        store(scores + i, soft_cap_ * tanh(load(scores + i) / soft_cap_));
-      }
+    for (Index i = lanes.first; soft_cap_ && i < lanes.end; i += kLanes) {
+      store(scores + i, soft_cap_ * tanh(load(scores + i) / soft_cap_));
     }
-    std::fill(scores + lanes.first, scores + visible.first, -kInfinity);
-    std::fill(scores + visible.end, scores + lanes.end, -kInfinity);
+    const auto hide = [&](Index i) {
+      const VecI32 keys = lane_indices() + int(i);
+      const VecI32 is_visible = keys >= int(visible.first) && keys < int(visible.end);
+      store(scores + i, is_visible ? load(scores + i) : splat(-kInfinity));
+    };
+    for (Index i = lanes.first; i < visible.first; i += kLanes) hide(i);
+    for (Index i = visible.end / kLanes * kLanes; i < lanes.end; i += kLanes) hide(i);
     Vec maxima = splat(-kInfinity);
-    Vec sums{};
     for (Index i = lanes.first; i < lanes.end; i += kLanes) maxima = max(maxima, load(scores + i));
-    const float new_max = max_of_lanes(maxima);
-    max_score = new_max;
+    return max_of_lanes(maxima);
+  }
+
+  // Returns the sum of the exponentials.
+  ALWAYS_INLINE float exponentiate(float* scores, Range lanes, float max_score) const {
+    Vec sums{};
     for (Index i = lanes.first; i < lanes.end; i += kLanes) {
-      Vec weights = exp(load(scores + i) - new_max);
+      const Vec excess = load(scores + i) - max_score;
+      Vec weights = kPaired ? coarse_exp(excess) : exp(excess);
       sums += weights;
       if constexpr (kScaled)
         weights *= load(scales_[i / kCachePanel] + cache_.block_size + i % kCachePanel);
-      store(scores + i, weights);
+      if constexpr (kPaired) {
+        const VecU32 pairs = to_bfloats(weights, weights);
+        std::memcpy(scores + i / 2, &pairs, sizeof pairs / 2);
+      } else {
+        store(scores + i, weights);
+      }
     }
-    sum_exp = sum_of_lanes(sums);
+    return sum_of_lanes(sums);
   }
 
   // Accumulates the weighted values of `keys`, which lie in one panel.
@@ -219,11 +245,15 @@ class Segment {
   // output = softmax weights * V, for `Panels` panels of features.
   template <int TileRows, int Panels>
   ALWAYS_INLINE void compute_output(const float* weights, Range keys, Index panel,
-                                    const SoftmaxState& result) const {
+                                    bool should_prefetch, const SoftmaxState& result) const {
     const Index panel_offset = panel * cache_.block_size * kCachePanel;
     Tile<TileRows, Panels, kCachePanel> tile;
     for (Index key = keys.first, end; key < keys.end; key = end) {
       end = std::min(keys.end, key / kCachePanel * kCachePanel + kCachePanel);
+      const CacheT* next = should_prefetch ? next_keys_[key / kCachePanel] : nullptr;
+      for (int p = 0; next && p < Panels; ++p) {
+        prefetch_features<2>(next + (panel + p) * kCachePanel * kCachePanel);
+      }
       add_values(tile, weights, values_[key / kCachePanel] + panel_offset, {key, end});
     }
     tile.for_each([&](int r, int v) {
@@ -235,6 +265,7 @@ class Segment {
   float soft_cap_;
   const CacheT* keys_[kPanels + 2] = {};  // the prefetch looks up to two panels ahead
   const CacheT* values_[kPanels] = {};
+  const CacheT* next_keys_[kPanels] = {};
   const float* scales_[kPanels] = {};
 };
 

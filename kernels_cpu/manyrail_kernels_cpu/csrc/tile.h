@@ -129,8 +129,11 @@ ALWAYS_INLINE void dispatch_power_of_two(Index count, Body body) {
 // are balanced, since a short last tile has too few accumulators to hide the latency of an FMA.
 template <int MaxRows = kTileRows, class Body>
 ALWAYS_INLINE void for_each_tile(Index rows, Body body) {
-  for (Index first = 0, tiles_left = ceil_div(rows, MaxRows); tiles_left > 0; --tiles_left) {
-    const Index height = ceil_div(rows - first, tiles_left);
+  const Index num_tiles = ceil_div(rows, MaxRows);
+  if (num_tiles == 0) return;
+  const Index least_height = rows / num_tiles;
+  for (Index tile = 0, first = 0; tile < num_tiles; ++tile) {
+    const Index height = least_height + (tile < rows % num_tiles);
     dispatch_constant<MaxRows>(height, [&](auto constant) { body(constant, first); });
     first += height;
   }

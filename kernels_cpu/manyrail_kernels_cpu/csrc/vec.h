@@ -96,18 +96,20 @@ ALWAYS_INLINE void store(float* target, Vec x) { std::memcpy(target, &x, sizeof 
 // Masked load and store, for the tail of a row: only the first `count` lanes, if that is not all.
 ALWAYS_INLINE Vec load(const float* source, Index count, float padding = 0) {
   if (count >= kLanes) return load(source);
-  Vec x = splat(padding);
-  for (Index lane = 0; lane < count; ++lane) x[lane] = source[lane];
-  return x;
+  return load_first(source, std::max<Index>(count, 0), splat(padding));
 }
 
 ALWAYS_INLINE void store(float* target, Vec x, Index count) {
   if (count >= kLanes) return store(target, x);
-  for (Index lane = 0; lane < count; ++lane) target[lane] = x[lane];
+  store_first(target, x, std::max<Index>(count, 0));
 }
 
 ALWAYS_INLINE void prefetch(const float* source, Index count) {
   for (Index i = 0; i < count; i += kCacheLine / sizeof(float)) __builtin_prefetch(source + i);
+}
+
+ALWAYS_INLINE void prefetch_for_writing(float* target, Index count) {
+  for (Index i = 0; i < count; i += kCacheLine / sizeof(float)) __builtin_prefetch(target + i, 1);
 }
 
 // Converts `count` floats to bfloat16 pairs, zero-padded to a whole vector. `pairs` may alias `x`.
@@ -130,7 +132,8 @@ ALWAYS_INLINE void convert_and_store(float x, Half* target) {
 
 ALWAYS_INLINE void convert_and_store(float x, BFloat* target) {
   const std::uint32_t bits = read_as<std::uint32_t>(&x);
-  target->bits = std::isnan(x) ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+  const bool is_nan = (bits & 0x7fffffff) > 0x7f800000;  // unlike isnan, this is vectorized
+  target->bits = is_nan ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
 }
 
 ALWAYS_INLINE void convert_and_store(float x, Fp8* target) {
@@ -169,6 +172,28 @@ ALWAYS_INLINE auto reduce(Vector x, Combine combine) {
   }
 }
 
+template <int... Lane>
+ALWAYS_INLINE VecI32 lane_indices(std::integer_sequence<int, Lane...>) {
+  return VecI32{Lane...};
+}
+
+ALWAYS_INLINE VecI32 lane_indices() {
+  return lane_indices(std::make_integer_sequence<int, kLanes>{});
+}
+
+// Reduces `kLanes` vectors at once, in a quarter of the work: lane i gets the result for `x[i]`.
+template <int Bit = kLanes / 2, class Vector, class Combine>
+ALWAYS_INLINE Vector reduce_each(const Vector* x, Combine combine) {
+  if constexpr (Bit == 0) {
+    return *x;
+  } else {
+    const Vector low = reduce_each<Bit / 2>(x, combine);
+    const Vector high = reduce_each<Bit / 2>(x + Bit, combine);
+    const VecI32 is_high = (lane_indices() & Bit) != 0;
+    return combine(is_high ? high : low, shuffle_xor<Bit>(is_high ? low : high));
+  }
+}
+
 ALWAYS_INLINE float max_of_lanes(Vec x) { return reduce(x, max); }
 
 template <class Vector>
@@ -178,7 +203,9 @@ ALWAYS_INLINE auto sum_of_lanes(Vector x) {
 
 // max(magnitude, |x|). Unlike `max` it propagates NaN, which compares largest as an integer.
 ALWAYS_INLINE Vec abs_max(Vec magnitude, Vec x) {
-  return Vec(VecI32(abs(x)) > VecI32(magnitude) ? VecI32(abs(x)) : VecI32(magnitude));
+  const VecI32 a = VecI32(magnitude);
+  const VecI32 b = VecI32(abs(x));
+  return Vec(a > b ? a : b);
 }
 
 ALWAYS_INLINE float abs_max_of_row(const float* x, Index count) {
