@@ -30,6 +30,9 @@ class Server:
     def resident_bytes(self) -> int:
         return sum(process.memory_info().rss for process in self._processes())
 
+    def pids(self) -> list[int]:
+        return [process.pid for process in self._processes()]
+
     def _processes(self) -> list[psutil.Process]:
         parent = psutil.Process(self.pid)
         return [parent, *parent.children(recursive=True)]

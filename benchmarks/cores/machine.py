@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Self
 
 from benchmarks.cores.steps import Kernel
 from benchmarks.cores.trace import Phase, run_empty_kernel
-from benchmarks.versus.peaks import measure_peaks
+from benchmarks.versus.peaks import peak_meter
 
 _BARRIER_RADIX = 8  # as in csrc/thread_pool.h
 _NUM_EMPTY_KERNELS = 1000
@@ -57,7 +57,8 @@ class Machine:
         replay = partial(library.replay, num_cores, library.stop_recording())
         barrier_seconds = min(timeit.repeat(replay, number=1, repeat=20)) / _NUM_EMPTY_KERNELS
         region_seconds = min(timeit.repeat(empty_kernel, number=100, repeat=20)) / 100
-        bytes_per_second = measure_peaks(num_cores, 0).read_bytes
+        with peak_meter(num_cores, 0) as measure_peaks:
+            bytes_per_second = measure_peaks().read_bytes
         return cls(num_cores, bytes_per_second, barrier_seconds, region_seconds, barrier_seconds)
 
     def cost(self, kernel: Kernel) -> Cost:

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from benchmarks.versus import tables
 from benchmarks.versus.engines import PEERS, ServerConfigBuilder
+from benchmarks.versus.peaks import peak_meter
 from benchmarks.versus.precisions import PRECISIONS
 from benchmarks.versus.results import Conditions, open_results
 from benchmarks.versus.roofline import ModelShape
@@ -34,6 +35,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--turns", type=_positive_int, default=3, help="rounds; doubled for a single request")
     add("--resume", action="store_true", help="skip what the results file already has")
     add("--retune", action="store_true", help="let the other engines try more of their settings")
+    add("--profile", action="store_true", help="sample Manyrail's turns with Linux's perf")
     add("--shrink", type=_positive_int, default=1, help="divide every size by this, for a dry run")
     add("--results", type=Path, help="default: reports/bench-MODEL.json")
     add("--page", type=Path, help="a Markdown file to write the tables into")
@@ -60,7 +62,10 @@ def main() -> None:
     results_path = args.results or Path(f"reports/bench-{Path(args.model).name}.json")
     results = open_results(results_path, conditions)
 
-    with tempfile.TemporaryDirectory() as scratch_dir:
+    with (
+        tempfile.TemporaryDirectory() as scratch_dir,
+        peak_meter(num_threads, shape.weights_read(1) * 2) as measure_peaks,
+    ):
         config_builder = ServerConfigBuilder(
             model=args.model,
             shape=shape,
@@ -77,6 +82,8 @@ def main() -> None:
             peers=args.peers,
             num_rounds=args.turns,
             resume=args.resume,
+            measure_peaks=measure_peaks,
+            should_profile=args.profile,
         )
         runner.run(save=lambda: results.save(results_path))
 

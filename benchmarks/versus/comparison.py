@@ -2,12 +2,12 @@
 
 import contextlib
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 
 from benchmarks.processes import Server, serving
 from benchmarks.rounds import run_interleaved
-from benchmarks.versus.engines import ServerConfig
+from benchmarks.versus.engines import MANYRAIL, ServerConfig
 from benchmarks.workloads import WARM_UP, Workload, speed_over_http
 
 _MAX_TUNING_TOKENS = 1024
@@ -17,16 +17,26 @@ _IDLE_CPU_FRACTION = 0.02
 _IDLE_CPU_SECONDS = 0.05  # the CPU clock is coarse
 
 
+Watch = Callable[[Server], contextlib.AbstractContextManager[object]]
+
+
 def compare_servers(
-    configs: Mapping[str, ServerConfig], workload: Workload, num_rounds: int
+    configs: Mapping[str, ServerConfig],
+    workload: Workload,
+    num_rounds: int,
+    watch: Watch = contextlib.nullcontext,
 ) -> dict[str, list[float]]:
-    """Starts all the servers, and returns each one's speed in each round."""
+    """Starts all the servers, and returns each one's speed in each round.
+
+    Each of Manyrail's turns runs inside `watch`.
+    """
     servers: dict[str, Server] = {}
 
     def measure(name: str) -> float:
         others = {other: server for other, server in servers.items() if other != name}
         load_prefix = configs[name].load_prefix
-        with _require_idle(others):
+        watcher = watch if name == MANYRAIL else contextlib.nullcontext
+        with _require_idle(others), watcher(servers[name]):
             return speed_over_http(servers[name].url, workload, load_prefix=load_prefix)
 
     with contextlib.ExitStack() as stack:

@@ -12,6 +12,7 @@ from functools import partial
 from pathlib import Path
 
 import aiohttp
+import gguf
 
 from benchmarks.processes import manyrail_command, serving
 from benchmarks.versus.precisions import Precision
@@ -55,6 +56,18 @@ class ServerConfigBuilder:
         model = self._gguf_path(precision.gguf_types[0]) if precision.shares_gguf else self.model
         flags = ["--quantization", precision.quantization] if precision.quantization else []
         return ServerConfig("defaults", manyrail_command(model, *flags))
+
+    def bits_read(self, precision: Precision, workload: Workload) -> float:
+        """The mean bits of the weights that a decode step reads. A GGUF file mixes types."""
+        if not precision.shares_gguf:
+            return precision.bits
+        num_bytes = num_weights = 0.0
+        for tensor in gguf.GGUFReader(self._gguf_path(precision.gguf_types[0])).tensors:
+            share = self.shape.active_experts(workload.requests) if "_exps" in tensor.name else 1
+            if tensor.name != "token_embd.weight" or self.shape.tie_word_embeddings:
+                num_bytes += share * int(tensor.n_bytes)
+                num_weights += share * int(tensor.n_elements)
+        return 8 * num_bytes / num_weights
 
     def candidates(self, peer: str, precision: Precision, workload: Workload) -> list[ServerConfig]:
         """The peer's configurations, of which the fastest is compared with Manyrail."""

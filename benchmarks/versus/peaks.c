@@ -1,5 +1,5 @@
 // Prints this machine's peaks: bytes read, and float32, int8 and bfloat16 operations per
-// second. A multiply-add counts as two operations.
+// second. A multiply-add counts as two operations. It measures once for each line of its input.
 //
 // usage: peaks THREADS BUFFER_BYTES
 #include <omp.h>
@@ -32,7 +32,7 @@ enum { WIDTH = 16, CHAINS = 24 };
 #error "the peaks need AVX2"
 #endif
 
-enum { LINE = 64, HUGE_PAGE = 2 << 20, TRIES = 5, PASSES = 4, ROUNDS = 1 << 23 };
+enum { LINE = 64, HUGE_PAGE = 2 << 20, TRIES = 5, ROUNDS = 1 << 23 };
 
 typedef float Floats __attribute__((vector_size(WIDTH)));
 typedef int32_t Ints __attribute__((vector_size(WIDTH)));
@@ -179,28 +179,34 @@ static double read_once(void) {
 // One pass would be over in milliseconds, and show a burst rather than a rate.
 static double read_buffer(void) {
   double bytes = 0;
-  for (int pass = 0; pass < PASSES; ++pass) bytes += read_once();
+  while (bytes < 5e8) bytes += read_once();
   return bytes;
+}
+
+static double rate_of(Job* job) {
+  double done = 0;
+  const double start = omp_get_wtime();
+#pragma omp parallel reduction(+ : done)
+  done += job();
+  return done / (omp_get_wtime() - start);
 }
 
 static double best_rate(Job* job) {
   double best = 0;
   for (int try = 0; try < TRIES; ++try) {
-    double done = 0;
-    const double start = omp_get_wtime();
-#pragma omp parallel reduction(+ : done)
-    done += job();
-    const double rate = done / (omp_get_wtime() - start);
+    const double rate = rate_of(job);
     if (rate > best) best = rate;
   }
   return best;
 }
 
 static double best_read_rate(void) {
+  const size_t distances[] = {0, 1024, 4096};
   double best = 0;
   for (streams = 1; streams <= 16; streams *= 2) {
-    for (prefetch_distance = 0; prefetch_distance <= 1024; prefetch_distance += 1024) {
-      const double rate = best_rate(read_buffer);
+    for (size_t i = 0; i < sizeof distances / sizeof *distances; ++i) {
+      prefetch_distance = distances[i];
+      const double rate = rate_of(read_buffer);
       if (rate > best) best = rate;
     }
   }
@@ -227,6 +233,10 @@ int main(int argc, char** argv) {
     bfloat_job = multiply_bfloat_tiles;
   }
 #endif
-  const double bytes = best_read_rate(), floats = best_rate(multiply_floats);
-  printf("%g %g %g %g\n", bytes, floats, best_rate(int8_job), best_rate(bfloat_job));
+  while (getchar() == '\n') {
+    const double floats = best_rate(multiply_floats), int8s = best_rate(int8_job);
+    const double bfloats = best_rate(bfloat_job);
+    printf("%g %g %g %g\n", best_read_rate(), floats, int8s, bfloats);
+    fflush(stdout);
+  }
 }

@@ -3,9 +3,11 @@
 import os
 import subprocess
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from subprocess import PIPE
 
 _MIN_BUFFER_BYTES = 256 << 20  # a smaller buffer would fit in the CPU's caches
 
@@ -25,15 +27,24 @@ class Peaks:
         return max(self.float_ops, self.bfloat16_ops)
 
 
-def measure_peaks(num_threads: int, model_bytes: float) -> Peaks:
+@contextmanager
+def peak_meter(num_threads: int, model_bytes: float) -> Iterator[Callable[[], Peaks]]:
+    """Gives a function that measures the peaks now, in about a second."""
     source = Path(__file__).with_suffix(".c")
     flags = ["-O2", "-march=native", "-ffp-contract=fast", "-fopenmp"]
     buffer_bytes = max(int(model_bytes), _MIN_BUFFER_BYTES)
     with tempfile.TemporaryDirectory() as folder:
         program = f"{folder}/peaks"
         subprocess.run([os.environ.get("CC", "cc"), *flags, source, "-o", program], check=True)
-        rates = subprocess.check_output([program, str(num_threads), str(buffer_bytes)])
-    return Peaks(*map(float, rates.split()))
+        command = [program, str(num_threads), str(buffer_bytes)]
+        with subprocess.Popen(command, stdin=PIPE, stdout=PIPE, text=True) as process:
+
+            def measure() -> Peaks:
+                assert process.stdout is not None
+                print(file=process.stdin, flush=True)
+                return Peaks(*map(float, process.stdout.readline().split()))
+
+            yield measure
 
 
 def best_of(measured: Sequence[Peaks]) -> Peaks:

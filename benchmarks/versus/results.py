@@ -8,7 +8,6 @@ import msgspec
 
 from benchmarks.versus.engines import MANYRAIL
 from benchmarks.versus.peaks import Peaks, best_of
-from benchmarks.versus.precisions import PRECISIONS
 from benchmarks.versus.roofline import ModelShape, roofline_speed
 from benchmarks.workloads import Workload
 
@@ -36,7 +35,12 @@ class Row:
     speeds: Speeds
     settings: dict[str, str]
     """The label of each peer's fastest configuration."""
-    peaks: Peaks
+    bits: float
+    """Of a weight, on average."""
+    peaks: list[Peaks]
+    """The machine's, just before each of Manyrail's turns."""
+    samples: dict[str, int] = field(default_factory=dict)
+    """Manyrail's profile, by part."""
 
     def speed(self, engine: str = MANYRAIL) -> float:
         return median(self.speeds[engine])
@@ -68,13 +72,20 @@ class Results:
     def row(self, precision: str, workload: str) -> Row | None:
         return self.rows.get(f"{precision} {workload}")
 
-    def peaks(self) -> Peaks:
-        """The best peaks of any row, since peaks from a slow moment would flatter Manyrail."""
-        return best_of([row.peaks for row in self.rows.values()])
+    def peaks(self) -> list[Peaks]:
+        return [peaks for row in self.rows.values() for peaks in row.peaks]
 
-    def roofline(self, row: Row) -> float:
-        bits = PRECISIONS[row.precision].bits
-        return roofline_speed(row.workload, self.conditions.shape, bits, self.peaks())
+    def roofline_share(self, row: Row) -> float:
+        """The median over the rounds, each at its own peaks."""
+        turns = zip(row.speeds[MANYRAIL], row.peaks, strict=True)
+        return median(speed / self._roofline(row, peaks) for speed, peaks in turns)
+
+    def best_roofline_share(self, row: Row) -> float:
+        """At the best peaks of any round, which no slow moment can flatter."""
+        return row.speed() / self._roofline(row, best_of(self.peaks()))
+
+    def _roofline(self, row: Row, peaks: Peaks) -> float:
+        return roofline_speed(row.workload, self.conditions.shape, row.bits, peaks)
 
     def save(self, path: Path) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -79,11 +79,14 @@ class ModelShape:
         """The number of weights that one token is multiplied by, before the LM head."""
         return self.layer_weights + self.top_k * self.expert_weights
 
+    def active_experts(self, num_tokens: int) -> float:
+        """The share of the experts that one step reads, if its tokens choose them at random."""
+        return 1 - (1 - self.top_k / self.num_experts) ** num_tokens
+
     def weights_read(self, num_tokens: int) -> float:
-        """The number of weights that one step reads, if its tokens choose experts at random."""
-        idle_fraction = (1 - self.top_k / self.num_experts) ** num_tokens
-        active_expert_weights = self.num_experts * (1 - idle_fraction) * self.expert_weights
-        return self.layer_weights + active_expert_weights + self.head_weights
+        """The number of weights that one step reads."""
+        num_active = self.num_experts * self.active_experts(num_tokens)
+        return self.layer_weights + num_active * self.expert_weights + self.head_weights
 
     def cache_bytes(self, num_tokens: int) -> int:
         return num_tokens * len(self.windows) * 2 * self.key_width * _CACHE_VALUE_BYTES

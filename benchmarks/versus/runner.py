@@ -9,7 +9,8 @@ from typing import NamedTuple
 from benchmarks.versus import overheads
 from benchmarks.versus.comparison import compare_servers, fastest_config
 from benchmarks.versus.engines import LLAMA_CPP, MANYRAIL, ServerConfigBuilder, peers_at
-from benchmarks.versus.peaks import measure_peaks
+from benchmarks.versus.observer import Observer
+from benchmarks.versus.peaks import Peaks
 from benchmarks.versus.precisions import PRECISIONS, WORKLOADS
 from benchmarks.versus.results import MemoryUse, Results, Row
 from benchmarks.workloads import CROWD, DECODE, Workload
@@ -35,6 +36,8 @@ class BenchmarkRunner:
     peers: Collection[str]
     num_rounds: int
     resume: bool
+    measure_peaks: Callable[[], Peaks]
+    should_profile: bool = False
 
     def run(self, save: Callable[[], None]) -> None:
         """Runs every pending measurement, and calls `save` after each."""
@@ -76,14 +79,16 @@ class BenchmarkRunner:
         builder = self.config_builder
         precision = PRECISIONS[precision_name]
         workload = self._shrunk(workload)
-        peaks = measure_peaks(builder.num_threads, builder.shape.weight_bytes(16))
-
         configs = {MANYRAIL: builder.manyrail(precision)}
         for peer in peers:
             configs[peer] = fastest_config(builder.candidates(peer, precision, workload), workload)
-        speeds = compare_servers(configs, workload, self._num_rounds_for(workload))
+        observer = Observer(self.measure_peaks, self.should_profile)
+        speeds = compare_servers(configs, workload, self._num_rounds_for(workload), observer.watch)
         labels = {peer: configs[peer].label for peer in peers}
-        self.results.add(Row(precision_name, workload, speeds, labels, peaks))
+        bits = builder.bits_read(precision, workload)
+        self.results.add(
+            Row(precision_name, workload, speeds, labels, bits, observer.peaks, observer.samples)
+        )
 
     def _measure_python_share(self) -> None:
         self.results.python_shares = overheads.python_shares(

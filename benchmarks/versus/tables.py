@@ -1,12 +1,13 @@
-"""Renders results as Markdown, with one section for each processor and model."""
+"""Renders results as Markdown, with one section for each processor."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from statistics import median
 
 from benchmarks.versus.engines import MANYRAIL, PEERS
 from benchmarks.versus.overheads import GREEDY, TOP_P
 from benchmarks.versus.precisions import PRECISIONS, WORKLOADS
+from benchmarks.versus.profile import PARTS
 from benchmarks.versus.results import Results, Row
 
 END_MARKER = "<!-- make bench: end -->"
@@ -15,39 +16,63 @@ _MIB = 2**20
 
 Cells = list[str]
 
+_SPEED_HEADINGS = [
+    "Weights",
+    "Workload",
+    "Tokens/s",
+    "Of roofline",
+    *(f"vs. {peer}" for peer in PEERS),
+    "Profile",
+]
+_CONDITION_HEADINGS = ["Threads", "GB/s of reads", "GFLOP/s on 16-bit weights", "GOP/s of int8"]
+_OVERHEAD_HEADINGS = ["Overhead", "Result"]
+
 
 def title(results: Results) -> str:
-    return f"### {Path(results.conditions.model).name} on {results.conditions.processor}"
+    return f"### {results.conditions.processor}"
 
 
-def render(results: Results) -> str:
-    """The whole section: its title, the conditions, the speeds and the overheads."""
-    rows = list(_rows_in_order(results))
-    measured_engines = {engine for row in rows for engine in row.speeds}
-    peers = [peer for peer in PEERS if peer in measured_engines]
-    headings = ["Weights", "Workload", "Tokens/s", "Of roofline"]
-    headings += [f"vs. {peer}" for peer in peers]
-    blocks = [
-        title(results),
-        _describe_conditions(results),
-        _table(headings, [_speed_cells(results, row, peers) for row in rows]),
-        _table(["Overhead", "Result"], list(_overhead_cells(results))),
-    ]
-    return "\n\n".join(block for block in blocks if block)
+def render(results: Results, old_section: str = "") -> str:
+    """A processor's section: the speeds, the conditions and the overheads.
+
+    Each is a table whose lines start with a model. Those of other models in `old_section` stay.
+    """
+    model = Path(results.conditions.model).name
+    speeds = [_speed_cells(results, row) for row in _rows_in_order(results)]
+    tables = (
+        (_SPEED_HEADINGS, speeds),
+        (_CONDITION_HEADINGS, [_condition_cells(results)] if speeds else []),
+        (_OVERHEAD_HEADINGS, list(_overhead_cells(results))),
+    )
+    blocks = [title(results)]
+    for headings, rows in tables:
+        heading = _table_line(["Model", *headings])
+        old_lines = _lines_under(heading, old_section)
+        lines = [line for line in old_lines if not line.startswith(f"| {model} |")]
+        lines += [_table_line([model, *cells]) for cells in rows]
+        if lines:
+            blocks.append("\n".join([heading, "|---" * (1 + len(headings)) + "|", *lines]))
+    return "\n\n".join(blocks)
 
 
 def update_page(page: str, results: Results) -> str:
     """Returns the page with these results, replacing any for the same processor and model."""
-    section = f"{render(results)}\n\n{END_MARKER}"
     before, found_title, rest = page.partition(f"{title(results)}\n")
     if found_title:
-        _, found_end, after = rest.partition(END_MARKER)
+        old_section, found_end, after = rest.partition(END_MARKER)
         if not found_end:
             raise SystemExit(f"the page needs a line {END_MARKER}")
-        return before + section + after
+        return f"{before}{render(results, old_section)}\n\n{END_MARKER}{after}"
     if NEW_SECTIONS_MARKER not in page:
         raise SystemExit(f"the page needs a line {NEW_SECTIONS_MARKER}")
+    section = f"{render(results)}\n\n{END_MARKER}"
     return page.replace(NEW_SECTIONS_MARKER, f"{section}\n\n{NEW_SECTIONS_MARKER}")
+
+
+def _lines_under(heading: str, section: str) -> list[str]:
+    _, _, rest = section.partition(f"{heading}\n")
+    table, _, _ = rest.partition("\n\n")
+    return table.splitlines()[1:]  # the first is the rule
 
 
 def _rows_in_order(results: Results) -> Iterator[Row]:
@@ -58,31 +83,38 @@ def _rows_in_order(results: Results) -> Iterator[Row]:
                 yield row
 
 
-def _describe_conditions(results: Results) -> str:
+def _condition_cells(results: Results) -> Cells:
     conditions = results.conditions
-    sentences = [f"Threads: {conditions.threads}."]
-    if results.rows:
-        peaks = results.peaks()
-        sentences.append(
-            f"Peaks: {peaks.read_bytes / 1e9:.1f} GB/s of reads, "
-            f"{peaks.sixteen_bit_ops / 1e9:,.0f} GFLOP/s on 16-bit weights and "
-            f"{peaks.int8_ops / 1e9:,.0f} GOP/s of int8."
-        )
+    peaks = results.peaks()
+    threads = str(conditions.threads)
     if conditions.shrink > 1:
-        sentences.append(
-            f"**Only a dry run: the workloads were shrunk {conditions.shrink} times.**"
-        )
-    return " ".join(sentences)
+        threads += f"; **only a dry run, shrunk {conditions.shrink} times**"
+    return [
+        threads,
+        _format_peaks([each.read_bytes for each in peaks]),
+        _format_peaks([each.sixteen_bit_ops for each in peaks]),
+        _format_peaks([each.int8_ops for each in peaks]),
+    ]
 
 
-def _speed_cells(results: Results, row: Row, peers: list[str]) -> Cells:
-    speed = row.speed()
-    roofline_fraction = speed / results.roofline(row)
-    cells = [row.precision, f"`{row.workload.name}`", _format_speed(speed)]
-    cells.append(f"{roofline_fraction:.0%}")
-    for peer in peers:
-        cells.append(_format_ratio(row, peer) if peer in row.speeds else "")
-    return cells
+def _format_peaks(rates: Sequence[float]) -> str:
+    return f"{median(rates) / 1e9:,.0f} ({min(rates) / 1e9:,.0f} to {max(rates) / 1e9:,.0f})"
+
+
+def _speed_cells(results: Results, row: Row) -> Cells:
+    return [
+        row.precision,
+        f"`{row.workload.name}`",
+        _format_speed(row.speed()),
+        f"{results.roofline_share(row):.0%} ({results.best_roofline_share(row):.0%})",
+        *(_format_ratio(row, peer) if peer in row.speeds else "" for peer in PEERS),
+        _format_profile(row.samples),
+    ]
+
+
+def _format_profile(samples: dict[str, int]) -> str:
+    total = sum(samples.values())
+    return "/".join(f"{100 * samples.get(part, 0) / total:.0f}" for part in PARTS if total)
 
 
 def _format_ratio(row: Row, peer: str) -> str:
@@ -105,14 +137,6 @@ def _overhead_cells(results: Results) -> Iterator[Cells]:
             f"{memory.resident / _MIB:,.0f} MiB, with {memory.weights / _MIB:,.0f} of weights "
             f"and {memory.cache / _MIB:,.0f} of cache",
         ]
-
-
-def _table(headings: Cells, rows: list[Cells]) -> str:
-    """A Markdown table, or nothing if there are no rows."""
-    if not rows:
-        return ""
-    rule = "|---" * len(headings) + "|"
-    return "\n".join([_table_line(headings), rule, *map(_table_line, rows)])
 
 
 def _table_line(cells: Cells) -> str:

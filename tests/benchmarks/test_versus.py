@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from benchmarks.rounds import run_interleaved
-from benchmarks.versus import comparison, overheads, tables
+from benchmarks.versus import comparison, overheads, profile, tables
 from benchmarks.versus.engines import LLAMA_CPP, MANYRAIL, OPENVINO, PEERS, ServerConfig
 from benchmarks.versus.peaks import Peaks
 from benchmarks.versus.results import Conditions, MemoryUse, Results, Row, open_results
@@ -26,8 +26,11 @@ PEAKS = Peaks(100_000, 1e30, 1e30)  # a hundred steps a second
 def results():
     results = Results(CONDITIONS)
     speeds = {MANYRAIL: [60, 90, 75], LLAMA_CPP: [50, 45, 60], OPENVINO: [55, 60, 50]}
-    results.add(Row("16-bit", SINGLE, speeds, {LLAMA_CPP: "F16", OPENVINO: "u8"}, PEAKS))
-    results.add(Row("16-bit", DECODE, {MANYRAIL: [84]}, {}, replace(PEAKS, read_bytes=50_000)))
+    labels = {LLAMA_CPP: "F16", OPENVINO: "u8"}
+    samples = {"products": 30, "waiting": 8, "Python": 2}
+    results.add(Row("16-bit", SINGLE, speeds, labels, 16, [PEAKS] * 3, samples))
+    slow_moment = replace(PEAKS, read_bytes=50_000)
+    results.add(Row("16-bit", DECODE, {MANYRAIL: [42]}, {}, 16, [slow_moment]))
     results.python_shares = [0.3, 0.05, 0.08]
     results.sampling = {"greedy": [100], "top-p": [94]}
     results.memory["int8"] = MemoryUse(701 * MIB, 150 * MIB, 50 * MIB)
@@ -37,12 +40,12 @@ def results():
 @pytest.mark.parametrize(
     "line",
     [
-        "| 16-bit | `single` | 75.0 | 75% | **1.50x** (1.20 to 2.00; F16) "
-        "| **1.36x** (1.09 to 1.50; u8) |",
-        "| 16-bit | `decode` | 84.0 | 84% |  |  |",  # of the better peak, not its own
-        "| Python's share of a `decode` step | 8.0% |",
-        "| `decode` with top-p, vs. greedy | 0.94x |",
-        "| int8 `crowd`, resident memory | 701 MiB, with 150 of weights and 50 of cache |",
+        "| model | 16-bit | `single` | 75.0 | 75% (75%) | **1.50x** (1.20 to 2.00; F16) "
+        "| **1.36x** (1.09 to 1.50; u8) | 75/0/0/20/5/0 |",
+        "| model | 16-bit | `decode` | 42.0 | 84% (42%) |  |  |  |",  # its own peak, and the best
+        "| model | Python's share of a `decode` step | 8.0% |",
+        "| model | `decode` with top-p, vs. greedy | 0.94x |",
+        "| model | int8 `crowd`, resident memory | 701 MiB, with 150 of weights and 50 of cache |",
     ],
 )
 def test_the_tables_have(results, line):
@@ -51,10 +54,10 @@ def test_the_tables_have(results, line):
 
 def test_a_dry_run_says_so(results):
     assert "dry run" not in tables.render(results)
-    assert "dry run" in tables.render(Results(replace(CONDITIONS, shrink=8)))
+    assert "dry run" in tables.render(replace(results, conditions=replace(CONDITIONS, shrink=8)))
 
 
-def test_an_update_replaces_only_the_section_of_the_same_processor_and_model(results):
+def test_an_update_replaces_only_the_section_of_the_same_processor(results):
     other = Results(replace(CONDITIONS, processor="a processor with more"))
     stale = replace(results, python_shares=[0.5])
     page = f"above\n{tables.NEW_SECTIONS_MARKER}\nbelow\n"
@@ -67,6 +70,33 @@ def test_an_update_replaces_only_the_section_of_the_same_processor_and_model(res
     for broken in ("no markers", f"{tables.title(results)}\n{tables.NEW_SECTIONS_MARKER}"):
         with pytest.raises(SystemExit, match="needs a line"):
             tables.update_page(broken, results)
+
+
+def test_the_models_of_one_processor_share_its_tables(results):
+    other = replace(results, conditions=replace(CONDITIONS, model="model-2"))
+    page = tables.NEW_SECTIONS_MARKER
+    for update in (replace(results, python_shares=[0.5]), other, results):
+        page = tables.update_page(page, update)
+    lines = [line for line in page.splitlines() if line.startswith("|")]
+    expected = {*tables.render(results).splitlines(), *tables.render(other).splitlines()}
+    assert set(lines) == {line for line in expected if line.startswith("|")}
+    assert len(lines) == len(set(lines))
+
+
+@pytest.mark.parametrize(
+    ("sample", "part"),
+    [
+        ("manyrail::FloatGemm<float, 512l>::accumulate<8, 1> (manyrail_kernels_cpu/_)", "products"),
+        ("manyrail::BlockedGemm<DenseGemm<float> >::run (manyrail_kernels_cpu/_)", "other kernels"),
+        ("manyrail::Segment<float>::attend<8> (manyrail_kernels_cpu/_)", "attention"),
+        ("manyrail::ThreadPool::barrier (manyrail_kernels_cpu/_)", "waiting"),
+        ("__schedule ([kernel.kallsyms])", "waiting"),
+        ("clear_page ([kernel.kallsyms])", "system"),
+        ("_PyEval_EvalFrameDefault (libpython3.11.so)", "Python"),
+    ],
+)
+def test_a_sample_counts_for_its_part(sample, part):
+    assert profile.part_of(sample) == part
 
 
 def test_the_manual_has_its_markers(results):
@@ -103,6 +133,7 @@ def test_resuming_skips_the_rows_that_have_every_peer(results, monkeypatch, resu
         peers=PEERS,
         num_rounds=3,
         resume=resume,
+        measure_peaks=lambda: PEAKS,
     )
     runner.run(save=lambda: events.append("saved"))
     assert events == [event for name in expected for event in (name, "saved")]

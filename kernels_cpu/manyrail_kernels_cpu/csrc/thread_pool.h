@@ -150,7 +150,7 @@ class ThreadPool {
   // A dissemination barrier: in each round a thread advances its own counter, and waits for those
   // of `kRadix - 1` others, `kRadix` times further away than in the last round. 64 threads take
   // two rounds, and no cache line has two writers.
-  void barrier() const {
+  __attribute__((noinline)) void barrier() const {  // so that a profile shows the waiting
     trace(Trace::kWait);
     ++num_barriers_;
     if (thread_id_ == 0) tickets_drawn().store(0, std::memory_order_relaxed);
