@@ -46,11 +46,14 @@ def report_step(
     runner.prepare(step)
     traces: dict[int, list[list[Kernel]]] = defaultdict(list)
     timings: dict[int, list[Timing]] = defaultdict(list)
+    counts = [machine.num_cores for machine in machines]
+    local_counts = [count for count in counts if count <= default_threads()]
     for _ in range(num_rounds):  # interleaved, as the machine's speed drifts
-        for machine in machines:
-            traces[machine.num_cores].append(runner.trace(machine.num_cores))
-            if machine.num_cores <= default_threads():
-                timings[machine.num_cores].append(runner.time(machine.num_cores))
+        for count in local_counts:
+            traces[count].append(runner.trace(count))
+            timings[count].append(runner.time(count))
+    for count in counts[len(local_counts) :]:  # last, so that no timing follows a crowded run
+        traces[count] = [runner.trace(count) for _ in range(num_rounds)]
     kernels = {num_cores: fastest_kernels(runs) for num_cores, runs in traces.items()}
     print_phases(machines[-1], kernels[machines[-1].num_cores], scale)
 
