@@ -91,7 +91,7 @@ bench-cores: install $(PEERS)/random-llama-8b $(PEERS)/random-qwen3-30b-a3b
 
 bench-perplexity: install
 	PYTHON=$(BIN)/python benchmarks/build_llama_cpp.sh $(PEERS)/llama.cpp $(MODEL)
-	$(BIN)/python -m benchmarks.perplexity $(PEERS)/llama.cpp
+	$(BIN)/python -m benchmarks.perplexity $(PEERS)/llama.cpp --model $(MODEL)
 
 bench-%: install
 	$(BIN)/python -m benchmarks.$*

@@ -26,9 +26,11 @@ from manyrail.checkpoints.source import ModelSource
 from manyrail.checkpoints.tensor_files import TensorFiles
 from manyrail.discovery import discover
 from manyrail.models.registry import read_model_config
-from manyrail.sdk import host_threads
+from manyrail.sdk import LinearWeights, QuantizedWeights, host_threads
+from manyrail_kernels_cpu.code_storage import narrowest_storage
+from manyrail_kernels_cpu.scale_storage import smallest_scales
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CHUNK_TOKENS = 512
 SETTINGS: dict[str, dict[str, Any]] = {
     "16-bit": {},
@@ -60,11 +62,12 @@ class LlamaCpp:
     """Runs llama-perplexity on the text."""
 
     folder: Path
+    model: str
     text: Path
     num_chunks: int
 
     def file(self, gguf_type: str) -> Path:
-        return self.folder / f"{Path(MODEL).name}-{gguf_type}.gguf"
+        return self.folder / f"{Path(self.model).name}-{gguf_type}.gguf"
 
     def perplexity(self, gguf_type: str) -> float:
         log = subprocess.run(self._command(gguf_type), capture_output=True, text=True, check=True)
@@ -109,30 +112,39 @@ def perplexity(model: str, token_ids: list[int], **settings: Any) -> float:
     return math.exp(-math.fsum(logprobs) / len(logprobs))
 
 
-def weight_bytes(quantization: str | None) -> int:
-    """The size of the model's weights after quantizing them at load time."""
-    source = ModelSource.open(MODEL)
-    files = TensorFiles(source, "auto")
-    weights = open_weights(
-        source, read_model_config(source, discover()), "auto", None, quantization
-    )
+def weight_bytes(model: str, quantization: str | None) -> int:
+    """The size of the model's weights as the CPU kernels hold them."""
+    source = ModelSource.open(model)
+    config = read_model_config(source, discover())
+    files = TensorFiles(source, "auto", config.translation)
+    weights = open_weights(source, config, "auto", None, quantization)
     total = 0
     for name in files.names():
-        tensors = [files.read(name)]
-        if tensors[0].ndim == 2:
-            module = name.removeprefix("model.").removesuffix(".weight")
-            fields = vars(weights.load_projection(module, *tensors[0].shape).weights)
-            tensors = [field for field in fields.values() if isinstance(field, Tensor)]
-        total += sum(tensor.nbytes for tensor in tensors)
+        tensor = files.read(name)
+        if tensor.ndim == 1:
+            total += tensor.nbytes
+        elif tensor.ndim == 2:  # the rest are saved attention masks
+            module = name.removeprefix("model.").removeprefix("transformer.")
+            projection = weights.load_projection(module.removesuffix(".weight"), *tensor.shape)
+            total += packed_bytes(projection.weights)
     return total
 
 
-def measure(row: str, token_ids: list[int], llama_cpp: LlamaCpp) -> dict[str, float]:
+def packed_bytes(weights: LinearWeights | QuantizedWeights) -> int:
+    if isinstance(weights, LinearWeights):
+        return weights.weight.nbytes
+    codes = narrowest_storage(weights, weights.group_size).layout
+    code_bits = {"int4": 4, "codebook": 4, "int5": 5}.get(codes, 8)
+    scales = [field for field in smallest_scales(weights) if isinstance(field, Tensor)]
+    return math.prod(weights.shape) * code_bits // 8 + sum(tensor.nbytes for tensor in scales)
+
+
+def measure(model: str, row: str, token_ids: list[int], llama_cpp: LlamaCpp) -> dict[str, float]:
     """The size and perplexity for one of `ROWS`."""
     if row in SETTINGS:
         settings = SETTINGS[row]
-        size = weight_bytes(settings.get("quantization"))
-        return {"bytes": size, "perplexity": perplexity(MODEL, token_ids, **settings)}
+        size = weight_bytes(model, settings.get("quantization"))
+        return {"bytes": size, "perplexity": perplexity(model, token_ids, **settings)}
     gguf_type = row.removeprefix("llama.cpp/")
     if row in GGUF_TYPES:
         value = perplexity(str(llama_cpp.file(gguf_type)), token_ids)
@@ -166,18 +178,19 @@ def print_table(results: dict[str, dict[str, float]]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("llama_cpp", type=Path, help="the folder that build_llama_cpp.sh filled")
+    parser.add_argument("--model", default=DEFAULT_MODEL, help="as build_llama_cpp.sh was given it")
     parser.add_argument("--rows", nargs="*", choices=ROWS, default=ROWS)
     parser.add_argument("--chunks", type=int, default=40)
-    parser.add_argument("--results", type=Path, help="by default in reports/, named for --chunks")
+    parser.add_argument("--results", type=Path, help="by default in reports/")
     args = parser.parse_args()
-    path = args.results or Path(f"reports/perplexity-{args.chunks}.json")
+    path = args.results or Path(f"reports/perplexity-{Path(args.model).name}-{args.chunks}.json")
     path.parent.mkdir(parents=True, exist_ok=True)
 
     def saved() -> dict[str, dict[str, float]]:
         return json.loads(path.read_text()) if path.exists() else {}
 
-    llama_cpp = LlamaCpp(args.llama_cpp, fetch_text(args.llama_cpp), args.chunks)
-    token_ids = AutoTokenizer.from_pretrained(MODEL).encode(
+    llama_cpp = LlamaCpp(args.llama_cpp, args.model, fetch_text(args.llama_cpp), args.chunks)
+    token_ids = AutoTokenizer.from_pretrained(args.model).encode(
         llama_cpp.text.read_text(), verbose=False
     )
     max_chunks = len(token_ids) // CHUNK_TOKENS
@@ -185,7 +198,7 @@ def main() -> None:
         parser.error(f"--chunks must be from 1 to {max_chunks}")
     for row in args.rows:
         if row not in saved():
-            result = measure(row, token_ids[: args.chunks * CHUNK_TOKENS], llama_cpp)
+            result = measure(args.model, row, token_ids[: args.chunks * CHUNK_TOKENS], llama_cpp)
             path.write_text(json.dumps(saved() | {row: result}, indent=2))
     print_table(saved())
 

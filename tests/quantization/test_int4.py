@@ -13,8 +13,9 @@ from manyrail.checkpoints.quantized.online import QuantizedOnLoad
 from manyrail.checkpoints.source import ModelSource
 from manyrail.discovery import discover
 from manyrail.models.registry import read_model_config
+from tests.gguf.support import SIZES, llama_tensors, metadata, write
 from tests.quantization.support import SMALL, decode, weights_of
-from tests.support.checkpoints import random_model, write_checkpoint
+from tests.support.checkpoints import model_of, random_model, write_checkpoint
 from tests.support.compare import TOLERANCE, difference, greedy, random_prompt, run
 from tests.support.families import FAMILIES, load_family_oracle, write_family
 
@@ -160,6 +161,14 @@ def assert_runs_like_its_weights(oracle, folder, monkeypatch):
 @pytest.mark.parametrize("variant", ["llama-biased-tied", "gpt2"])
 def test_the_model_is_transformers_with_those_weights(checkpoint, monkeypatch, variant):
     assert_runs_like_its_weights(random_model(variant), checkpoint(variant), monkeypatch)
+
+
+def test_a_dense_gguf_file_is_quantized_too(tmp_path):
+    model = model_of(transformers.LlamaConfig(**SIZES))
+    from_file = weights_of(write(tmp_path / "m.gguf", metadata(), llama_tensors(model)), "int4")
+    from_folder = weights_of(write_checkpoint(tmp_path / "folder", model=model), "int4")
+    module = "layers.1.mlp.down_proj", 64, 96
+    assert from_file.load_projection(*module).equals(from_folder.load_projection(*module))
 
 
 @pytest.mark.parametrize(
