@@ -29,7 +29,7 @@ _CODE_DTYPES = {
     "mxfp4": torch.uint8,
     "nvfp4": torch.uint8,
 }
-_VALUES_PER_READ = 1 << 21  # of streamed weights: few enough to stay in the CPU's cache
+_VALUES_PER_READ = 1 << 20  # of streamed weights: few enough to stay in the CPU's cache
 _WIDEST_PANEL = 32
 
 LAYOUT_FEATURES: tuple[sdk.Feature, ...] = ("mxfp4", "nvfp4")

@@ -4,6 +4,7 @@ import ctypes
 import logging
 from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
 from torch import Tensor
 from tqdm import tqdm
@@ -24,6 +25,7 @@ from manyrail.worker.weight_bytes import WeightByteCounter
 logger = logging.getLogger(__name__)
 
 _BAR_DELAY_SECONDS = 0.5  # a small model would only make it flash
+_REUSED_BLOCK_BYTES = 16 << 20
 
 
 @dataclass(frozen=True)
@@ -86,6 +88,7 @@ def load_model(
     caches = build_caches([*network.layers, mtp_head] if mtp_head else network.layers, builder)
     weight_counter = WeightByteCounter(builder.build_op)
     builder = replace(builder, build_op=weight_counter)
+    _reuse_freed_memory()
     if mtp_head:  # first, so that a checkpoint without one is refused at once
         _load_mtp_head(mtp_head, builder)
     _load_weights(network, builder)
@@ -119,6 +122,15 @@ def return_freed_memory() -> None:
     """Gives freed memory back to the system, which glibc would keep for the process."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
+
+
+def _reuse_freed_memory() -> None:
+    """Lets the temporaries of one read of weights reuse the pages of those before them.
+
+    glibc returns freed memory to the system unless it has seen a larger block freed, and faulting
+    it in again would take as long as all the rest of loading.
+    """
+    np.empty(_REUSED_BLOCK_BYTES, np.uint8)  # never touched, and freed at once
 
 
 def _is_capturable(build: KernelBuilder, shard: Shard) -> bool:
