@@ -117,7 +117,7 @@ def weight_bytes(model: str, quantization: str | None) -> int:
     source = ModelSource.open(model)
     config = read_model_config(source, discover())
     files = TensorFiles(source, "auto", config.translation)
-    weights = open_weights(source, config, "auto", None, quantization)
+    weights = open_weights(source, config, "auto", None, quantization, packs_narrow_codes=True)
     total = 0
     for name in files.names():
         tensor = files.read(name)

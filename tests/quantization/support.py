@@ -61,10 +61,11 @@ def save(folder, model, layers, config):
     return folder
 
 
-def weights_of(folder, quantization=None, load_format="auto"):
+def weights_of(folder, quantization=None, load_format="auto", packs_narrow_codes=True):
     source = ModelSource.open(str(folder))
+    model = read_model_config(source, discover())
     return open_weights(
-        source, read_model_config(source, discover()), load_format, None, quantization
+        source, model, load_format, None, quantization, packs_narrow_codes=packs_narrow_codes
     )
 
 

@@ -89,6 +89,17 @@ def test_which_matrices_get_five_bits(tmp_path):
     }
 
 
+@pytest.mark.parametrize(
+    ("packs_narrow_codes", "query", "head"),
+    [(True, ("int8", 32), ("int8", 32)), (False, ("int4", 32), ("int8", 64))],
+)
+def test_a_fifth_bit_is_spent_only_where_it_costs_one(tiny, packs_narrow_codes, query, head):
+    weights = weights_of(tiny, "int4", "dummy", packs_narrow_codes)
+    for module, expected in {"layers.0.self_attn.q_proj": query, "lm_head": head}.items():
+        quantized = weights.load_projection(module, 8, 64).weights
+        assert (quantized.layout, quantized.group_size) == expected
+
+
 def test_tables_are_int8_unless_the_norm_before_the_head_is_known(tiny):
     def group_size(weights):
         return weights.load_projection("lm_head", 8, 64).weights.group_size

@@ -25,6 +25,7 @@ def open_weights(
     dtype: torch.dtype | None,
     quantization: str | None = None,
     with_mtp: bool = False,
+    packs_narrow_codes: bool = False,
 ) -> Weights:
     """Opens a model's weights. `dtype` casts the dense ones; None keeps them as stored."""
     stored = model.quantization
@@ -49,7 +50,7 @@ def open_weights(
         return weights
     if weights.quantization is not None:  # known only now for GGUF, which may be dense
         raise _already_quantized_error(quantization, weights.quantization)
-    return QuantizedOnLoad(weights, quantization, model)
+    return QuantizedOnLoad(weights, quantization, model, packs_narrow_codes)
 
 
 def _check_load_format(load_format: str, source: ModelSource) -> None:

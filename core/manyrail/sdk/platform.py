@@ -57,6 +57,11 @@ class Capabilities:
     Core then treats a step that leaves the processor idle as hung, and soft-caps logits with numpy,
     whose result does not depend on the thread count.
     """
+    packs_narrow_codes: bool = False
+    """Whether the kernels store `int8` codes that need only 5 bits in that many.
+
+    Only then does `quantization="int4"` give some matrices a fifth bit.
+    """
 
 
 class Memory(NamedTuple):

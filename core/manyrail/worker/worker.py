@@ -229,7 +229,15 @@ def _open_weights(
         return PretrainedWeights(source, settings, getattr(torch, capabilities.index_dtype))
     cast = None if settings.dtype == "auto" else getattr(torch, settings.dtype)
     with_mtp = settings.num_mtp_drafts > 0
-    return open_weights(source, model, settings.load_format, cast, settings.quantization, with_mtp)
+    return open_weights(
+        source,
+        model,
+        settings.load_format,
+        cast,
+        settings.quantization,
+        with_mtp,
+        capabilities.packs_narrow_codes,
+    )
 
 
 def _attention_backend(

@@ -32,6 +32,7 @@ class CpuPlatform(sdk.Platform):
         # The KV cache shares its memory with everything else on the machine.
         cache_memory_share=0.5,
         computes_on_host=True,
+        packs_narrow_codes=True,
     )
 
     def __init__(

@@ -1,6 +1,7 @@
 """What `quantization="int4"` does with each matrix: 4 bits for most, 5 where errors cost most.
 
-The extra bits add up to no more than those of llama.cpp's Q4_K_M.
+The extra bits add up to no more than those of llama.cpp's Q4_K_M. A platform that would hold five
+bits in a byte gets none.
 """
 
 import re
@@ -23,27 +24,36 @@ _MAX_SMALL_HIDDEN_SIZE = 2048
 class Int4Recipe:
     """Chooses each matrix's format and the importance of its inputs, and quantizes it."""
 
-    def __init__(self, dense: Weights, model: ModelConfig | None) -> None:
+    def __init__(self, dense: Weights, model: ModelConfig | None, has_five_bits: bool) -> None:
+        self._has_five_bits = has_five_bits
         self._model = model
         self._importance = None if model is None else InputImportance(dense, model)
 
     def takes_table(self, module: str) -> bool:
-        """An LM head survives few bits only if the norm before it is known."""
-        knows_head = self._model is not None and "lm_head" in self._model.sublayers
-        return knows_head and module in _VOCABULARY_TABLES
+        """An LM head needs five bits, and survives them only if the norm before it is known."""
+        model = self._model
+        if model is None or "lm_head" not in model.sublayers or module not in _VOCABULARY_TABLES:
+            return False
+        return self._has_five_bits or not _is_head(model, module)
 
     def quantize(self, module: str, weight: Tensor) -> QuantizedWeights:
         if self._model is None or self._importance is None:
             return to_affine(weight, bits=4)
         importance = self._importance.estimate(module, *weight.shape)
-        return to_affine(weight, choose_bits(self._model, module), importance)
+        bits = choose_bits(self._model, module) if self._has_five_bits else 4
+        return to_affine(weight, bits, importance)
 
 
 def choose_bits(model: ModelConfig, module: str) -> int:
     """The width of one linear layer's or table's codes. A layer's experts all get the same."""
-    is_head = module in _VOCABULARY_TABLES and module in model.sublayers
-    is_sensitive = is_head or _ATTENTION_INPUT.search(module) or _is_outer_mlp(model, module)
+    is_sensitive = (
+        _is_head(model, module) or _ATTENTION_INPUT.search(module) or _is_outer_mlp(model, module)
+    )
     return 5 if is_sensitive or _is_small_and_unaligned(model.hidden_size) else 4
+
+
+def _is_head(model: ModelConfig, module: str) -> bool:
+    return module in _VOCABULARY_TABLES and module in model.sublayers
 
 
 def _is_small_and_unaligned(hidden_size: int) -> bool:

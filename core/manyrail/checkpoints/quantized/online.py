@@ -35,12 +35,18 @@ class QuantizedOnLoad(Weights):
     Without `model`, int4 treats all matrices alike, and leaves the tables in int8.
     """
 
-    def __init__(self, dense: Weights, layout: str, model: ModelConfig | None = None) -> None:
+    def __init__(
+        self,
+        dense: Weights,
+        layout: str,
+        model: ModelConfig | None = None,
+        packs_narrow_codes: bool = False,
+    ) -> None:
         self._dense = dense
         self.dtype = dense.dtype
         self.quantization = layout
         self._layout = layout
-        self._int4 = Int4Recipe(dense, model)
+        self._int4 = Int4Recipe(dense, model, has_five_bits=packs_narrow_codes)
 
     def has(self, name: str) -> bool:
         return self._dense.has(name)
