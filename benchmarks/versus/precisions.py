@@ -31,7 +31,7 @@ PRECISIONS = {
     "16-bit": Precision(16, ("f16", "bf16"), "fp16", workloads=WORKLOADS),
     "int8": Precision(8, ("q8_0",), "int8", quantization="int8", workloads=WORKLOADS),
     "int4": Precision(
-        4, ("q4_0",), quantization="int4", workloads=(DECODE, SINGLE, PREFILL, CROWD)
+        4, ("q4_k_m",), quantization="int4", workloads=(DECODE, SINGLE, PREFILL, CROWD)
     ),
     "Q8_0": _gguf("q8_0", 8, DECODE),
     "Q4_0": _gguf("q4_0", 4, DECODE),

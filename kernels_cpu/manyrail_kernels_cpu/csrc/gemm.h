@@ -169,13 +169,13 @@ class StreamedGemm {
  private:
   // The best on Zen 5 for AVX-512, and on Zen 3 for the others.
   static constexpr int kStreams = kLanes == 16 ? 1 : 4;
-  static constexpr Index kPrefetchBytes = kLanes == 16 ? 4096 : 512;
 
   // Reads `Streams` distant panels at once, where that gets more bandwidth than one stream does.
   // Each takes registers for every row.
   template <int Streams>
   void stream(Range panels) const {
     constexpr int kMaxRows = Streams > 1 ? kStreams / Streams : Gemm::kStreamedRows;
+    constexpr Index kPrefetchBytes = Streams > 1 ? 512 : 4096;
     const Index rows = gemm_.inputs.num_rows();
     const Index stride = rows <= kMaxRows ? panels.size() / Streams : 0;
     for (Index i = 0; stride && i < kPrefetchBytes; i += kCacheLine) {
