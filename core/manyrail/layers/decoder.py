@@ -11,6 +11,7 @@ from manyrail.checkpoints.rope_config import RopeConfig
 from manyrail.layers.norm import AddNorm, Norm, NormConfig
 from manyrail.layers.rope import RotaryEmbedding
 from manyrail.layers.sharding import Shard
+from manyrail.layers.tokenwise import is_tokenwise
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -45,10 +46,20 @@ class DecoderLayer(sdk.Module):
     def __call__(
         self, positions: Tensor, hidden_states: Tensor, residual: Tensor
     ) -> tuple[Tensor, Tensor]:
+        return self.mlp_half(*self.attention_half(positions, hidden_states, residual))
+
+    def attention_half(
+        self, positions: Tensor, hidden_states: Tensor, residual: Tensor
+    ) -> tuple[Tensor, Tensor]:
         hidden_states, residual = self.input_layernorm(hidden_states, residual)
-        hidden_states = self.mix(positions, hidden_states)
+        return self.mix(positions, hidden_states), residual
+
+    def mlp_half(self, hidden_states: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
         hidden_states, residual = self.post_attention_layernorm(hidden_states, residual)
         return self.mlp(hidden_states), residual
+
+    def mlp_half_modules(self) -> list[object]:
+        return [self.post_attention_layernorm, self.mlp]
 
     def mix(self, positions: Tensor, hidden_states: Tensor) -> Tensor:
         mixer: Attention = getattr(self, self._mixer_name)
@@ -71,11 +82,21 @@ class SandwichDecoderLayer(sdk.Module):
     def __call__(
         self, positions: Tensor, hidden_states: Tensor, residual: Tensor
     ) -> tuple[Tensor, Tensor]:
+        return self.mlp_half(*self.attention_half(positions, hidden_states, residual))
+
+    def attention_half(
+        self, positions: Tensor, hidden_states: Tensor, residual: Tensor
+    ) -> tuple[Tensor, Tensor]:
         hidden_states, residual = self.input_layernorm(hidden_states, residual)
-        hidden_states = self.post_attention_layernorm(self.self_attn(positions, hidden_states))
+        return self.post_attention_layernorm(self.self_attn(positions, hidden_states)), residual
+
+    def mlp_half(self, hidden_states: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
         hidden_states, residual = self.pre_feedforward_layernorm(hidden_states, residual)
         hidden_states = self.feed_forward(hidden_states, residual)
         return self.post_feedforward_layernorm(hidden_states), residual
+
+    def mlp_half_modules(self) -> list[object]:
+        return [self.pre_feedforward_layernorm, self.mlp, self.post_feedforward_layernorm]
 
     def feed_forward(self, hidden_states: Tensor, residual: Tensor) -> Tensor:
         return self.mlp(hidden_states)
@@ -165,13 +186,7 @@ class Decoder(sdk.Model):
         return shard.is_last_stage if child is self.norm else shard.is_first_stage
 
     def forward(self, input_ids: Tensor, positions: Tensor, intermediate: Tensor | None) -> Tensor:
-        if intermediate is None:
-            hidden_states = self.embed(input_ids, positions)
-            residual = hidden_states.new_zeros(hidden_states.shape)
-        else:
-            # Norms overwrite their inputs, and graph capture may run the step more than once.
-            hidden_states, residual = intermediate.clone()
-
+        hidden_states, residual = self._stage_inputs(input_ids, positions, intermediate)
         for layer in self._local_layers:
             hidden_states, residual = layer(positions, hidden_states, residual)
 
@@ -182,6 +197,44 @@ class Decoder(sdk.Model):
         intermediate[0] = hidden_states
         intermediate[1] = residual
         return intermediate
+
+    def forward_selected(
+        self,
+        input_ids: Tensor,
+        positions: Tensor,
+        intermediate: Tensor | None,
+        select: Callable[[Tensor], Tensor],
+    ) -> Tensor:
+        """Selects after the last attention, so that the last MLP skips the other tokens."""
+        if not self._ends_tokenwise():
+            return super().forward_selected(input_ids, positions, intermediate, select)
+        *layers, last_layer = self._local_layers
+        hidden_states, residual = self._stage_inputs(input_ids, positions, intermediate)
+        for layer in layers:
+            hidden_states, residual = layer(positions, hidden_states, residual)
+        hidden_states, residual = last_layer.attention_half(positions, hidden_states, residual)
+        hidden_states, residual = last_layer.mlp_half(select(hidden_states), select(residual))
+        return self.norm(hidden_states, residual)[0]
+
+    def _ends_tokenwise(self) -> bool:
+        """Whether all that follows the last attention is tokenwise. An override may not be."""
+        last_layer = self.layers[-1]
+        return (
+            type(self).forward is Decoder.forward
+            and type(last_layer) in (DecoderLayer, SandwichDecoderLayer)
+            and all(map(is_tokenwise, [*last_layer.mlp_half_modules(), self.norm]))
+        )
+
+    def _stage_inputs(
+        self, input_ids: Tensor, positions: Tensor, intermediate: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        """The hidden states and the residual that this stage's first layer takes."""
+        if intermediate is None:
+            hidden_states = self.embed(input_ids, positions)
+            return hidden_states, hidden_states.new_zeros(hidden_states.shape)
+        # Norms overwrite their inputs, and graph capture may run the step more than once.
+        hidden_states, residual = intermediate.clone()
+        return hidden_states, residual
 
     def embed(self, input_ids: Tensor, positions: Tensor) -> Tensor:
         """The first layer's input."""

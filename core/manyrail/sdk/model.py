@@ -109,6 +109,20 @@ class Model(Module, ABC):
         `[2, tokens, hidden_size]`. Graph capture may run a step more than once.
         """
 
+    def forward_selected(
+        self,
+        input_ids: Tensor,
+        positions: Tensor,
+        intermediate: Tensor | None,
+        select: Callable[[Tensor], Tensor],
+    ) -> Tensor:
+        """`forward` on the last stage, for a step that needs only some tokens' hidden states.
+
+        `select` picks their rows from any `[tokens, features]` activations. A family may call it
+        as soon as no layer with a cache remains. From then on, layers take only those rows.
+        """
+        return select(self.forward(input_ids, positions, intermediate))
+
     @abstractmethod
     def compute_logits(self, hidden_states: Tensor) -> Tensor:
         """Projects hidden states to logits of shape `[rows, vocab_size]`."""

@@ -75,6 +75,24 @@ class GraphRunner:
         self._graphs[num_tokens] = graph
         return graph.replay()
 
+    def run_selected(
+        self, host: ForwardInputs[np.ndarray], packed: Tensor, indices: Tensor
+    ) -> Tensor:
+        """Plans a step and runs it eagerly, for the hidden states at `indices` alone."""
+        self.plan(host, packed)
+        inputs = self._planned
+        model = self._model
+        stage_input = model.pipeline.receive(host.layout.num_tokens) if model.pipeline else None
+
+        def select(activations: Tensor) -> Tensor:
+            if model.loras:  # for the layers that follow
+                model.loras.layers.plan(inputs.lora_slots.index_select(0, indices))
+            return model.last_token_hidden_states(activations, indices)
+
+        return model.network.forward_selected(
+            inputs.token_ids, inputs.positions, stage_input, select
+        )
+
     def run_mtp_head(self, next_ids: Tensor, hidden: Tensor) -> Tensor:
         """Runs the head over the step that was planned last."""
         model = self._model

@@ -119,18 +119,20 @@ class ModelRunner:
         if self._last_tokens and any(not chunk.token_ids for chunk in plan.chunks):
             self._last_tokens.fill_placeholders(inputs.layout.token_ids_of(packed))
 
-        # Run the model.
-        hidden = self._graph_runner.run(inputs, packed)
-        mtp_inputs = [hidden, *uploads.mtp] if self.mtp else []
+        # Run the model, pick the tokens to sample from, and project them to logits.
+        mtp_inputs = []
         prompt_logprobs = []
-        if uploads.prompt_logprob_indices:
-            prompt_logprobs = compute_prompt_logprobs(
-                model, hidden, uploads.prompt_logprob_indices, sampling_builder.num_prompt_logprobs
-            )
-
-        # Pick the tokens to sample from, and project them to logits.
-        if uploads.logits_indices:
-            hidden = model.last_token_hidden_states(hidden, uploads.logits_indices[0])
+        if self._can_skip_unsampled_tokens(inputs, uploads):
+            hidden = self._graph_runner.run_selected(inputs, packed, uploads.logits_indices[0])
+        else:
+            hidden = self._graph_runner.run(inputs, packed)
+            if self.mtp:
+                mtp_inputs = [hidden, *uploads.mtp]
+            if indices := uploads.prompt_logprob_indices:
+                num_top = sampling_builder.num_prompt_logprobs
+                prompt_logprobs = compute_prompt_logprobs(model, hidden, indices, num_top)
+            if uploads.logits_indices:
+                hidden = model.last_token_hidden_states(hidden, uploads.logits_indices[0])
         return ForwardOutput(
             chunks=plan.chunks,
             sample_positions=sample_positions,
@@ -183,6 +185,17 @@ class ModelRunner:
             self.mtp.follow_step(token_ids, *step.mtp_inputs)
         chunks = step.chunks  # `step` would keep the logits alive while the result is in flight
         return lambda: parse_step_result(chunks, sampling_builder, wait(), errors)
+
+    def _can_skip_unsampled_tokens(
+        self, inputs: ForwardInputs[np.ndarray], uploads: _Uploads[Tensor]
+    ) -> bool:
+        """Whether the step has hidden states that nothing reads, and is too large for a graph.
+
+        That goes by the platform's buckets, and not by what this rank captures: ranks must agree.
+        """
+        if not uploads.logits_indices or uploads.prompt_logprob_indices or self.mtp:
+            return False
+        return inputs.layout.num_tokens not in self._platform.capabilities.token_buckets
 
     def _update_sampling_states(
         self, plan: StepPlan, sample_positions: list[SamplePosition]

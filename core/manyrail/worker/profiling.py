@@ -16,6 +16,7 @@ from manyrail.worker.model_runner import ModelRunner
 from manyrail.worker.mtp import mtp_bytes
 from manyrail.worker.shapes import StepShapes
 
+# Prompt logprobs also make the last layer compute every token.
 _COSTLIEST = SamplingSpec(temperature=1.0, top_p=0.9, num_logprobs=1, num_prompt_logprobs=1)
 
 
