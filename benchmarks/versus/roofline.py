@@ -1,7 +1,8 @@
 """The highest speed that a workload could reach, given the model's shape and the machine's peaks.
 
 Only matmuls count, and reads of the weights, the KV cache and recurrent states. Quantization scales
-are ignored, as are the recurrences' arithmetic and writes.
+are ignored, as are the recurrences' arithmetic and writes. The last layer's MLP or experts count
+only for the tokens that are sampled from, whether or not an engine skips the others.
 """
 
 from dataclasses import dataclass, replace
@@ -9,9 +10,12 @@ from typing import Self
 
 from benchmarks.versus.peaks import Peaks
 from benchmarks.workloads import Workload
+from manyrail import sdk
 from manyrail.checkpoints.model_config import ModelConfig
 from manyrail.layers.attention import PagedAttention
+from manyrail.layers.cache import CacheLayer
 from manyrail.layers.decoder import Decoder
+from manyrail.layers.linear import ParallelLinear
 from manyrail.layers.moe import FusedExperts
 from manyrail.layers.recurrent import GatedDeltaRule, Mamba2Scan
 
@@ -38,6 +42,10 @@ class ModelShape:
     top_k: int = 1
     state_bytes: int = 0
     """The size of one sequence's recurrent states."""
+    last_mlp_weights: int = 0
+    """The part of `layer_weights` in the last layer's MLP or router."""
+    last_expert_weights: int = 0
+    """The part of `expert_weights` in the last layer."""
 
     @classmethod
     def from_config(cls, model: ModelConfig) -> Self:
@@ -45,27 +53,25 @@ class ModelShape:
         network = model.new_model()
         assert isinstance(network, Decoder)
         modules = [module for _, module in network.modules()]
+        last_mlp = _modules_without_a_cache(network.layers[-1])
         attentions = [each.config for each in modules if isinstance(each, PagedAttention)]
         moes = [each.config for each in modules if isinstance(each, FusedExperts)]
-        linear_weights = sum(
-            target.input_size * sum(target.output_sizes.values())
-            for target in model.lora_targets.values()
-        )
-        router_weights = sum(model.hidden_size * moe.num_experts for moe in moes)
         dense = cls(
-            layer_weights=linear_weights + router_weights,
+            layer_weights=sum(map(_dense_weights, modules)),
             head_weights=model.vocab_size * model.hidden_size,
             tie_word_embeddings=network.tie_word_embeddings,
             query_width=attentions[0].query_heads.size,
             key_width=attentions[0].key_heads.size,
             windows=tuple(attention.sliding_window for attention in attentions),
             state_bytes=sum(map(_state_values, modules)) * _STATE_VALUE_BYTES,
+            last_mlp_weights=sum(map(_dense_weights, last_mlp)),
         )
         if not moes:
             return dense
         return replace(
             dense,
-            expert_weights=len(moes) * model.hidden_size * 3 * moes[0].expert.intermediate_size,
+            expert_weights=sum(map(_expert_weights, modules)),
+            last_expert_weights=sum(map(_expert_weights, last_mlp)),
             num_experts=moes[0].num_experts,
             top_k=moes[0].top_k,
         )
@@ -83,10 +89,16 @@ class ModelShape:
         """The share of the experts that one step reads, if its tokens choose them at random."""
         return 1 - (1 - self.top_k / self.num_experts) ** num_tokens
 
-    def weights_read(self, num_tokens: int) -> float:
+    def weights_per_unsampled_token(self) -> int:
+        """The same for a token that is not sampled from, which needs no last MLP."""
+        skipped = self.last_mlp_weights + self.top_k * self.last_expert_weights
+        return self.weights_per_token() - skipped
+
+    def weights_read(self, num_tokens: int, num_sampled: int = 1) -> float:
         """The number of weights that one step reads."""
-        num_active = self.num_experts * self.active_experts(num_tokens)
-        return self.layer_weights + num_active * self.expert_weights + self.head_weights
+        earlier = self.active_experts(num_tokens) * (self.expert_weights - self.last_expert_weights)
+        last = self.active_experts(num_sampled) * self.last_expert_weights
+        return self.layer_weights + self.num_experts * (earlier + last) + self.head_weights
 
     def cache_bytes(self, num_tokens: int) -> int:
         return num_tokens * len(self.windows) * 2 * self.key_width * _CACHE_VALUE_BYTES
@@ -94,6 +106,32 @@ class ModelShape:
     def keys_attended(self, context_len: int) -> int:
         """The number of keys that one token attends to, summed over the layers."""
         return sum(min(context_len, window or context_len) for window in self.windows)
+
+
+def _modules_without_a_cache(layer: sdk.Module) -> list[sdk.Module]:
+    """All modules in those of a layer's children that keep nothing for later tokens."""
+    found = []
+    for _, child in layer.children():
+        modules = [module for _, module in child.modules()]
+        if not any(isinstance(module, CacheLayer) for module in modules):
+            found += modules
+    return found
+
+
+def _dense_weights(module: object) -> int:
+    """The number of weights in a linear layer, or in the router of a layer's experts."""
+    if isinstance(module, FusedExperts):
+        return module.config.expert.hidden_size * module.config.num_experts
+    if isinstance(module, ParallelLinear):
+        targets = module.lora_targets("").values()
+        return sum(target.input_size * sum(target.output_sizes.values()) for target in targets)
+    return 0
+
+
+def _expert_weights(module: object) -> int:
+    if isinstance(module, FusedExperts):
+        return 3 * module.config.expert.hidden_size * module.config.expert.intermediate_size
+    return 0
 
 
 def _state_values(module: object) -> int:
@@ -119,12 +157,12 @@ def roofline_speed(workload: Workload, shape: ModelShape, bits: float, peaks: Pe
     def step_seconds(
         num_tokens: int, num_keys_attended: int, num_keys_read: int, state_bytes: int = 0
     ) -> float:
-        layer_ops = 2 * num_tokens * shape.weights_per_token()
-        head_ops = 2 * num_requests * shape.head_weights
+        sampled_ops = 2 * num_requests * (shape.weights_per_token() + shape.head_weights)
+        unsampled_ops = 2 * (num_tokens - num_requests) * shape.weights_per_unsampled_token()
         attention_ops = 4 * shape.query_width * num_keys_attended
-        matmul_seconds = (layer_ops + head_ops) / matmul_peak
+        matmul_seconds = (sampled_ops + unsampled_ops) / matmul_peak
         compute_seconds = matmul_seconds + attention_ops / peaks.sixteen_bit_ops
-        weight_bytes = shape.weights_read(num_tokens) * bits / 8
+        weight_bytes = shape.weights_read(num_tokens, num_requests) * bits / 8
         cache_bytes = num_keys_read * 2 * shape.key_width * _CACHE_VALUE_BYTES
         return max(compute_seconds, (weight_bytes + cache_bytes + state_bytes) / peaks.read_bytes)
 

@@ -18,20 +18,22 @@ SHAPE = ModelShape(
 UNLIMITED = 1e30
 
 
-@pytest.mark.parametrize("variant", ["llama", "qwen3-moe"])
+@pytest.mark.parametrize("variant", ["llama", "qwen3-moe", "mixtral"])
 def test_shape_counts_the_matrices_in_the_checkpoint(checkpoint, variant):
     folder = checkpoint(variant)
-    stored = 0
+    sizes = {}
     for file in folder.glob("*.safetensors"):
         with safe_open(file, "pt") as tensors:
-            matrices = map(tensors.get_tensor, tensors.keys())
-            stored += sum(matrix.numel() for matrix in matrices if matrix.ndim == 2)
-    assert (
-        ModelShape.from_config(
-            read_model_config(ModelSource.open(str(folder)), discover())
-        ).weight_bytes(8)
-        == stored
-    )
+            stored = zip(tensors.keys(), map(tensors.get_tensor, tensors.keys()), strict=True)
+            sizes |= {name: matrix.numel() for name, matrix in stored if matrix.ndim == 2}
+    config = read_model_config(ModelSource.open(str(folder)), discover())
+    shape = ModelShape.from_config(config)
+    assert shape.weight_bytes(8) == sum(sizes.values())
+
+    last_layer = f"model.layers.{config.num_layers - 1}."
+    last_mlp = [name for name in sizes if name.startswith(last_layer) and "attn" not in name]
+    counted = shape.last_mlp_weights + shape.num_experts * shape.last_expert_weights
+    assert counted == sum(sizes[name] for name in last_mlp) > 0
 
 
 @pytest.mark.parametrize(("bits", "matmul_peak"), [(16, 10), (8, 40)])
@@ -40,6 +42,14 @@ def test_prefill_is_bound_by_arithmetic(bits, matmul_peak):
     attention_ops = 4 * 10 * 2 * (1 + 2 + 3)
     limit = roofline_speed(Workload("", 1, 3, 1), SHAPE, bits, Peaks(UNLIMITED, 10, 40))
     assert limit == pytest.approx(3 / (matmul_ops / matmul_peak + attention_ops / 10))
+
+
+def test_the_last_mlp_counts_only_for_sampled_tokens():
+    shape = replace(SHAPE, windows=(), last_mlp_weights=300)
+    shape = replace(shape, expert_weights=10, last_expert_weights=5, num_experts=8, top_k=2)
+    matmul_ops = 2 * (2 * (1020 + 100) + 4 * (700 + 2 * 5))
+    limit = roofline_speed(Workload("", 2, 3, 1), shape, 16, Peaks(UNLIMITED, 1, 1))
+    assert limit == pytest.approx(6 / matmul_ops)
 
 
 @pytest.mark.parametrize(("bits", "weight_bytes"), [(16, 2200), (4, 550)])
@@ -80,7 +90,8 @@ def test_the_fastest_unit_sets_the_limit():
 def test_a_step_reads_only_the_experts_that_its_tokens_choose():
     shape = replace(SHAPE, expert_weights=10, num_experts=8, top_k=2)
     assert shape.weights_per_token() == 1020
-    assert [shape.weights_read(tokens) for tokens in (1, 2, 1000)] == [1120, 1135, 1180]
+    assert [shape.weights_read(tokens, 1) for tokens in (1, 2, 1000)] == [1120, 1135, 1180]
+    assert replace(shape, last_expert_weights=4).weights_read(1000, 1) == 1100 + 8 * 6 + 2 * 4
 
 
 def test_a_window_bounds_the_keys_attended():
