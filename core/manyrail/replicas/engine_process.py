@@ -2,6 +2,7 @@
 
 import shutil
 import threading
+from functools import cached_property
 
 import psutil
 
@@ -67,7 +68,7 @@ class EngineProcess:
     def is_suspended(self) -> bool:
         """Whether a signal or a debugger has stopped the process."""
         try:
-            status = psutil.Process(self.pid).status()
+            status = self._process.status()
         except psutil.Error:
             return False
         return status in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
@@ -84,6 +85,11 @@ class EngineProcess:
             self._is_closed = True
             self._sockets.close()
         shutil.rmtree(self.folder, ignore_errors=True)
+
+    @cached_property
+    def _process(self) -> psutil.Process:
+        """Kept, since making one costs as much as asking it, and takes a core from the step."""
+        return psutil.Process(self.pid)
 
 
 def _to_error(failure: EngineFailed) -> ManyrailError:

@@ -99,17 +99,17 @@ async def send_sse(send: Send, event_batches: AsyncIterator[Iterable[object]]) -
     await send({"type": "http.response.start", "status": 200, "headers": _SSE_HEADERS})
     try:
         async for events in event_batches:
-            for event in events:
-                await _write_slices(send, _encode_event(event))
+            await _write_slices(send, chain.from_iterable(map(_encode_event, events)))
     except Exception as error:
         await _write_slices(send, _encode_event(as_api_error(error).body()))
     await _write(send, b"data: [DONE]\n\n", more_body=False)
 
 
 async def _write_slices(send: Send, slices: Iterable[bytes]) -> None:
-    for body in slices:
+    for index, body in enumerate(slices):
+        if index > 0:
+            await asyncio.sleep(0)  # lets other requests run between slices
         await _write(send, body)
-        await asyncio.sleep(0)  # lets other requests run between slices
 
 
 async def _write(send: Send, body: bytes, more_body: bool = True) -> None:
