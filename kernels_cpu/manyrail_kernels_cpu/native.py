@@ -22,6 +22,7 @@ BFLOAT_PAIRS = 3
 LAYOUT_CODES = {"fp8": 4, "int8": 5, "int4": 6, "int5": 7, "int6": 8, "codebook": 9, "e2m1": 10}
 SCALE_CODES = {**DTYPE_CODES, torch.uint8: 11, None: 12}  # a byte is E8M0
 
+_CPU = torch.device("cpu")  # torch would parse a string in every call
 
 StridedRows = tuple[int, int, int]
 """The three arguments in which a kernel takes a matrix: its address, row count and row stride."""
@@ -90,11 +91,11 @@ def checked_data_ptr(x: Tensor, dtype: torch.dtype, *shape: int) -> int:
 
 def empty_float32(*shape: int) -> Tensor:
     """An uninitialized float32 CPU tensor, whatever torch's default dtype and device are."""
-    return torch.empty(shape, dtype=torch.float32, device="cpu")
+    return torch.empty(shape, dtype=torch.float32, device=_CPU)
 
 
 def empty_int32(*shape: int) -> Tensor:
-    return torch.empty(shape, dtype=torch.int32, device="cpu")
+    return torch.empty(shape, dtype=torch.int32, device=_CPU)
 
 
 class Float32Vector:

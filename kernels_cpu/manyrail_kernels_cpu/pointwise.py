@@ -1,4 +1,4 @@
-"""Native forms of torch's products and sums, which would otherwise split a captured graph.
+"""Native forms of torch's products, sums and zeros, which would otherwise split a captured graph.
 
 Each result is one IEEE operation, so it has the bits that torch gives in an eager step.
 """
@@ -24,6 +24,8 @@ class Pointwise:
     @classmethod
     def match(cls, op: Any, args: Any, kwargs: Any, result: Any) -> Self | None:
         """The native form of a torch op that gave `result`, if it has one."""
+        if op is torch.ops.aten.new_zeros.default and result.dtype == torch.float32:
+            return cls.match(torch.ops.aten.add.Tensor, (0.0, 0.0), None, result)
         if op not in _KERNELS or kwargs:
             return None
         if result.ndim != 2 or not result.is_contiguous() or not result.numel():

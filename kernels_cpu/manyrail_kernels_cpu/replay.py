@@ -2,8 +2,8 @@
 
 A decode step is about three hundred short kernels, and the weights that stream through between
 them keep evicting the Python interpreter from the cache. A replay skips the model's code and the
-kernels' wrappers. Any torch op but a product or a sum, such as a fallback to the reference, splits
-the graph in two and runs between the pieces.
+kernels' wrappers. Any torch op that is not a `Pointwise`, such as a fallback to the reference,
+splits the graph in two and runs between the pieces.
 """
 
 from collections.abc import Callable, Iterable

@@ -5,7 +5,13 @@ from torch import Tensor, float32, int32
 
 from manyrail import sdk
 from manyrail_kernels_cpu.arithmetic import ceil_div
-from manyrail_kernels_cpu.native import checked_data_ptr, empty_float32, get_runtime, strided_rows
+from manyrail_kernels_cpu.native import (
+    checked_data_ptr,
+    empty_float32,
+    empty_int32,
+    get_runtime,
+    strided_rows,
+)
 
 
 class Sampler(sdk.Sampler):
@@ -19,7 +25,7 @@ class Sampler(sdk.Sampler):
 
     def __call__(self, logits: Tensor, batch: sdk.SamplingBatch) -> Tensor:
         num_rows, vocab_size = logits.shape
-        token_ids = logits.new_empty(num_rows, dtype=int32)
+        token_ids = empty_int32(num_rows)
         in_range = self._runtime.library.sample(
             self._runtime.num_threads,
             *strided_rows(logits, vocab_size),

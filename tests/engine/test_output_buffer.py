@@ -11,7 +11,7 @@ LOAD = SchedulerStats(num_running=2)
 
 
 def token(request_id, token_id, finish_reason=None):
-    return RequestUpdate(request_id, [token_id], finish_reason=finish_reason)
+    return RequestUpdate(request_id, [token_id], finish_reason=finish_reason, time=0.0)
 
 
 @pytest.mark.parametrize(

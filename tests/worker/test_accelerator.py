@@ -69,6 +69,14 @@ def test_steps_overlap_with_one_upload_and_one_wait_each(start, expected, depth)
     assert device.seen.uploads - uploads_at_start == len(depths) // 2
 
 
+@pytest.mark.parametrize(("temperature", "num_arrays"), [(0, 1), (1, 2)])
+def test_a_decode_uploads_its_inputs_and_any_random_streams(start, temperature, num_arrays):
+    device = Accelerator()
+    with start(device) as llm:
+        run(llm, random_prompt(3), SamplingParams(temperature=temperature, seed=1))
+    assert min(map(len, device.seen.shapes)) == num_arrays
+
+
 @pytest.mark.parametrize("static", [False, True])
 def test_each_bucket_is_captured_once(start, expected, shapes, static):
     device = Accelerator(token_buckets=BUCKETS, static_shapes=static, steps_in_flight=2)

@@ -51,3 +51,10 @@ def test_with_one_op_on_the_fallback(checkpoint, monkeypatch, variant, quantizat
     assert not replayed
     assert results(enforce_eager=False) == eager
     assert (len(replayed), len(set(replayed))) == (20, 4)
+
+
+def test_a_decoder_replays_in_one_native_call(checkpoint):
+    with LLM(checkpoint("llama"), platform="cpu") as llm:
+        run(llm, random_prompt(3), greedy(3))
+        graphs = llm._core.executor.worker.runner._graph_runner._graphs
+        assert [len(graph.replay._calls) for graph in graphs.values()] == [1, 1]

@@ -4,7 +4,8 @@ import logging
 from collections import deque
 from collections.abc import Callable
 from contextlib import ExitStack
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from manyrail.checkpoints.model_config import ModelConfig
 from manyrail.checkpoints.source import ModelSource
@@ -27,7 +28,7 @@ from manyrail.sdk.step import ChunkResult, StepPlan, StepResult
 logger = logging.getLogger(__name__)
 
 
-class _StepInFlight(NamedTuple):
+class _StepInFlight(Struct):
     """A step that the executor has been given."""
 
     plan: StepPlan

@@ -36,11 +36,14 @@ class OutputBuffer:
     ) -> EngineCoreOutputs | None:
         """Takes a step's updates. Returns the outputs to send, or None if they can all wait."""
         self._pending_updates += updates
-        self.remove_requests(update.request_id for update in updates if update.finish_reason)
+        all_buffered = True
+        for update in updates:
+            if update.finish_reason:
+                self._buffered_request_ids.discard(update.request_id)
+            all_buffered &= update.request_id in self._buffered_request_ids
 
         now = self._clock()
         queue_sizes = (stats.num_running, stats.num_waiting)
-        all_buffered = all(update.request_id in self._buffered_request_ids for update in updates)
         if all_buffered and queue_sizes == self._sent_queue_sizes and now < self._next_flush_time:
             return None
 

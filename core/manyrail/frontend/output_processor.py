@@ -4,7 +4,8 @@ import logging
 import time
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from manyrail.frontend.compact_logprobs import CompactLogprobs
 from manyrail.frontend.outputs import (
@@ -25,7 +26,7 @@ from manyrail.text.tools.output_parser import ChatOutputParser
 logger = logging.getLogger(__name__)
 
 
-class ProcessedUpdate(NamedTuple):
+class ProcessedUpdate(Struct):
     """An engine update, and the outputs that it was applied to."""
 
     update: RequestUpdate

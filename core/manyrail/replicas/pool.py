@@ -5,8 +5,10 @@ import logging
 import signal
 import threading
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field
 from typing import NoReturn
+
+from msgspec.structs import replace
 
 from manyrail.checkpoints.source import ModelSource
 from manyrail.config.engine import EngineSettings
@@ -95,8 +97,8 @@ class ReplicaPool:
     def total_stats(self) -> SchedulerStats:
         """Sums the replicas' stats, except that `cache_usage` is the mean of the live ones."""
         totals = {}
-        for stat in fields(SchedulerStats):
-            totals[stat.name] = sum(getattr(replica.stats, stat.name) for replica in self._replicas)
+        for name in SchedulerStats.__struct_fields__:
+            totals[name] = sum(getattr(replica.stats, name) for replica in self._replicas)
         totals["cache_usage"] /= max(len(self.alive()), 1)
         return SchedulerStats(**totals)
 

@@ -5,7 +5,8 @@ import itertools
 import math
 import time
 from collections import deque
-from dataclasses import dataclass, field
+
+from msgspec import Struct
 
 from manyrail.scheduling.kv_cache.fork import find_fork_source
 from manyrail.scheduling.kv_cache.manager import KVCacheManager
@@ -26,17 +27,16 @@ from manyrail.utils.numbers import ceil_div
 _MAX_PAUSE_SECONDS = 0.25  # after this, a paused sequence gives way to waiting ones
 
 
-@dataclass(slots=True)
-class _Batch:
+class _Batch(Struct):
     """The sequences of one step, each with its chunk."""
 
     token_budget: int
     """What is left of it."""
     max_num_seqs: int
-    sequences: list[Sequence] = field(default_factory=list)
-    chunks: list[Chunk] = field(default_factory=list)
-    new_sequences: list[NewSequence] = field(default_factory=list)
-    copies: list[BlockCopy] = field(default_factory=list)
+    sequences: list[Sequence] = []
+    chunks: list[Chunk] = []
+    new_sequences: list[NewSequence] = []
+    copies: list[BlockCopy] = []
 
     @property
     def is_full(self) -> bool:
@@ -300,8 +300,8 @@ class TokenBudgetScheduler(Scheduler):
         if chunk.num_drafts or token_was_dropped:  # roll back to the last token that stands
             num_valid_tokens = len(sequence.token_ids) - 1
             sequence.num_computed_tokens = num_valid_tokens
-        newly_cached = self._kv_cache.commit(sequence, num_valid_tokens)
-        self._waiting.release_claims(sequence, newly_cached)
+        if newly_cached := self._kv_cache.commit(sequence, num_valid_tokens):
+            self._waiting.release_claims(sequence, newly_cached)
 
     def _record_acceptance(self, sequence: Sequence, num_drafts: int, num_accepted: int) -> None:
         self._num_drafts += 1

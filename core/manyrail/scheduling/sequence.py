@@ -153,8 +153,8 @@ class Sequence:
     def _append_output(self, result: ChunkResult, update: RequestUpdate) -> None:
         """Appends the sampled tokens, up to a stop token or `max_tokens`."""
         sampling = self.request.sampling
-        max_tokens = self.request.max_tokens
-        for token_id in result.token_ids[: max_tokens - self.num_output_tokens]:
+        num_tokens_left = self.request.max_tokens - self.num_output_tokens
+        for token_id in result.token_ids[:num_tokens_left]:
             self.token_ids.append(token_id)
             update.token_ids.append(token_id)
             if token_id in sampling.eos_token_ids:
@@ -165,5 +165,5 @@ class Sequence:
                 update.stop_reason = token_id
                 break
         update.logprobs = result.logprobs[: len(update.token_ids)]
-        if update.finish_reason is None and self.num_output_tokens == max_tokens:
+        if update.finish_reason is None and len(update.token_ids) == num_tokens_left:
             update.finish_reason = "length"

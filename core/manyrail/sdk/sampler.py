@@ -48,7 +48,10 @@ class SamplingBatch:
     top_k: Tensor  # [rows] int32, below vocab_size; 0 is off
     top_p: Tensor  # [rows] float32; 1 is off
     streams: Tensor
-    """`[rows, 4]` int32, for the random numbers: seed low, seed high, position, sample index."""
+    """`[rows, 4]` int32, for the random numbers: seed low, seed high, position, sample index.
+
+    If every row is greedy, the positions may be those of an earlier step.
+    """
     all_greedy: bool
     """Whether every row is greedy. Known on the host, so that skipping work needs no sync."""
     any_filter: bool

@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 from time import monotonic
 from typing import Literal
 
+import msgspec
+
 from manyrail.sdk.step import Adapter, SamplingSpec, StepPlan, StepResult, TokenLogprobs
 
 FinishReason = Literal["stop", "length", "abort", "error"]
@@ -29,26 +31,24 @@ class Request:
     """The lengths of prefixes of the prompt that other requests are likely to share."""
 
 
-@dataclass(slots=True)
-class RequestUpdate:
+class RequestUpdate(msgspec.Struct, array_like=True):
     """What a step added to a request."""
 
     request_id: int
-    token_ids: list[int] = field(default_factory=list)
-    logprobs: list[TokenLogprobs] = field(default_factory=list)
-    prompt_logprobs: list[TokenLogprobs] = field(default_factory=list)
+    token_ids: list[int] = []
+    logprobs: list[TokenLogprobs] = []
+    prompt_logprobs: list[TokenLogprobs] = []
     """Sent whole, with the first token."""
     finish_reason: FinishReason | None = None
     stop_reason: int | str | None = None
     num_cached_tokens: int = 0
     scheduled_time: float = 0.0
     """When the request first ran, by `time.monotonic`."""
-    time: float = field(default_factory=monotonic, compare=False)
+    time: float = msgspec.field(default_factory=monotonic)
     """When the step ended, which may be a moment before the frontend hears of it."""
 
 
-@dataclass(frozen=True, slots=True)
-class SchedulerStats:
+class SchedulerStats(msgspec.Struct, frozen=True):
     """The scheduler's load now, and its counts since it started."""
 
     num_running: int = 0

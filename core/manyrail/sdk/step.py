@@ -1,9 +1,14 @@
-"""What passes between the scheduler and the workers in a step: plain data, ready to be sent."""
+"""What passes between the scheduler and the workers in a step: plain data, ready to be sent.
+
+What every step makes anew is a `Struct`, whose constructor runs no Python.
+"""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
+
+from msgspec import Struct
 
 if TYPE_CHECKING:
     import numpy as np
@@ -81,8 +86,7 @@ class NewSequence:
     """The LoRA slot to hold the adapter. No step in flight needs that slot's earlier contents."""
 
 
-@dataclass(frozen=True, slots=True)
-class ChunkStates:
+class ChunkStates(Struct, frozen=True):
     """The state blocks that a chunk reads and writes. See `StateBatch`."""
 
     source: int
@@ -90,8 +94,7 @@ class ChunkStates:
     """By position: the number of the sequence's tokens that the state has seen."""
 
 
-@dataclass(frozen=True, slots=True)
-class Chunk:
+class Chunk(Struct, frozen=True):
     """The tokens of one sequence that a step computes: part of a prefill, or a decode."""
 
     row: int
@@ -146,15 +149,14 @@ class BlockCopy:
     target: int
 
 
-@dataclass(frozen=True, slots=True)
-class StepPlan:
+class StepPlan(Struct, frozen=True):
     """The scheduler's output: one forward pass. Plans run in the order in which they were made."""
 
     new_sequences: list[NewSequence]
     chunks: list[Chunk]
-    swaps: list[BlockSwap] = field(default_factory=list)
+    swaps: list[BlockSwap] = []
     """To be made in this order, before the pass."""
-    copies: list[BlockCopy] = field(default_factory=list)
+    copies: list[BlockCopy] = []
     """To be made after the swaps, and before the pass."""
 
 
@@ -183,20 +185,18 @@ class TokenLogprobs:
     top_logprobs: list[float]
 
 
-@dataclass(slots=True)
-class ChunkResult:
+class ChunkResult(Struct):
     """The output of one chunk."""
 
-    token_ids: list[int] = field(default_factory=list)
+    token_ids: list[int] = []
     """The accepted drafts and one token more. Empty in mid-prompt, or after an error."""
-    logprobs: list[TokenLogprobs] = field(default_factory=list)
-    prompt_logprobs: list[TokenLogprobs] = field(default_factory=list)
+    logprobs: list[TokenLogprobs] = []
+    prompt_logprobs: list[TokenLogprobs] = []
     error: str | None = None
     """Why there is no token. What the request put in the cache is then not trusted."""
 
 
-@dataclass(frozen=True, slots=True)
-class StepResult:
+class StepResult(Struct, frozen=True):
     """The results of a plan's chunks, in their order."""
 
     chunks: list[ChunkResult]

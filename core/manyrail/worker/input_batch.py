@@ -8,6 +8,7 @@ from functools import lru_cache
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
+from msgspec import Struct
 from torch import Tensor
 
 from manyrail.sdk.cache import AttentionBatch
@@ -23,7 +24,7 @@ _ALIGNMENT = 16  # elements; kernels may assume that each input starts on an ali
 _NO_SLOT = -1
 
 
-class ForwardInputs(NamedTuple, Generic[Array]):
+class ForwardInputs(Struct, Generic[Array]):
     """The model's inputs, as views into `packed`."""
 
     layout: "InputLayout"
@@ -47,7 +48,7 @@ class _Contents(NamedTuple):
     has_states: bool
 
 
-class _UnpaddedInputs(NamedTuple):
+class _UnpaddedInputs(Struct):
     token_ids: list[int]
     positions: list[int]
     lora_slots: list[int]
@@ -147,19 +148,16 @@ class _BlockTables:
         self._block_size = shapes.block_size
         self._tables = np.zeros((shapes.max_num_seqs, shapes.max_blocks), shapes.index_dtype)
 
-    def append_new_blocks(self, chunks: list[Chunk]) -> None:
-        for chunk in chunks:
-            if new_blocks := chunk.new_blocks[self._group]:
-                num_blocks = ceil_div(chunk.end, self._block_size)
-                self._tables[chunk.row, num_blocks - len(new_blocks) : num_blocks] = new_blocks
-
-    def slot_mapping(self, chunks: list[Chunk]) -> list[int]:
-        """The cache slot of each of the chunks' tokens."""
+    def extend(self, chunks: list[Chunk]) -> list[int]:
+        """Appends the chunks' new blocks, and returns the cache slot of each of their tokens."""
         size = self._block_size
         slots: list[int] = []
         for chunk in chunks:
-            position = chunk.start
             end = chunk.end
+            if new_blocks := chunk.new_blocks[self._group]:
+                num_blocks = ceil_div(end, size)
+                self._tables[chunk.row, num_blocks - len(new_blocks) : num_blocks] = new_blocks
+            position = chunk.start
             while position < end:
                 index, offset = divmod(position, size)
                 first_slot = self._tables.item(chunk.row, index) * size + offset
@@ -201,10 +199,7 @@ class InputBuilder:
             query_starts.append(len(token_ids))
             sequence_lengths.append(end)
 
-        slot_mappings = []
-        for tables in self._block_tables:
-            tables.append_new_blocks(chunks)
-            slot_mappings.append(tables.slot_mapping(chunks))
+        slot_mappings = [tables.extend(chunks) for tables in self._block_tables]
         lora_slots = self._lora_slots(plan) if self._contents.has_lora else []
         sources, targets = _state_blocks(chunks) if self._contents.has_states else ([], [])
 

@@ -56,7 +56,8 @@ class LoadedModel:
         return [*self.caches, self.states] if self.states else [*self.caches]
 
     def compute_logits(self, hidden: Tensor) -> Tensor:
-        return self.network.compute_logits(hidden).float()
+        logits = self.network.compute_logits(hidden)
+        return logits if logits.dtype is torch.float32 else logits.float()  # a call costs more
 
     def last_token_hidden_states(self, hidden: Tensor, last_token_indices: Tensor) -> Tensor:
         """Selects the hidden states to sample from: one a sequence, plus one for each draft.

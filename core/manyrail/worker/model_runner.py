@@ -5,12 +5,13 @@ from dataclasses import replace
 from typing import Generic, NamedTuple
 
 import numpy as np
-import torch
+from msgspec import Struct
 from torch import Tensor
 
 from manyrail import sdk
 from manyrail.sdk.step import Chunk, ChunkMasks, StepPlan, StepResult
 from manyrail.worker.graph_runner import GraphRunner
+from manyrail.worker.inference_mode import inference_mode
 from manyrail.worker.input_batch import Array, ForwardInputs, InputBuilder
 from manyrail.worker.last_tokens import LastSampledTokens
 from manyrail.worker.logits_processors import LogitsProcessorRunner
@@ -37,7 +38,7 @@ class _Uploads(NamedTuple, Generic[Array]):
     mtp: list[Array]
 
 
-class ForwardOutput(NamedTuple):
+class ForwardOutput(Struct):
     """A step between its forward pass and its sampling."""
 
     chunks: list[Chunk]
@@ -96,7 +97,7 @@ class ModelRunner:
                 self._sampling_states,
             )
 
-    @torch.inference_mode()
+    @inference_mode
     def forward(self, plan: StepPlan) -> ForwardOutput | None:
         """Computes a step's logits. Pipeline stages before the last return None."""
         model = self._model
@@ -110,7 +111,7 @@ class ModelRunner:
             model.pipeline.send(self._graph_runner.run(inputs, packed))
             return None
         sample_positions = list_sample_positions(plan.chunks)
-        sampling_builder = self._update_sampling_states(plan, sample_positions)
+        sampling_builder = self._update_sampling_states(plan)
 
         # Upload them.
         arrays = self._gather_uploads(plan, inputs, sample_positions, sampling_builder)
@@ -144,7 +145,7 @@ class ModelRunner:
             mtp_inputs=mtp_inputs,
         )
 
-    @torch.inference_mode()
+    @inference_mode
     def sample(
         self, step: ForwardOutput, grammar_masks: ChunkMasks | None = None
     ) -> Callable[[], StepResult]:
@@ -197,15 +198,15 @@ class ModelRunner:
             return False
         return inputs.layout.num_tokens not in self._platform.capabilities.token_buckets
 
-    def _update_sampling_states(
-        self, plan: StepPlan, sample_positions: list[SamplePosition]
-    ) -> SamplingBatchBuilder:
+    def _update_sampling_states(self, plan: StepPlan) -> SamplingBatchBuilder:
         """Returns the builder for this step's rows: the last step's, if they are the same."""
         for sequence in plan.new_sequences:
             self._sampling_states[sequence.row] = SamplingState(sequence, self._model.vocab_size)
+        states = []  # one for each sample position
         for chunk in plan.chunks:
-            self._sampling_states[chunk.row].update(chunk)
-        states = [self._sampling_states[sample_pos.chunk.row] for sample_pos in sample_positions]
+            state = self._sampling_states[chunk.row]
+            state.update(chunk)
+            states += [state] * (chunk.num_drafts + 1)
         if states != self._sampling_builder.states:
             self._sampling_builder = SamplingBatchBuilder(states, self._shapes.padded(len(states)))
         return self._sampling_builder

@@ -46,9 +46,9 @@ def parse_step_result(
         if has_failed:
             result.error = errors.get(first, NO_TOKEN_LEFT)
         elif chunk.should_sample:
-            result.token_ids = _verify(
-                chunk.draft_token_ids, sampled[first : first + num_positions]
-            )
+            result.token_ids = sampled[first : first + num_positions]
+            if chunk.num_drafts:
+                result.token_ids = _verify(chunk.draft_token_ids, result.token_ids)
             if spec.num_logprobs is not None:
                 result.logprobs = [
                     _token_logprobs(token_id, sampled_logprobs[index], spec.num_logprobs)

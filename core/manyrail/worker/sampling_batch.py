@@ -14,7 +14,8 @@ _LOW_32_BITS = 0xFFFFFFFF
 class SamplingBatchBuilder:
     """Builds each step's `SamplingBatch`, for as long as the same sequences run.
 
-    Temperatures, filters and fixed masks are thus uploaded once, and not for every token.
+    Temperatures, filters and fixed masks are thus uploaded once, and not for every token. Greedy
+    rows without edits have nothing else, so their steps upload nothing and share one batch.
     """
 
     def __init__(self, states: list[SamplingState], padded_size: int) -> None:
@@ -50,9 +51,12 @@ class SamplingBatchBuilder:
             *self._mask_arrays(self._allowed_masks),
         ]
         self._device_constants: list[Tensor] = []
+        self._batch: SamplingBatch | None = None
 
     def host_arrays(self, sample_positions: list[SamplePosition]) -> list[np.ndarray]:
         """The arrays that this step has to upload."""
+        if self._batch and self._all_greedy and not self._logits_rows_with_edits:
+            return []
         # Each row's Philox key and counter, which the sdk calls its random-number stream.
         philox_inputs = [
             (spec.seed & _LOW_32_BITS, spec.seed >> 32, sample_pos.position, spec.sample_index)
@@ -66,12 +70,14 @@ class SamplingBatchBuilder:
 
     def build(self, tensors: list[Tensor]) -> SamplingBatch:
         """Takes what `host_arrays` returned, once that is on the device."""
+        if self._batch and not tensors:
+            return self._batch
         num_constants = len(self._host_constants)
         self._device_constants += tensors[:num_constants]
         self._host_constants = []
         temperature, min_p, top_k, top_p, *masks = self._device_constants
         philox_inputs, *edits = tensors[num_constants:]
-        return SamplingBatch(
+        self._batch = SamplingBatch(
             temperature,
             min_p,
             top_k,
@@ -82,6 +88,7 @@ class SamplingBatchBuilder:
             TokenMasks(*masks) if masks else None,
             LogitEdits(*edits) if edits else None,
         )
+        return self._batch
 
     def masks_with_grammars(
         self, sample_positions: list[SamplePosition], grammar_masks: ChunkMasks

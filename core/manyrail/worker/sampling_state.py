@@ -5,6 +5,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
+from msgspec import Struct
 
 from manyrail.sdk.step import Chunk, NewSequence
 from manyrail.utils.numbers import ceil_div
@@ -13,7 +14,7 @@ from manyrail.worker.shapes import pad
 _UNSEEN = -1  # the count of a token that is in neither the prompt nor the output
 
 
-class SamplePosition(NamedTuple):
+class SamplePosition(Struct):
     """One token to sample. A chunk has one, and one more for each of its drafts."""
 
     chunk: Chunk
@@ -55,6 +56,7 @@ class SamplingState:
     def __init__(self, sequence: NewSequence, vocab_size: int) -> None:
         spec = sequence.sampling
         self.spec = spec
+        self.needs_history = spec.needs_history
         self.has_bias_bans_or_penalties = bool(
             spec.logit_bias or spec.min_tokens or spec.has_penalties or spec.bad_token_sequences
         )
@@ -73,12 +75,12 @@ class SamplingState:
         self._bias = list(spec.logit_bias.values())
         if spec.repetition_penalty != 1:  # the only penalty that also looks at the prompt
             self._counts |= dict.fromkeys(prompt, 0)
-        if spec.needs_history:
+        if self.needs_history:
             self._extend_history(0, sequence.token_ids)
 
     def update(self, chunk: Chunk) -> None:
         """Follows the sequence's next chunk."""
-        if not self.spec.needs_history:
+        if not self.needs_history:
             return
         # If this chunk starts past the known tokens, the gap is the last chunk's accepted drafts.
         num_known = self._num_known_tokens

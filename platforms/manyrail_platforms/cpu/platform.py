@@ -1,7 +1,9 @@
 """The `cpu` platform."""
 
 import logging
+from collections.abc import Callable, Sequence
 
+import numpy as np
 import psutil
 import torch
 
@@ -68,6 +70,12 @@ class CpuPlatform(sdk.Platform):
         if self._kernels is None:
             return sdk.KernelSet()
         return sdk.KernelSet([*self._kernels.kernels, *self._collectives], self._kernels.shared)
+
+    def upload(self, arrays: Sequence[np.ndarray]) -> list[torch.Tensor]:
+        return [torch.from_numpy(array) for array in arrays]
+
+    def download(self, tensors: Sequence[torch.Tensor]) -> Callable[[], list[np.ndarray]]:
+        return lambda: [tensor.numpy() for tensor in tensors]
 
     def capture(self) -> sdk.Capture | None:
         return cpu_kernels.capture(self._kernels) if self._kernels else None

@@ -327,7 +327,7 @@ class KVCacheManager:
     def _hashes(self, sequence: Sequence, start: int, end: int) -> list[bytes]:
         """The hashes of a range of a sequence's full blocks. Each is computed once."""
         request = sequence.request
-        if request.cache_salt is None:  # prefix caching is off
+        if start >= end or request.cache_salt is None:  # None: prefix caching is off
             return []
         hashes = sequence.block_hashes
         adapter = request.adapter.digest if request.adapter else ""
