@@ -21,16 +21,18 @@ class Scale:
     def last_layer(self, kernels: Sequence[Kernel]) -> slice:
         """Where its kernels lie among a step's."""
         names = [kernel.name for kernel in kernels]
+        embedding = _embedding(kernels)
         end = len(names) - len(_HEAD)
-        layer = slice(end - (end - 1) // self.num_layers, end)
-        if names != ["embed", *names[layer] * self.num_layers, *_HEAD]:
+        layer = slice(end - (end - len(embedding)) // self.num_layers, end)
+        if names != [*embedding, *names[layer] * self.num_layers, *_HEAD]:
             raise SystemExit(f"expected an embedding, equal layers and a head, not {names}")
         return layer
 
     def repeats(self, kernels: Sequence[Kernel]) -> list[float]:
         """How many of the real model's kernels each of these stands for."""
-        in_layers = self.last_layer(kernels).stop - 1
-        return [1, *[self.real_layers / self.num_layers] * in_layers, 1, 1, 1]
+        first = len(_embedding(kernels))
+        in_layers = self.last_layer(kernels).stop - first
+        return [*[1] * first, *[self.real_layers / self.num_layers] * in_layers, 1, 1, 1]
 
     def cost(self, machine: Machine, kernels: Sequence[Kernel]) -> Cost:
         """That of the real model's kernels."""
@@ -43,6 +45,11 @@ class Scale:
             idle=sum(cost.idle * factor for cost, factor in zip(costs, factors, strict=True)),
             barriers=sum(cost.barriers * n for cost, n in zip(costs, repeats, strict=True)),
         )
+
+
+def _embedding(kernels: Sequence[Kernel]) -> list[str]:
+    """The kernels before the layers. In a graph, one of them zeroes the residual."""
+    return ["embed", "add_rows"] if kernels[1].name == "add_rows" else ["embed"]
 
 
 def print_phases(machine: Machine, kernels: Sequence[Kernel], scale: Scale) -> None:

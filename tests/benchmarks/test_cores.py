@@ -42,7 +42,10 @@ def test_a_trace_has_every_item_of_every_loop_once(tiny):
         runner.prepare(Step(num_sequences=5, new_tokens=1, context=20))
         kernels = fastest_kernels([runner.trace(3) for _ in range(2)])
     layer = ["norm", "linear", "rope", "write_cache", "attend", "linear", "norm"]
-    assert [kernel.name for kernel in kernels[1:8]] == layer
+    assert [kernel.name for kernel in kernels[:9]] == ["embed", "add_rows", *layer]
+    num_layers = [kernel.name for kernel in kernels].count("attend")
+    repeats = Scale(num_layers, 2 * num_layers, 1, 1).repeats(kernels)
+    assert repeats[:3] == [1, 1, 2]
     phases = [phase for kernel in kernels for phase in kernel.phases]
     assert any(task.thread is None for phase in phases for task in phase.tasks)
     for phase in phases:
