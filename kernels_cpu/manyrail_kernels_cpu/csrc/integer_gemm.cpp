@@ -12,9 +12,9 @@ constexpr Index kSuperBlocksPerSlab = kIntegerSlabDepth / kSuperBlockDepth;
 constexpr int kIntegerTileRows = kRegisters == 16 ? 4 : 6;  // each takes four accumulators
 
 // Reads codes that have been unpacked to bytes.
-template <bool IsSmall>
+template <Index NarrowQuads>
 struct UnpackedCodes {
-  static constexpr bool kIsSmall = IsSmall;
+  static constexpr Index kNarrowQuads = NarrowQuads;
 
   static ALWAYS_INLINE VecU32 read(const char* codes, Index quad, Index half) {
     return read_as<VecU32>(codes + (quad * 2 + half) * sizeof(VecU32));
@@ -93,7 +93,7 @@ struct IntegerOperands {
 };
 
 // For `BlockedGemm`.
-template <Index BlockSize, Scaling Mode, bool IsSmall>
+template <Index BlockSize, Scaling Mode, Index NarrowQuads>
 struct UnpackingGemm : IntegerOperands<BlockSize> {
   static constexpr int kRows = kIntegerTileRows;
 
@@ -120,7 +120,7 @@ struct UnpackingGemm : IntegerOperands<BlockSize> {
     for (Index k = 0, depth = steps(slab) * BlockSize; k < depth; k += BlockSize, ++blocks) {
       next_weights.advance(prefetch.step);
       next_inputs.advance(Height * sizeof(*blocks));
-      tile.add_block(blocks, UnpackedCodes<IsSmall>{}, weights.codes + k * kPanelWidth,
+      tile.add_block(blocks, UnpackedCodes<NarrowQuads>{}, weights.codes + k * kPanelWidth,
                      weights.groups[this->panels.group_of(k)]);
     }
     tile.store(sums);
@@ -199,7 +199,8 @@ void multiply_as(const ThreadPool& pool, const IntegerOperands<BlockSize>& opera
     const Streaming gemm{operands};
     return StreamedGemm(operands.layer, gemm, out).run(pool, panels);
   }
-  using Unpacking = UnpackingGemm<BlockSize, Mode, CodeFormat::kIsSmall && kInt16Sums>;
+  using Unpacking =
+      UnpackingGemm<BlockSize, Mode, std::min(CodeFormat::kNarrowQuads, BlockSize / 4)>;
   const Unpacking gemm{operands};
   if constexpr (kHasAmx && BlockSize == amx::kIntegerBlockSize) {
     if (operands.inputs.num_rows() >= amx::kMinIntegerRows) {
@@ -235,10 +236,8 @@ void multiply_int8(const ThreadPool& pool, const PackedLayer& layer, Range panel
   dispatch_code_format(layer, [&](auto format) {
     using Format = decltype(format);
     constexpr DType kType = Format::kType;
-    constexpr bool kBothBlockSizes = kType == DType::kInt4 || kType == DType::kInt8;
-    // E2M1's codes reach 24: too large for 16-bit sums over a block of 32.
-    if constexpr (kBothBlockSizes || kType == DType::kInt6 || kType == DType::kE2M1) {
-      if (layer.group_size == 16 || (kType == DType::kE2M1 && kInt16Sums))
+    if constexpr (kType != DType::kInt5 && kType != DType::kCodebook && kType != DType::kFp8) {
+      if (layer.group_size == 16)
         return multiply_in_blocks<16, Format>(pool, layer, panels, x, out);
     }
     if constexpr (kType != DType::kInt6 && kType != DType::kFp8) {

@@ -101,17 +101,20 @@ struct IntegerTile : Tile<Height> {
   ALWAYS_INLINE void add_block(const Block* blocks, const Codes& format, const char* codes,
                                const GroupScales& group) {
     // int16 accumulators must start at 0, so `initial_sum` is added once they have been widened.
-    constexpr bool kAddsInitialSumLast = Codes::kIsSmall && kInt16Sums;
+    constexpr bool kIsNarrow = Codes::kNarrowQuads > 0;
     constexpr Index kStride = IntegerInputs<BlockSize>::kStride;
     // Plain loops: behind a lambda, GCC keeps a copy of the accumulators in memory.
     VecI32 dots[Height][2];
+    VecI32 widened[Height][2] = {};  // what int16 accumulators held when they were full
 #pragma GCC unroll 8
     for (int r = 0; r < Height; ++r) {
-      dots[r][0] = dots[r][1] =
-          VecI32{} + (kAddsInitialSumLast ? 0 : blocks[r * kStride].initial_sum);
+      dots[r][0] = dots[r][1] = VecI32{} + (kIsNarrow ? 0 : blocks[r * kStride].initial_sum);
     }
 #pragma GCC unroll 8
     for (Index quad = 0; quad < BlockSize / 4; ++quad) {
+      if constexpr (kIsNarrow) {
+        if (quad > 0 && quad % Codes::kNarrowQuads == 0) drain(dots, widened);
+      }
       const VecU32 low = format.read(codes, quad, 0);
       const VecU32 high = format.read(codes, quad, 1);
 #pragma GCC unroll 8
@@ -127,16 +130,28 @@ struct IntegerTile : Tile<Height> {
       const int half = i % 2;
       const Block& inputs = blocks[r * kStride];
       VecI32 dot = dots[r][half];
-      if constexpr (kAddsInitialSumLast) dot = widen_int16_sums(dot) + inputs.initial_sum;
+      if constexpr (kIsNarrow) dot = widen_int16_sums(dot) + widened[r][half] + inputs.initial_sum;
       this->sums[r][half] = add_scaled(this->sums[r][half], dot, inputs, group, half);
     }
   }
 
   template <class Codes>
   static ALWAYS_INLINE VecI32 add_products(VecI32 dot, VecU32 weights, VecU32 inputs) {
-    dot = Codes::kIsSmall ? dot_int4(dot, weights, inputs) : dot_int8(dot, weights, inputs);
+    if constexpr (Codes::kNarrowQuads > 0) {
+      dot = dot_narrow(dot, weights, inputs);
+    } else {
+      dot = dot_int8(dot, weights, inputs);
+    }
     keep_in_register(dot);
     return dot;
+  }
+
+  // Moves int16 accumulators' sums to `widened`.
+  static ALWAYS_INLINE void drain(VecI32 (*dots)[2], VecI32 (*widened)[2]) {
+#pragma GCC unroll 16
+    for (int i = 0; i < 2 * Height; ++i) {
+      widened[i / 2][i % 2] += widen_int16_sums(std::exchange(dots[i / 2][i % 2], VecI32{}));
+    }
   }
 
   // `dot` started from the block's `initial_sum`.

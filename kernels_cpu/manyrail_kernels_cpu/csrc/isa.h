@@ -11,12 +11,15 @@
 //   from_bytes, to_bytes   convert between int8 and int32, for values that fit in int8
 //   dot_int8               adds to each lane the dot product of its four weights and four inputs.
 //                          Weights are stored plus kInt8ZeroPoint, and inputs are above -128
-//   dot_int4               the same for weights from 0 to 15, at most eight times into one
-//                          accumulator, or to 31, four times. If kInt16Sums, that holds pairs of
-//                          int16: it must start at 0, and be read with widen_int16_sums
 //   shuffle_bytes          replaces each byte, from 0 to 15, with that entry of a 16-byte table
 //   keep_in_register       an optimization barrier: the compiler may reorder integer sums, and
 //                          runs out of registers if it does
+//
+// A set with kInt16Sums also provides:
+//
+//   dot_narrow             a faster dot_int8 into pairs of int16, which must start at 0. They hold
+//                          eight calls for weights from 0 to 15, four to 31, or two to 63
+//   widen_int16_sums       adds up each of those pairs
 //
 // A set with kHasBFloatDot also provides:
 //
@@ -132,8 +135,8 @@ ALWAYS_INLINE Bytes to_bytes(VecI32 x) {
   return read_as<Bytes>(&bytes);
 }
 
-// The accumulator holds pairs of int16, which cannot overflow: 8 * 2 * 15 * 127 fits.
-ALWAYS_INLINE VecI32 dot_int4(VecI32 sums, VecU32 weights, VecU32 inputs) {
+// The sums cannot overflow: 8 * 2 * 15 * 127 fits, as do 4 * 2 * 31 * 127 and 2 * 2 * 63 * 127.
+ALWAYS_INLINE VecI32 dot_narrow(VecI32 sums, VecU32 weights, VecU32 inputs) {
   const __m256i pairs = _mm256_maddubs_epi16(__m256i(weights), __m256i(inputs));
   return VecI32(_mm256_add_epi16(__m256i(sums), pairs));
 }
@@ -254,11 +257,8 @@ ALWAYS_INLINE void store_first(float* target, Vec x, Index count) {
 
 #if !defined(ISA_avx2)
 
-ALWAYS_INLINE VecI32 dot_int4(VecI32 sums, VecU32 weights, VecU32 inputs) {
-  return dot_int8(sums, weights, inputs);
-}
-
-// Not defined: only a discarded `if constexpr` branch names it.
+// Not defined: only discarded `if constexpr` branches name them.
+VecI32 dot_narrow(VecI32 sums, VecU32 weights, VecU32 inputs);
 VecI32 widen_int16_sums(VecI32 sums);
 
 #endif

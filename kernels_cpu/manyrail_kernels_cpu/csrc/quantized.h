@@ -33,6 +33,13 @@ constexpr int zero_point_of(DType type) {
   return 1 << (bits_of(type) - 1);
 }
 
+// How many quads of these codes one accumulator of `dot_narrow` holds, or 0 for `dot_int8`.
+constexpr Index narrow_quads_of(DType type) {
+  if (!kInt16Sums) return 0;
+  if (type == DType::kInt5 || type == DType::kE2M1) return 4;
+  return type == DType::kInt4 ? 8 : type == DType::kInt6 ? 2 : 0;
+}
+
 // Reads and writes the codes of one storage type. A quad is four codes that are adjacent along K.
 template <DType Type>
 class CodeFormat {
@@ -40,7 +47,7 @@ class CodeFormat {
   static constexpr DType kType = Type;
   static constexpr Index kBits = bits_of(Type);
   static constexpr int kZeroPoint = zero_point_of(Type);
-  static constexpr bool kIsSmall = Type == DType::kInt4 || Type == DType::kE2M1;  // for `dot_int4`
+  static constexpr Index kNarrowQuads = narrow_quads_of(Type);
 
   explicit CodeFormat(const PackedLayer& layer)
       : codebook_(read_as<ByteTable>(layer.codebook) + std::uint8_t(kZeroPoint)) {}
