@@ -4,16 +4,11 @@ import pytest
 import torch
 
 from manyrail import sdk
-from manyrail_kernels_cpu import kernel_set, usable_isas
 from manyrail_kernels_cpu.matrix import PackedMatrix
+from tests.support.cpu_kernels import cpu_context
 
 INPUTS = 256
 IQ4_LIKE = [index**2 - 128 for index in range(16)]
-
-
-def cpu_context():
-    runtime = kernel_set(usable_isas()[0], num_threads=1).shared
-    return sdk.OpContext(torch.device("cpu"), torch.float32, torch.int32, runtime, None, None)
 
 
 @pytest.mark.parametrize(

@@ -1,13 +1,18 @@
-"""The CPU kernels' thread pool: on more threads than cores, and when one of them fails."""
+"""The CPU kernels' thread pool: how it shares work, on more threads than cores, and in failure."""
 
+import numpy as np
 import pytest
 import torch
 
-from manyrail import LLM, SamplingParams
+from benchmarks.cores.trace import read_trace
+from manyrail import LLM, SamplingParams, sdk
 from manyrail_kernels_cpu import usable_isas
+from manyrail_kernels_cpu.attention import Attention
+from manyrail_kernels_cpu.matrix import PackedMatrix
 from manyrail_kernels_cpu.native import NativeRuntime
 from tests.support.checkpoints import random_model, write_checkpoint
 from tests.support.compare import random_prompt
+from tests.support.cpu_kernels import cpu_context
 
 THREADS = 3
 
@@ -58,6 +63,46 @@ def test_a_barrier_waits_for_every_thread(num_threads):
     buffers.zero_()
     assert library.replay(num_threads, graph)
     assert buffers[0].eq(24).all()
+
+
+def last_tasks(context, run):
+    """How the threads split the last parallel loop of `run`."""
+    library = context.shared.library
+    library.start_tracing()
+    run()
+    return list(read_trace(library.stop_tracing(), event_seconds=0)[-1][-1].tasks)
+
+
+def test_threads_share_the_heads_of_one_long_sequence_among_short_ones():
+    num_heads, num_sequences, block_size, num_blocks = 4, 32, 256, 40
+    spec = sdk.AttentionSpec(
+        num_layers=1,
+        num_heads=num_heads,
+        num_kv_heads=num_heads,
+        head_size=16,
+        scale=1.0,
+        block_size=block_size,
+        cache_dtype=torch.float32,
+    )
+    context = cpu_context(num_threads=4)
+    attention = Attention(context, spec)
+    attention.allocate(num_blocks)
+    batch = sdk.AttentionBatch(
+        query_starts=np.arange(num_sequences + 1, dtype=np.int32),
+        sequence_lengths=np.array([num_blocks * block_size] + [1] * (num_sequences - 1), np.int32),
+        block_tables=np.tile(np.arange(num_blocks, dtype=np.int32), (num_sequences, 1)),
+        slots=np.full(num_sequences, -1, np.int32),
+    )
+    attention.plan(batch, sdk.AttentionBatch(*map(torch.from_numpy, batch)))
+    queries = torch.ones(num_sequences, num_heads, spec.head_size)
+    tasks = last_tasks(context, lambda: attention.attend(0, queries))
+    assert len({task.first for task in tasks if task.first < num_heads}) == num_heads
+
+
+def test_threads_share_the_rows_of_a_layer_with_one_panel():
+    context = cpu_context(num_threads=4)
+    matrix = PackedMatrix(context, sdk.LinearWeights(torch.ones(8, 16)))
+    assert len(last_tasks(context, lambda: matrix.multiply(torch.ones(96, 16)))) == 4
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3-moe"])

@@ -1,4 +1,4 @@
-"""A linear layer's weights, packed into the panels that csrc/layer.h describes."""
+"""A linear layer's weights, packed into the panels of csrc/dense.cpp or csrc/quantized.h."""
 
 import ctypes
 
@@ -73,6 +73,8 @@ class PackedMatrix:
         self._runtime = get_runtime(context)
         matrix = weights.weight if isinstance(weights, sdk.LinearWeights) else weights
         num_rows, self.in_features = matrix.shape
+        if self.in_features == 0:
+            raise sdk.Unsupported("a matrix with no input features")
         gated = activation is not None and not isinstance(activation, sdk.SquaredRelu)
         self.out_features = num_rows // 2 if gated else num_rows
         self._num_rows = num_rows

@@ -204,11 +204,24 @@ struct Attention {
     if (group.part != QueryGroup::kPrefix) write_output(group, total);
   }
 
+  // The most groups that a thread takes at once. A sequence's heads prefetch for each other, but
+  // one thread must not be left with all those of a sequence that is far longer than the rest.
+  Index max_chunk(const ThreadPool& pool, const std::vector<QueryGroup>& groups) const {
+    Index total_cost = 0;
+    Index max_cost = 1;
+    for (const QueryGroup& group : groups) {
+      const Index cost = group.segments.size() * ceil_div(group.rows, kTileRows);
+      total_cost += cost;
+      max_cost = std::max(max_cost, cost);
+    }
+    return std::clamp<Index>(total_cost / (2 * pool.num_threads() * max_cost), 1, batch.kv_heads);
+  }
+
   // Each task is a whole group.
   void run_by_group(const ThreadPool& pool, const std::vector<QueryGroup>& groups) const {
     thread_local Scratch memory;
     const SoftmaxState state = states_at(memory.reserve<float>(kGroupRows * floats_per_row()));
-    pool.parallel_for_dynamic(groups.size(), batch.kv_heads, [&](Index g) {
+    pool.parallel_for_dynamic(groups.size(), max_chunk(pool, groups), [&](Index g) {
       prefetch_rows(groups[g]);
       const Queries gathered = gather_queries(groups[g]);
       merge(groups[g], [&](Index segment) {
@@ -245,7 +258,7 @@ struct Attention {
     Index segments = 0;
     Index rows = 0;
     for (const QueryGroup& group : groups) {
-      segments = std::max(segments, group.segments.end - group.segments.first);
+      segments = std::max(segments, group.segments.size());
       rows = std::max(rows, group.rows);
     }
     const bool too_few_tasks =

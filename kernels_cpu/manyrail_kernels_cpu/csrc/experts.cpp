@@ -82,13 +82,14 @@ bool fused_moe(const ThreadPool& pool, const PackedLayer* gate_ups, const Packed
 
   pool.parallel_for_dynamic(plan.tasks.size(), 1, [&](Index index) {
     const auto& task = plan.tasks[index];
+    const PackedLayer& layer = gate_ups[task.expert];
+    if (task.panels(layer).empty()) return;  // many threads make more parts than there are panels
     thread_local Scratch memory;
     float* gathered = memory.reserve<float>(task.rows.size() * hidden_size);
     for (Index i = 0; i < task.rows.size(); ++i) {
       const Index token = plan.choices[task.rows.first + i] / top_k;
       std::copy_n(x + token * x_stride, hidden_size, gathered + i * hidden_size);
     }
-    const PackedLayer& layer = gate_ups[task.expert];
     multiply(ThreadPool::single_thread(), layer, task.panels(layer),
              {gathered, task.rows.size(), hidden_size},
              intermediate + task.rows.first * intermediate_size);

@@ -93,8 +93,10 @@ class BlockedGemm {
 
   void run(const ThreadPool& pool, Range panels) const {
     const Index rows = gemm_.inputs.num_rows();
-    const Index height = round_up(ceil_div(rows, ceil_div(rows, kMaxRows)), Gemm::kRows);
     const Index width = panels.size();
+    // A narrow layer takes more blocks than the cache calls for, so that no thread is left idle.
+    const Index num_blocks = std::max(ceil_div(rows, kMaxRows), pool.num_threads() / width);
+    const Index height = round_up(ceil_div(rows, num_blocks), Gemm::kRows);
     const auto run_chunk = [&](Index first, Index end) {
       for (Index block = first / width; block * width < end; ++block) {
         const Range columns = Range{first, end}.relative_to(block * width - panels.first);

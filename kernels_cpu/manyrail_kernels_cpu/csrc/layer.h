@@ -20,9 +20,8 @@ struct PackedLayer {
   Index gated;
   ActivationFunction activation;
   // Of quantized weights only: see quantized.h.
-  Index group_size;  // a power of two, from 16 to 256
-  DType
-      scale_dtype;  // kInt8 if the scales are factored, and kNone if `row_scales` are all there is
+  Index group_size;   // a power of two, from 16 to 256
+  DType scale_dtype;  // kInt8 if they are factored, and kNone if there are only `row_scales`
   Index has_offsets;
   Index code_shift;  // with factored offsets: added to each code before it is scaled
   Index quantize_inputs;

@@ -43,12 +43,13 @@ Index packed_bytes(const PackedLayer* layer) {
 }
 
 void multiply(const ThreadPool& pool, const PackedLayer& layer, Range panels, Rows x, float* out) {
+  if (panels.empty() || x.count == 0) return;
   (layer.quantized() ? quantized::multiply : dense::multiply)(pool, layer, panels, x, out);
 }
 
 bool linear(const ThreadPool& pool, const PackedLayer* layer, const float* x, Index rows,
             Index x_stride, float* out) {
-  if (rows > 0) multiply(pool, *layer, {0, layer->num_panels()}, {x, rows, x_stride}, out);
+  multiply(pool, *layer, {0, layer->num_panels()}, {x, rows, x_stride}, out);
   return true;
 }
 
