@@ -46,6 +46,8 @@ class StepRunner:
     def __init__(self, llm: LLM) -> None:
         core: Any = llm._core
         self._worker = core.executor.worker
+        # The checkpoint's last layer stands for many, so it must compute every token too.
+        self._worker.runner._can_skip_unsampled_tokens = lambda _inputs, _uploads: False
         (self._cache,) = self._worker._model.caches
         runtime = self._worker.platform.kernels().shared
         self.probe = runtime.library = Probe(runtime.library)
