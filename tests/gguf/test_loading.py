@@ -9,12 +9,14 @@ import numpy as np
 import pytest
 from gguf import GGMLQuantizationType as Type
 
-from manyrail import LLM
+from manyrail import LLM, sdk
 from manyrail.checkpoints.gguf.file import GgufFile
 from manyrail.checkpoints.source import ModelSource
 from manyrail.discovery import discover
 from manyrail.models.registry import read_model_config
 from manyrail.sdk.errors import CheckpointError
+from manyrail_kernels_cpu.linear import Linear
+from manyrail_platforms.cpu.platform import CpuPlatform
 from tests.gguf.support import llama_tensors, metadata, write
 from tests.support.compare import TOLERANCE, complete, difference, greedy, random_prompt, run
 from tests.support.modules import attention_configs, sliding_windows
@@ -44,6 +46,30 @@ def test_mixed_types_and_a_tied_head(model, tmp_path):
     with LLM(path, load_format="gguf") as llm:
         assert llm._core.info.weight_dtype == "Q4_0+Q8_0+Q5_0"
         assert len(complete(llm, "hi").token_ids) == 8
+
+
+@pytest.mark.parametrize(
+    ("declared", "expected"),
+    [({}, sdk.QuantizedWeights), ({"streams_weights": True}, sdk.StreamedWeights)],
+)
+def test_a_subclass_with_its_own_constructor_streams_only_if_it_says_so(
+    model, tmp_path, monkeypatch, declared, expected
+):
+    given = set()
+
+    def construct(self, context, weights):
+        given.add(type(weights))
+        Linear.__init__(self, context, weights)
+
+    def kernels(platform, native_kernels=CpuPlatform.kernels):
+        native = native_kernels(platform)
+        subclass = type("Own", (Linear,), {"__init__": construct, **declared})
+        return sdk.KernelSet([subclass, *native.kernels], native.shared)
+
+    monkeypatch.setattr(CpuPlatform, "kernels", kernels)
+    tensors = llama_tensors(model, lambda _: Type.Q8_0)
+    assert_matches(model, write(tmp_path / "m.gguf", metadata(), tensors))
+    assert given == {expected}
 
 
 def test_a_split_file(model, tensors, tmp_path):

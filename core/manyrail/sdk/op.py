@@ -69,7 +69,10 @@ class Op(ABC):
     """The optional parts of its contract that this kernel implements."""
 
     streams_weights: ClassVar[bool] = False
-    """Whether its constructor also takes `StreamedWeights` in place of any `QuantizedWeights`."""
+    """Whether its constructor also takes `StreamedWeights` in place of any `QuantizedWeights`.
+
+    A subclass with another constructor does not inherit it.
+    """
 
     @staticmethod
     def required_features(*args: Any, **kwargs: Any) -> set[Feature]:

@@ -54,7 +54,7 @@ class Suppliers:
             for kernel in kernel_set.kernels:
                 if issubclass(kernel, contract):
                     yield Candidate(
-                        name, kernel, kernel_set.shared, kernel.features, kernel.streams_weights
+                        name, kernel, kernel_set.shared, kernel.features, _streams_weights(kernel)
                     )
             has_stages = any(issubclass(kernel, SamplerStage) for kernel in kernel_set.kernels)
             if contract is sdk.Sampler and has_stages:
@@ -68,6 +68,16 @@ class Suppliers:
         if sampler != REFERENCE:  # with a whole sampler, its stages are never built
             first |= {op: sampler for op in first if issubclass(op, SamplerStage)}
         return {op.name: supplier for op, supplier in first.items()}
+
+
+def _streams_weights(kernel: type[sdk.Op]) -> bool:
+    """A subclass's constructor may read whole weights, whatever its base class declares."""
+    nearest = next(
+        attributes
+        for attributes in map(vars, kernel.__mro__)
+        if "streams_weights" in attributes or "__init__" in attributes
+    )
+    return bool(nearest.get("streams_weights"))
 
 
 class KernelBuilder:
