@@ -6,11 +6,14 @@ import sys
 from pathlib import Path
 from types import SimpleNamespace
 
+import psutil
 import pytest
+import torch
 
-from manyrail import sdk
+from manyrail import LLM, sdk
 from manyrail.config.placement import Placement
 from manyrail.discovery import discover
+from manyrail.sdk.errors import ManyrailError
 from manyrail.worker.platform import open_platform
 from manyrail_platforms.cpu import memory_policy, shares, topology
 from manyrail_platforms.cpu.memory_policy import MemoryPolicy
@@ -212,6 +215,43 @@ def test_the_budget_counts_only_nodes_that_may_be_used(machine, monkeypatch):
     assert open_rank(0, 4).memory() == (3 * GIB, 4 * GIB)
     machine(FOUR_NODES).policy = MemoryPolicy(memory_policy.BIND, frozenset({2}))
     assert open_rank().memory() == (6 * GIB, 8 * GIB)
+
+
+@pytest.mark.parametrize(
+    ("options", "settings", "message"),
+    [
+        ({"isa": "mmx"}, {}, "cpu.isa"),
+        ({}, {"attention_backend": "absent"}, "attention_backend"),
+        ({}, {"num_kv_blocks": 2, "max_model_len": 128}, "max_model_len"),
+    ],
+    ids=["opening", "loading", "planning"],
+)
+def test_a_failed_start_leaves_the_thread_as_it_was(machine, tiny, options, settings, message):
+    thread = machine(["0", "1", "2"])
+    with pytest.raises(ManyrailError, match=message):
+        LLM(tiny, platform_options={"cpu": options | {"bind": "0-1"}}, **settings)
+    assert (thread.cpus, thread.policy) == ({0, 1, 2}, MemoryPolicy())
+
+
+def test_a_pool_that_already_runs_is_bound_and_released():
+    allowed = os.sched_getaffinity(0)
+    if len(allowed) < 2:
+        pytest.skip("it needs two CPUs")
+    cpu = min(allowed)
+
+    def num_bound_threads():
+        torch.ones(1 << 20).sum()
+        return sum(os.sched_getaffinity(each.id) == {cpu} for each in psutil.Process().threads())
+
+    former_threads = torch.get_num_threads()
+    torch.set_num_threads(2)
+    before = num_bound_threads()
+    platform = open_rank(bind=str(cpu), threads=2)
+    during = num_bound_threads()
+    platform.close()
+    after = num_bound_threads()
+    torch.set_num_threads(former_threads)
+    assert (during - before, after - before) == (2, 0)
 
 
 def test_linux_takes_the_policy():

@@ -20,6 +20,7 @@ from manyrail.scheduling.spec_decode.draft_model import DraftModelProposer, Draf
 from manyrail.scheduling.spec_decode.ngram import NgramProposer
 from manyrail.sdk.errors import SettingsError
 from manyrail.sdk.step import StepPlan, StepResult
+from manyrail.utils.cleanup import closing_on_error
 
 _CACHE_DIVISOR = 8  # an eighth of the free memory will do: few sequences speculate at once
 _MAX_SEQUENCES = 64
@@ -78,8 +79,9 @@ class _DraftWorker(DraftRunner):
         self._worker = Worker(settings, source, model, plugins, placement)
         report = self._worker.report
         report = replace(report, cache_budget=report.cache_budget // _CACHE_DIVISOR)
-        self._info = plan_engine(settings, model, [report])
-        self._worker.initialize_cache(self._info)
+        with closing_on_error(self._worker.close):
+            self._info = plan_engine(settings, model, [report])
+            self._worker.initialize_cache(self._info)
         self.max_model_len = self._info.max_model_len
         self.max_num_seqs = self._info.max_num_seqs
         self.max_num_batched_tokens = self._info.max_num_batched_tokens

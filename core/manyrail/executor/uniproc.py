@@ -10,6 +10,7 @@ from manyrail.discovery import Plugins
 from manyrail.executor.base import Executor
 from manyrail.planning.engine_plan import plan_engine
 from manyrail.sdk.step import ChunkMasks, DraftPlan, StepPlan, StepResult
+from manyrail.utils.cleanup import closing_on_error
 from manyrail.worker.worker import Worker
 
 
@@ -28,8 +29,9 @@ class UniprocExecutor(Executor):
             local_rank=replica_index, local_world_size=settings.data_parallel_size
         )
         self.worker = Worker(settings, source, model, plugins, placement)
-        self.info = plan_engine(settings, model, [self.worker.report])
-        self.worker.initialize_cache(self.info)
+        with closing_on_error(self.worker.close):
+            self.info = plan_engine(settings, model, [self.worker.report])
+            self.worker.initialize_cache(self.info)
 
     def forward(self, plan: StepPlan) -> None:
         self.worker.forward(plan)

@@ -8,6 +8,7 @@ from manyrail.config.parsing import from_values, unknown_name_error
 from manyrail.config.placement import Placement
 from manyrail.discovery import Plugins
 from manyrail.sdk.errors import ManyrailError, PlatformError, SettingsError
+from manyrail.utils.cleanup import closing_on_error
 from manyrail.worker.kernel_selector import Suppliers
 
 T = TypeVar("T")
@@ -28,13 +29,14 @@ def open_platform(
         )
     platform = _call_plugin(entry.name, entry.create, own_options)
 
-    # Kernel plugins are asked before the platform itself.
-    kernel_sets = {
-        plugin.name: _call_plugin(plugin.name, plugin.create, options[plugin.name])
-        for plugin in plugins.kernels_for(entry.name)
-    }
-    kernel_sets[entry.name] = _call_plugin(entry.name, platform.kernels)
-    return platform, Suppliers(kernel_sets)
+    with closing_on_error(platform.close):
+        # Kernel plugins are asked before the platform itself.
+        kernel_sets = {
+            plugin.name: _call_plugin(plugin.name, plugin.create, options[plugin.name])
+            for plugin in plugins.kernels_for(entry.name)
+        }
+        kernel_sets[entry.name] = _call_plugin(entry.name, platform.kernels)
+        return platform, Suppliers(kernel_sets)
 
 
 def _call_plugin(name: str, function: Callable[..., T], *args: object) -> T:

@@ -32,6 +32,7 @@ from manyrail.planning.resolve import (
     resolve_config,
 )
 from manyrail.sdk.step import ChunkMasks, DraftPlan, StepPlan, StepResult
+from manyrail.utils.cleanup import closing_on_error
 from manyrail.worker.block_copy import copy_blocks
 from manyrail.worker.kernel_selector import REFERENCE, KernelBuilder, Suppliers
 from manyrail.worker.kv_offload import HostCache
@@ -71,43 +72,8 @@ class Worker:
         entry = plugins.choose_platform(settings.platform)
         platform, suppliers = open_platform(plugins, entry, settings.platform_options, placement)
         self.platform = platform
-        capabilities = platform.capabilities
-
-        memory_before = platform.memory()
-        model, config = self._load_model(source, placement, suppliers, memory_before)
-        self._model = model
-        self._shapes = StepShapes(
-            max_num_seqs=config.max_num_seqs,
-            max_model_len=settings.max_model_len or model_config.default_max_model_len,
-            block_size=config.block_size,
-            index_dtype=capabilities.index_dtype,
-            buckets=capabilities.token_buckets
-            if capabilities.static_shapes or model.capture
-            else (),
-            max_mtp_drafts=settings.num_mtp_drafts,
-        )
-
-        reserved_bytes = activation_bytes(platform, model_config, model, config, self._shapes)
-        memory = platform.memory()
-        model_bytes = max(0, memory_before.free - memory.free) if memory_before and memory else 0
-        self.report = WorkerReport(
-            platform=entry.name,
-            device=platform.describe(),
-            capabilities=capabilities,
-            config=config,
-            kernels=model.kernels,
-            weight_bytes=model.weight_bytes,
-            cache_groups=[
-                CacheGroup(cache.spec.sliding_window, cache.bytes_per_block)
-                for cache in model.caches
-            ],
-            state_bytes=model.states.bytes_per_block if model.states else 0,
-            cache_budget=available_cache_bytes(
-                settings, memory, capabilities.cache_memory_share, model_bytes, reserved_bytes
-            ),
-            memory=memory,
-            host_free=sdk.host_memory().free // placement.local_world_size,
-        )
+        with closing_on_error(platform.close):
+            self.report = self._load(entry.name, source, placement, suppliers)
 
     @torch.inference_mode()
     def initialize_cache(self, info: EngineInfo) -> None:
@@ -146,6 +112,51 @@ class Worker:
         gc.collect()  # kernels may hold one another in cycles
         platform.close()
         return_freed_memory()
+
+    def _load(
+        self, platform_name: str, source: ModelSource, placement: Placement, suppliers: Suppliers
+    ) -> WorkerReport:
+        """Loads the model, and measures the memory that it leaves for the cache."""
+        settings = self._settings
+        model_config = self._model_config
+        platform = self.platform
+        capabilities = platform.capabilities
+
+        memory_before = platform.memory()
+        model, config = self._load_model(source, placement, suppliers, memory_before)
+        self._model = model
+        self._shapes = StepShapes(
+            max_num_seqs=config.max_num_seqs,
+            max_model_len=settings.max_model_len or model_config.default_max_model_len,
+            block_size=config.block_size,
+            index_dtype=capabilities.index_dtype,
+            buckets=capabilities.token_buckets
+            if capabilities.static_shapes or model.capture
+            else (),
+            max_mtp_drafts=settings.num_mtp_drafts,
+        )
+
+        reserved_bytes = activation_bytes(platform, model_config, model, config, self._shapes)
+        memory = platform.memory()
+        model_bytes = max(0, memory_before.free - memory.free) if memory_before and memory else 0
+        return WorkerReport(
+            platform=platform_name,
+            device=platform.describe(),
+            capabilities=capabilities,
+            config=config,
+            kernels=model.kernels,
+            weight_bytes=model.weight_bytes,
+            cache_groups=[
+                CacheGroup(cache.spec.sliding_window, cache.bytes_per_block)
+                for cache in model.caches
+            ],
+            state_bytes=model.states.bytes_per_block if model.states else 0,
+            cache_budget=available_cache_bytes(
+                settings, memory, capabilities.cache_memory_share, model_bytes, reserved_bytes
+            ),
+            memory=memory,
+            host_free=sdk.host_memory().free // placement.local_world_size,
+        )
 
     def _load_model(
         self,

@@ -1,5 +1,6 @@
 """Keeps a process's compute threads on its CPUs, and its memory on their NUMA nodes."""
 
+import ctypes
 import logging
 import os
 import threading
@@ -14,10 +15,11 @@ logger = logging.getLogger("manyrail.platforms.cpu")
 
 # numactl does not set this flag unasked, so it tells our policy from the user's.
 _OUR_INTERLEAVE = memory_policy.INTERLEAVE | memory_policy.STATIC_NODES
+_OMP_PAUSE_SOFT = 1
 
 
 class Binding:
-    """Binds the calling thread, and so the threads that it goes on to start.
+    """Binds the calling thread, its OpenMP pool, and the threads that it goes on to start.
 
     On one node, first touch keeps memory local. Across several, pages are interleaved, since any
     thread may read any weight. Either way, a full node spills to the others.
@@ -33,6 +35,7 @@ class Binding:
         self.num_threads = num_threads or default_threads()
         if bind != NOBIND:
             self._place_memory()
+        self._renew_pool()
 
     def release(self) -> None:
         """Gives the thread that was bound its former CPUs and policy, if it is the caller."""
@@ -43,6 +46,14 @@ class Binding:
                 os.sched_setaffinity(0, self._former_cpus)
             if self._former_policy is not None:
                 memory_policy.set_policy(self._former_policy)
+        self._renew_pool()
+
+    def _renew_pool(self) -> None:
+        """Ends OpenMP's idle threads, which keep the CPUs and policy that they started with."""
+        if self.cpus is None and self._former_policy is None:
+            return
+        if pause := getattr(ctypes.CDLL(None), "omp_pause_resource_all", None):
+            pause(_OMP_PAUSE_SOFT)
 
     def _set_affinity(self, cpus: frozenset[int]) -> None:
         self._former_cpus = os.sched_getaffinity(0)

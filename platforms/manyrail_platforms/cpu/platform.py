@@ -47,9 +47,9 @@ class CpuPlatform(sdk.Platform):
     ) -> None:
         if threads is not None and not 1 <= threads <= _MAX_THREADS:
             raise sdk.PlatformError(f"cpu.threads must be from 1 to {_MAX_THREADS}, not {threads}")
-        self._binding = Binding(bind, threads)  # first, as the pool's threads inherit it
+        self._isa = _choose_isa(isa)  # first, so that a refusal leaves the thread unbound
+        self._binding = Binding(bind, threads)
         self._num_threads = self._binding.num_threads
-        self._isa = _choose_isa(isa)
         self._kernels = cpu_kernels.kernel_set(self._isa, self._num_threads) if self._isa else None
         self._collectives = [SharedMemoryCollectives] if shared_memory else []
         self._memory_share = _MemoryShare(memory_share) if memory_share < 1 else None
