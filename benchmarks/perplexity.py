@@ -126,16 +126,17 @@ def weight_bytes(model: str, quantization: str | None) -> int:
         elif tensor.ndim == 2:  # the rest are saved attention masks
             module = name.removeprefix("model.").removeprefix("transformer.")
             projection = weights.load_projection(module.removesuffix(".weight"), *tensor.shape)
-            total += packed_bytes(projection.weights)
+            total += packed_bytes(projection.read())
     return total
 
 
 def packed_bytes(weights: LinearWeights | QuantizedWeights) -> int:
     if isinstance(weights, LinearWeights):
         return weights.weight.nbytes
-    codes = narrowest_storage(weights, weights.group_size).layout
+    scaling = smallest_scales(weights)
+    codes = narrowest_storage(weights.layout, weights.codes, scaling.group_size).layout
     code_bits = {"int4": 4, "codebook": 4, "int5": 5}.get(codes, 8)
-    scales = [field for field in smallest_scales(weights) if isinstance(field, Tensor)]
+    scales = [field for field in scaling if isinstance(field, Tensor)]
     return math.prod(weights.shape) * code_bits // 8 + sum(tensor.nbytes for tensor in scales)
 
 

@@ -3,7 +3,9 @@
 import pytest
 import torch
 
+from benchmarks.perplexity import packed_bytes
 from manyrail import sdk
+from manyrail.checkpoints.quantized.affine import to_affine
 from manyrail_kernels_cpu.matrix import PackedMatrix
 from tests.support.cpu_kernels import cpu_context
 
@@ -45,6 +47,13 @@ def test_factored_scales_are_kept_as_factors():
     assert len(matrix._packed) * 8 == 4.625 * 128 * INPUTS
     (row,) = matrix.embedding_lookup(torch.tensor([77], dtype=torch.int32))
     assert row.tolist() == [(n + 1) * s / 2 for s in range(-4, 4) for n in [1, 3] * 16]
+
+
+@pytest.mark.parametrize("bits", [4, 5])
+def test_int4_takes_the_bytes_that_the_perplexity_benchmark_reports(bits):
+    weights = to_affine(torch.randn(64, INPUTS, generator=torch.Generator().manual_seed(0)), bits)
+    allocated = len(PackedMatrix(cpu_context(), weights)._packed)
+    assert packed_bytes(weights) == allocated == 64 * INPUTS * (bits + 0.625) / 8
 
 
 @pytest.mark.parametrize("group_size", [48, 96, 128, 384, 512, 1100])
