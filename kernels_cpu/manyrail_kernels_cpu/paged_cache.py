@@ -28,6 +28,7 @@ class PagedCache(Cache, sdk.PagedCache):
         self._panel_width = panel_width
         self._storage_dtype = torch.int8 if cache_dtype.itemsize == 1 else cache_dtype
         self._batch: sdk.AttentionBatch[Tensor] | None = None
+        self._highest_used_block = -1
 
     def plan(
         self, host: sdk.AttentionBatch[np.ndarray], device: sdk.AttentionBatch[Tensor]

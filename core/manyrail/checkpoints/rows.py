@@ -19,7 +19,8 @@ def tensors_of(weights: LinearWeights | QuantizedWeights) -> dict[str, Tensor]:
 
 
 def select_rows(weights: WeightsT, rows: slice | Tensor) -> WeightsT:
-    return _combine([weights], lambda tensors: tensors[0][rows])
+    selected: WeightsT = _combine([weights], lambda tensors: tensors[0][rows])
+    return selected
 
 
 def concatenate_rows(parts: Sequence[WeightsT]) -> WeightsT:

@@ -143,7 +143,8 @@ def _q6_k(blocks: Array) -> UnpackedBlocks:
 
 def _iq4_codes(indices: Array) -> Array:
     index_pairs = _unpack_bits(indices, 4, 16).view(np.uint16)
-    return _IQ4_CODE_PAIRS.take(index_pairs).view(np.int8)
+    code_pairs: Array = _IQ4_CODE_PAIRS.take(index_pairs)
+    return code_pairs.view(np.int8)
 
 
 def _iq4_nl(blocks: Array) -> UnpackedBlocks:

@@ -137,5 +137,5 @@ def _factor(values: Tensor, min_fine: int) -> tuple[Tensor, tuple[Tensor, Tensor
 
 
 def _to_groups(rows: Tensor) -> Tensor:
-    groups = rows.unflatten(1, (-1, _GROUP_SIZE)).permute(2, 0, 1)
+    groups: Tensor = rows.unflatten(1, (-1, _GROUP_SIZE)).permute(2, 0, 1)
     return groups.clone(memory_format=torch.contiguous_format)
