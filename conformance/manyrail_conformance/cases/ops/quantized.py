@@ -185,7 +185,8 @@ def _factored_variants() -> list[OpVariant]:
     common = [Q4_K, Q5_K, Q6_K, IQ4_XS]
     # float32 scales let the coarse factors use all their bits.
     full_int8 = _float32_scales("int8", 32, offsets=True, factored=True)
-    others = [Q2_K, Q3_K, full_int8, replace(Q4_K, scale_dtype=torch.float32)]
+    full_int4 = _float32_scales("int4", 32, offsets=True, factored=True, code_shift=4)
+    others = [Q2_K, Q3_K, full_int8, full_int4]
     return [
         _linear(Q4_K.rounded, 19, 512, exact_inputs).once_in_quick(),
         # 544 and 330 inputs end in a short super-block, and 330 also in a short group.
