@@ -123,7 +123,7 @@ class ServerConfigBuilder:
         if workload.shared_tokens:
             common.append("--prefix-caching")
         # An f16 cache is faster than the default u8 on long contexts, and as fast otherwise.
-        cache_dtypes = ["f16", "bf16", "u8"] if self.retune else ["f16"]
+        cache_dtypes = ["f16", "bf16", "u8"] if self.retune else ["f16", "bf16"]
         return [
             ServerConfig(f"{dtype} cache", [*common, "--cache-type", dtype], _send_prefix)
             for dtype in cache_dtypes
