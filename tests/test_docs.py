@@ -26,7 +26,7 @@ FOREIGN_FLAGS = {
     "conformance.md": {"--part", "--seconds", "--exhaustive"},  # lanes/
     "deployment.md": {"--build-arg", "--stop-timeout"},  # Docker
     "scaling.md": {"--membind", "--cap-add"},  # numactl and Docker
-    "performance.md": {"--patience", "--retune"},  # benchmarks/
+    "performance.md": {"--patience", "--profile", "--retune"},  # benchmarks/
 }
 
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
