@@ -33,10 +33,11 @@ class PagedCache(Cache, sdk.PagedCache):
     def plan(
         self, host: sdk.AttentionBatch[np.ndarray], device: sdk.AttentionBatch[Tensor]
     ) -> None:
-        self._check_bounds(host)
+        highest_block = max(host.slots.tolist()) // self._block_size
+        self._check_bounds(host, highest_block)
         if device is not self._batch:  # a captured graph's input buffers keep their addresses
             self._bind(host, device)
-        self._commit_new_blocks(max(host.slots.tolist()) // self._block_size)
+        self._commit_new_blocks(highest_block)
 
     def _bind(
         self, host: sdk.AttentionBatch[np.ndarray], device: sdk.AttentionBatch[Tensor]
@@ -83,7 +84,7 @@ class PagedCache(Cache, sdk.PagedCache):
             (self._runtime.num_threads, layer.data_ptr(), *layout) for layer in self._cache
         ]
 
-    def _check_bounds(self, batch: sdk.AttentionBatch[np.ndarray]) -> None:
+    def _check_bounds(self, batch: sdk.AttentionBatch[np.ndarray], highest_block: int) -> None:
         """Validates the batch once a step, so that no layer's kernel can go out of bounds."""
         num_blocks = self._cache.shape[1]
         block_size = self._block_size
@@ -91,16 +92,15 @@ class PagedCache(Cache, sdk.PagedCache):
         starts = batch.query_starts.tolist()
         lengths = batch.sequence_lengths.tolist()
         tables = batch.block_tables
-        slots = batch.slots.tolist()
         query_lengths = [end - start for start, end in pairwise(starts)]
         max_blocks = ceil_div(max(lengths), block_size)
         blocks = tables[:, : max(max_blocks, 1)].ravel().tolist()
         if not (
-            0 <= starts[0] <= starts[-1] <= len(slots)
+            0 <= starts[0] <= starts[-1] <= len(batch.slots)
             and all(0 <= new <= total for new, total in zip(query_lengths, lengths, strict=True))
             and max_blocks <= tables.shape[1]
             and 0 <= min(blocks) <= max(blocks) < num_blocks
-            and max(slots) < num_blocks * block_size
+            and highest_block < num_blocks
         ):
             raise IndexError("the batch reaches outside its tokens, its tables or the cache")
 
