@@ -85,14 +85,14 @@ class ModelShape:
         """The number of weights that one token is multiplied by, before the LM head."""
         return self.layer_weights + self.top_k * self.expert_weights
 
-    def active_experts(self, num_tokens: int) -> float:
-        """The share of the experts that one step reads, if its tokens choose them at random."""
-        return 1 - (1 - self.top_k / self.num_experts) ** num_tokens
-
     def weights_per_unsampled_token(self) -> int:
         """The same for a token that is not sampled from, which needs no last MLP."""
         skipped = self.last_mlp_weights + self.top_k * self.last_expert_weights
         return self.weights_per_token() - skipped
+
+    def active_experts(self, num_tokens: int) -> float:
+        """The share of the experts that one step reads, if its tokens choose them at random."""
+        return 1 - (1 - self.top_k / self.num_experts) ** num_tokens
 
     def weights_read(self, num_tokens: int, num_sampled: int = 1) -> float:
         """The number of weights that one step reads."""
