@@ -11,6 +11,7 @@ from manyrail.utils.numbers import ceil_div
 class Attention(TorchCache, sdk.Attention):
     """Attends in float32, one tile of queries at a time."""
 
+    features = ("sinks", "sparse", "shared_kv", "bidirectional")
     spec: sdk.AttentionSpec
 
     def __init__(self, context: sdk.OpContext, spec: sdk.AttentionSpec) -> None:
@@ -28,6 +29,15 @@ class Attention(TorchCache, sdk.Attention):
     def attend(self, layer: int, query: Tensor) -> Tensor:
         output = query.new_zeros(len(query), self.spec.num_heads * self.spec.head_size)
         for tile in self._tiles:
+            output[tile.tokens] = self._attend_tile(layer, query, tile, tile.is_masked)
+        return output
+
+    def attend_bidirectional(self, layer: int, query: Tensor, key_ends: sdk.KeyEnds) -> Tensor:
+        output = query.new_zeros(len(query), self.spec.num_heads * self.spec.head_size)
+        for causal in self._tiles:
+            tile = self._plan_tile(
+                causal.tokens, causal.position_offset, causal.block_table, key_ends
+            )
             output[tile.tokens] = self._attend_tile(layer, query, tile, tile.is_masked)
         return output
 

@@ -3,6 +3,7 @@
 from manyrail import sdk
 from manyrail.reference import (
     attention,
+    encoder_attention,
     experts,
     fused,
     hyper_connection,
@@ -19,6 +20,7 @@ from manyrail.reference import (
 
 REFERENCE_KERNELS: dict[type[sdk.Op], type[sdk.Op]] = {
     sdk.Attention: attention.Attention,
+    sdk.EncoderAttention: encoder_attention.EncoderAttention,
     sdk.LatentAttention: latent_attention.LatentAttention,
     sdk.MultiQueryAttention: multi_query_attention.MultiQueryAttention,
     sdk.TokenIndexer: indexer.TokenIndexer,

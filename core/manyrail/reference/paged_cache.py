@@ -11,7 +11,7 @@ from torch import Tensor
 from manyrail import sdk
 from manyrail.reference.kv_cache_codec import KVCacheCodec
 
-_MAX_QUERIES_PER_TILE = 128  # keeps the scores' memory linear in the context length
+MAX_QUERIES_PER_TILE = 128  # keeps the scores' memory linear in the context length
 
 
 class QueryTile(NamedTuple):
@@ -22,6 +22,8 @@ class QueryTile(NamedTuple):
     key_positions: Tensor  # [num_keys]
     key_slots: Tensor  # [num_keys]
     is_masked: Tensor  # [num_queries, num_keys]: true where a query must not see a key
+    position_offset: int  # turns a token's index in the batch into its position
+    block_table: Tensor
 
 
 class TorchCache(sdk.PagedCache):
@@ -60,8 +62,8 @@ class TorchCache(sdk.PagedCache):
             if first_end < query_end:
                 ends = torch.arange(first_end, query_end, self._span, device=self._device)
                 span_ends.append(ends)
-            for start in range(query_start, query_end, _MAX_QUERIES_PER_TILE):
-                tokens = slice(start, min(start + _MAX_QUERIES_PER_TILE, query_end))
+            for start in range(query_start, query_end, MAX_QUERIES_PER_TILE):
+                tokens = slice(start, min(start + MAX_QUERIES_PER_TILE, query_end))
                 block_table = device.block_tables[seq_index]
                 self._tiles.append(self._plan_tile(tokens, position_offset, block_table))
         self._written_tokens = torch.cat(span_ends)
@@ -91,20 +93,38 @@ class TorchCache(sdk.PagedCache):
     def _key_slots(self, block_ids: Tensor, positions: Tensor) -> Tensor:
         return block_ids * self._keys_per_block + positions % self._block_size // self._span
 
-    def _plan_tile(self, tokens: slice, position_offset: int, block_table: Tensor) -> QueryTile:
-        """`position_offset` turns a token's index in the batch into its position."""
+    def _plan_tile(
+        self,
+        tokens: slice,
+        position_offset: int,
+        block_table: Tensor,
+        key_ends: sdk.KeyEnds | None = None,
+    ) -> QueryTile:
+        """Without `key_ends`, the mask is causal."""
         span = self._span
         start = tokens.start + position_offset
         end = tokens.stop + position_offset
         window = self.spec.sliding_window or end
         query_positions = torch.arange(start, end, device=self._device)
+        last_visible = query_positions
+        if key_ends is not None:
+            end = key_ends.host.item(tokens.stop - 1)
+            last_visible = key_ends.device[tokens] - 1
         keys = torch.arange(max(0, start - window + 1), end // span, device=self._device)
         key_positions = (keys + 1) * span - 1
         distance = query_positions[:, None] - key_positions
-        is_masked = (distance < 0) | (distance >= window)
+        is_masked = (key_positions > last_visible[:, None]) | (distance >= window)
         block_ids = block_table.index_select(0, key_positions // self._block_size).long()
         key_slots = self._key_slots(block_ids, key_positions)
-        return QueryTile(tokens, query_positions, key_positions, key_slots, is_masked)
+        return QueryTile(
+            tokens,
+            query_positions,
+            key_positions,
+            key_slots,
+            is_masked,
+            position_offset,
+            block_table,
+        )
 
 
 def is_unselected(selection: Tensor, num_choices: int) -> Tensor:

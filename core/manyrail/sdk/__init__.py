@@ -1,9 +1,10 @@
 """The plugin contract: all that a plugin may import from Manyrail. It does not import torch."""
 
 from manyrail.sdk.architecture import Translation
-from manyrail.sdk.attention import Attention, AttentionSpec
+from manyrail.sdk.attention import Attention, AttentionSpec, KeyEnds
 from manyrail.sdk.cache import AttentionBatch, Cache, CacheSpec, PagedCache
 from manyrail.sdk.collectives import Collectives, RankGroup
+from manyrail.sdk.encoder_attention import EncoderAttention, EncoderAttentionSpec, PackedSequences
 from manyrail.sdk.errors import PlatformError
 from manyrail.sdk.experts import Experts, GroupedRoute, GroupedRouteSpec, QuantizedExperts, Route
 from manyrail.sdk.hooks import CONTRACT_VERSION, KernelEntry, PlatformEntry, Probe, hookimpl
@@ -119,6 +120,8 @@ __all__ = [
     "DrawTokens",
     "EditLogits",
     "Embedding",
+    "EncoderAttention",
+    "EncoderAttentionSpec",
     "Experts",
     "Feature",
     "FilterLogits",
@@ -136,6 +139,7 @@ __all__ = [
     "IndexerSpec",
     "KernelEntry",
     "KernelSet",
+    "KeyEnds",
     "LatentAttention",
     "LatentAttentionSpec",
     "Linear",
@@ -160,6 +164,7 @@ __all__ = [
     "Op",
     "OpBuilder",
     "OpContext",
+    "PackedSequences",
     "PagedCache",
     "PartialAttention",
     "Platform",

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from manyrail.sdk.cache import PagedCache
 from manyrail.sdk.op import Feature, OpContext
 
 if TYPE_CHECKING:
+    import numpy as np
     import torch
     from torch import Tensor
 
@@ -60,6 +61,17 @@ class AttentionSpec:
         return (self.num_layers, 2, self.block_size, self.num_kv_heads, self.stored_size)
 
 
+class KeyEnds(NamedTuple):
+    """`[tokens]`, in the index dtype: the position after the last key that each query sees.
+
+    That is after the query's own position, and within its sequence's length. It never decreases
+    along a sequence's queries. Padding tokens have 0.
+    """
+
+    host: np.ndarray
+    device: Tensor
+
+
 class Attention(PagedCache):
     """Causal attention over a paged KV cache, for batches that mix prefill and decode.
 
@@ -105,6 +117,14 @@ class Attention(PagedCache):
 
         A sink is one more score in its head's softmax, whose value is zero. It is neither scaled
         nor capped.
+        """
+        raise NotImplementedError
+
+    def attend_bidirectional(self, layer: int, query: Tensor, key_ends: KeyEnds) -> Tensor:
+        """Like `attend`, but a query may also see later keys, as those of its own image.
+
+        A sliding window still starts where it would. A query that sees no later key gets the same
+        result as from `attend`. It needs the feature `bidirectional`, and is never captured.
         """
         raise NotImplementedError
 

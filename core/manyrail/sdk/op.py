@@ -39,6 +39,7 @@ Feature = Literal[
     "pooled",
     "sqrt_softplus",
     "up_offset",
+    "bidirectional",
 ]
 """A part of a contract that a kernel gets only if it lists it in `Op.features`."""
 
