@@ -1,7 +1,12 @@
 """Every case. There is a package for each level, which is the first part of a case's id."""
 
 from manyrail import sdk
-from manyrail_conformance.cases.attention import kv_cases, variant_cases
+from manyrail_conformance.cases.attention import (
+    bidirectional_cases,
+    encoder_cases,
+    kv_cases,
+    variant_cases,
+)
 from manyrail_conformance.cases.contract import capabilities as declared
 from manyrail_conformance.cases.contract import plugin_rules
 from manyrail_conformance.cases.engine import checks as engine
@@ -20,6 +25,8 @@ def all_cases(capabilities: sdk.Capabilities) -> list[Case]:
         ops,
         kv_cases,
         variant_cases,
+        bidirectional_cases,
+        encoder_cases,
         state_cases,
         sampler,
         logprobs,

@@ -6,6 +6,8 @@
 from manyrail_conformance.faults import (
     attention,
     attention_variants,
+    bidirectional,
+    encoder_attention,
     experts,
     hyper_connection,
     indexers,
@@ -25,6 +27,8 @@ __all__ = ["FAULTS", "NO_FAULT", "PLATFORM_NAME", "Fault"]
 _MODULES = (
     attention,
     attention_variants,
+    bidirectional,
+    encoder_attention,
     multi_query_attention,
     indexers,
     recurrent,

@@ -13,7 +13,15 @@ from manyrail.worker.kernel_selector import REFERENCE, Candidate, Suppliers
 
 SAMPLER_STAGES = frozenset(op.name for op in (sdk.EditLogits, sdk.FilterLogits, sdk.DrawTokens))
 
-_COMPUTE_METHODS = ("__call__", "attend", "attend_sparse", "select", "embed", "project")
+_COMPUTE_METHODS = (
+    "__call__",
+    "attend",
+    "attend_bidirectional",
+    "attend_sparse",
+    "select",
+    "embed",
+    "project",
+)
 
 
 @dataclass(frozen=True)

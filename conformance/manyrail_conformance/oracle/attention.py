@@ -8,9 +8,13 @@ from torch import Tensor
 from manyrail_conformance.oracle.ops import matmul, round_to_bfloat16
 
 
-def visible_keys(num_queries: int, num_keys: int, window: int | None = None) -> Tensor:
-    """The causal mask, as `[queries, keys]`."""
-    visible = torch.ones(num_queries, num_keys, dtype=torch.bool).tril(num_keys - num_queries)
+def visible_keys(
+    num_queries: int, num_keys: int, window: int | None = None, key_ends: Tensor | None = None
+) -> Tensor:
+    """The mask, as `[queries, keys]`. It is causal, unless `key_ends` says where each row ends."""
+    if key_ends is None:
+        key_ends = torch.arange(num_keys - num_queries, num_keys) + 1
+    visible = torch.arange(num_keys) < key_ends[:, None]
     if window is None:
         return visible
     return visible.triu(num_keys - num_queries - window + 1)
@@ -40,12 +44,14 @@ def attention(
     allow_bfloat16: bool = False,
     sinks: Tensor | None = None,
     selected: Tensor | None = None,
+    key_ends: Tensor | None = None,
 ) -> Tensor:
     """Causal attention. `query`, `key` and `value` are `[tokens, heads, head_size]`.
 
     `sinks` is `[heads]`. `selected` makes it sparse, and is `[queries, kv_heads, keys]`.
+    `key_ends`, `[queries]`, lets queries see later keys.
     """
-    visible = visible_keys(len(query), len(key), window)
+    visible = visible_keys(len(query), len(key), window, key_ends)
     query = round_to_bfloat16(query, allow_bfloat16)
     queries_per_kv = query.shape[1] // key.shape[1]
     outputs = []

@@ -21,6 +21,7 @@ class LayerInputs(NamedTuple):
     queries: Sequence[Tensor]
     written: Sequence[Tensor]
     selection: Tensor | None
+    key_ends: sdk.KeyEnds | None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -54,8 +55,11 @@ class AttentionConfig(CacheConfig):
         value = ctx.randn(*shape, dtype=key.dtype)
         # Adds about log(length) to one key's score, so it weighs about as much as all the others.
         strength = math.log(length + 1) / (self.spec().scale * self.head_size)
-        query = focused_queries(ctx, key, self.num_heads, strength, self.block_size, self.window)
-        return TokenSequence((query,), (key, value))
+        key_ends = self._key_ends(ctx, length)
+        query = focused_queries(
+            ctx, key, self.num_heads, strength, self.block_size, self.window, key_ends=key_ends
+        )
+        return TokenSequence((query,), (key, value), key_ends=key_ends)
 
     def cache_rows(self, chunk: Chunk) -> Tensor:
         return torch.stack(chunk.written).transpose(0, 2)
@@ -86,10 +90,14 @@ class AttentionConfig(CacheConfig):
                 self.allow_bfloat16,
                 self._sinks(layer),
                 self._selected_keys(chunk, layer),
+                torch.from_numpy(chunk.key_ends),
             )
             for layer in range(self.num_layers)
         ]
         return torch.stack(outputs)
+
+    def _key_ends(self, ctx: CaseContext, length: int) -> np.ndarray | None:
+        return None
 
     def _sinks(self, layer: int) -> Tensor | None:
         return None

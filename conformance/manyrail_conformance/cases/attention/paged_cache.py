@@ -48,6 +48,8 @@ class _StepInputs(NamedTuple):
     fused: Tensor
     """`[tokens, layers, features]`"""
     selection: Tensor | None
+    key_ends: sdk.KeyEnds | None
+    """A step that has them is never captured."""
 
 
 class _Graph(NamedTuple):
@@ -151,13 +153,15 @@ class CacheUnderTest:
         """One step, unless the chunks have more tokens than the platform's largest."""
         step: list[Chunk] = []
         token_budget = self._ctx.max_step_tokens
-        for sequence, start, end in chunks:
-            while start < end:
-                num_tokens = min(end - start, token_budget)
-                step.append(Chunk(sequence, start, start + num_tokens))
-                start += num_tokens
-                token_budget -= num_tokens
-                if token_budget == 0:
+        for chunk in chunks:
+            rest = chunk
+            while rest.num_tokens:
+                head = rest.head(token_budget)
+                rest = rest._replace(start=head.end)
+                token_budget -= head.num_tokens
+                if head.num_tokens:
+                    step.append(head)
+                if rest.num_tokens:
                     yield step
                     step = []
                     token_budget = self._ctx.max_step_tokens
@@ -234,7 +238,8 @@ class CacheUnderTest:
         host_fused[:num_tokens] = rows
         fused = GuardedInput(ctx, host_fused.to(torch_dtype(config.dtype)))
         selection = self._upload_selection(chunks, num_padded_tokens)
-        inputs = _StepInputs(fused.view, selection.view if selection else None)
+        key_ends = self._upload_key_ends(chunks, num_padded_tokens)
+        inputs = _StepInputs(fused.view, selection.view if selection else None, key_ends)
         device_batch = sdk.AttentionBatch(*ctx.platform.upload(list(host_batch)))
 
         output = self._execute(host_batch, device_batch, inputs)
@@ -262,6 +267,17 @@ class CacheUnderTest:
         padded = torch.cat([rows, padding], dim=1).to(self._ctx.index_dtype)
         return GuardedInput(self._ctx, padded, strided=False)
 
+    def _upload_key_ends(
+        self, chunks: Sequence[Chunk], num_padded_tokens: int
+    ) -> sdk.KeyEnds | None:
+        """None if every sequence is causal."""
+        if all(chunk.sequence.key_ends is None for chunk in chunks):
+            return None
+        key_ends = np.concatenate([chunk.key_ends for chunk in chunks])
+        padded = np.pad(key_ends, (0, num_padded_tokens - len(key_ends)))
+        host = padded.astype(self._ctx.capabilities.index_dtype)
+        return sdk.KeyEnds(host, *self._ctx.platform.upload([host]))
+
     def _execute(
         self,
         host_batch: sdk.AttentionBatch[np.ndarray],
@@ -273,7 +289,7 @@ class CacheUnderTest:
         if graph is not None:
             buffers = (*graph.batch, *graph.inputs)
             for buffer, tensor in zip(buffers, (*device_batch, *inputs), strict=True):
-                if buffer is not None and tensor is not None:
+                if isinstance(buffer, Tensor) and isinstance(tensor, Tensor):
                     buffer.copy_(tensor)
             self.kernel.plan(host_batch, graph.batch)
             return graph.replay()
@@ -297,7 +313,7 @@ class CacheUnderTest:
         views = [part.view(len(part), *shape) for part, shape in zip(parts, shapes, strict=True)]
         num_queries = len(self._query_shapes)
         selection = None if inputs.selection is None else inputs.selection[layer]
-        return LayerInputs(views[:num_queries], views[num_queries:], selection)
+        return LayerInputs(views[:num_queries], views[num_queries:], selection, inputs.key_ends)
 
 
 def make_step(

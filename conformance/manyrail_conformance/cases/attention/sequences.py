@@ -1,5 +1,6 @@
 """The random sequences that the ops with a paged cache are tested on."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -20,6 +21,8 @@ class TokenSequence:
     """The arguments of `write`."""
     selection_seed: int = 0
     """Decides what each query of sparse attention reads."""
+    key_ends: np.ndarray | None = None
+    """`[length]`: the position after the last key that each query sees. None is causal."""
 
     def __len__(self) -> int:
         return self.written[0].shape[1]
@@ -44,6 +47,19 @@ class Chunk(NamedTuple):
     def written(self) -> list[Tensor]:
         return [x[:, self.start : self.end] for x in self.sequence.written]
 
+    @property
+    def key_ends(self) -> np.ndarray:
+        """The position after the last key that each query sees. No later chunk's is cached yet."""
+        if self.sequence.key_ends is None:
+            return np.arange(self.start, self.end) + 1
+        return self.sequence.key_ends[self.start : self.end].clip(max=self.end)
+
+    def head(self, max_tokens: int) -> "Chunk":
+        """As many of its first tokens as fit, unless that would cut a bidirectional span."""
+        ends = np.arange(self.start, self.end)[:max_tokens] + 1
+        cuts = ends[ends == self.key_ends[:max_tokens]]
+        return self._replace(end=int(cuts.max(initial=self.start)))
+
     def history(self) -> "Chunk":
         """The tokens before this chunk."""
         return Chunk(self.sequence, 0, self.start)
@@ -66,26 +82,36 @@ def focused_queries(
     block_size: int,
     window: int | None = None,
     span: int = 1,
+    key_ends: np.ndarray | None = None,
 ) -> Tensor:
-    """Random queries, each plus `strength` times a key on or just past an edge of its mask.
-
-    Among hundreds of equally random keys, one too many or too few would be lost in rounding.
-    `key` and the result are `[layers, length, heads, head_size]`. Only a span's last key counts.
-    """
-    _, length, num_kv_heads, _ = key.shape
+    """Queries that favour a key on or just past an edge of their mask, or its span's last."""
+    length = key.shape[1]
     position = np.arange(length)[:, None]
+    first_hidden = position + 1 if key_ends is None else key_ends[:, None]
     window = window or length
     candidates = [
-        position,
-        position + 1,  # the first key that the causal mask hides
+        first_hidden - 1,
+        first_hidden,
         position - window + 1,  # the oldest key in the window
         position - window,
         position - position % block_size,  # the first key of the query's block
         position // 2,
     ]
+    span_ends = [(candidate + 1) // span * span - 1 for candidate in candidates]
+    return queries_focused_on(ctx, key, num_heads, strength, span_ends)
+
+
+def queries_focused_on(
+    ctx: CaseContext, key: Tensor, num_heads: int, strength: float, candidates: Sequence[np.ndarray]
+) -> Tensor:
+    """Random queries, each plus `strength` times the key at one of its candidate positions.
+
+    Among hundreds of equally random keys, one too many or too few would be lost in rounding.
+    `key` and the result are `[layers, length, heads, head_size]`, and a candidate is `[length, 1]`.
+    """
+    _, length, num_kv_heads, _ = key.shape
     choices = ctx.rng.integers(len(candidates), size=(length, num_heads))
-    focus_span_ends = (np.choose(choices, candidates) + 1) // span * span - 1
-    focus_positions = torch.from_numpy(focus_span_ends.clip(0, length - 1))
+    focus_positions = torch.from_numpy(np.choose(choices, candidates).clip(0, length - 1))
     kv_head_of_query = torch.arange(num_heads) // (num_heads // num_kv_heads)
     focus_keys = key.float()[:, focus_positions, kv_head_of_query]
     query = ctx.randn(*focus_keys.shape, dtype=torch.float32) + strength * focus_keys
