@@ -35,7 +35,8 @@ class Segment : public manyrail::Segment<PairedBFloat> {
       compute_weights(scores[0], sizeof(ScoreRow) / sizeof(float), rows, keys, visible + row,
                       result.from_row(row));
       for_each_pair({0, cache_.head_size / kCachePanel}, [&](auto width, Index panel) {
-        compute_output<width>(scores, rows, keys, panel, result.from_row(row));
+        compute_output<width>(scores, rows, keys, panel, should_prefetch && row == 0,
+                              result.from_row(row));
       });
     }
   }
@@ -74,11 +75,12 @@ class Segment : public manyrail::Segment<PairedBFloat> {
   // output = softmax weights * V, for `Width` panels of features.
   template <int Width>
   void compute_output(const ScoreRow* weights, Index rows, Range keys, Index panel,
-                      const SoftmaxState& result) const {
+                      bool should_prefetch, const SoftmaxState& result) const {
     const Accumulator<BFloatPair, Width> sums(rows, kCachePanel * sizeof(BFloat));
     sums.clear();
     for (Index key = keys.first / kCachePanel * kCachePanel; key < keys.end; key += kCachePanel) {
       const Range used = keys.relative_to(key).intersect({0, kCachePanel});
+      if (should_prefetch) prefetch_next_keys<Width>(key / kCachePanel, panel);
       ValueTile copies[Width];
       const void* values[Width];
       for (int p = 0; p < Width; ++p) {

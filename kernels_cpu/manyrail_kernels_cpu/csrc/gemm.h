@@ -12,7 +12,6 @@ namespace manyrail {
 template <class Item, Index SlabDepth, Index Stride>
 class PackedInputs {
  public:
-  static constexpr Index kSlabDepth = SlabDepth;
   static constexpr Index kStride = Stride;
   static constexpr Index kRowBytes = Stride * sizeof(Item);
 
@@ -180,9 +179,10 @@ class StreamedGemm {
     constexpr Index kPrefetchBytes = Streams > 1 ? 512 : 4096;
     const Index rows = gemm_.inputs.num_rows();
     const Index stride = rows <= kMaxRows ? panels.size() / Streams : 0;
-    for (Index i = 0; stride && i < kPrefetchBytes; i += kCacheLine) {
-      for (int s = 0; s < Streams; ++s)
-        __builtin_prefetch(gemm_.slab_address(panels.first + s * stride, 0) + i);
+    if (stride) {
+      const char* start = gemm_.slab_address(panels.first, 0);
+      const Index stride_bytes = gemm_.slab_address(panels.first + stride, 0) - start;
+      Prefetcher<Streams>(start, stride_bytes).advance(kPrefetchBytes);
     }
     for (Index panel = panels.first; panel < panels.first + stride; ++panel) {
       for (int s = 0; s < Streams; ++s) layer_.prefetch_epilogue(rows, panel + s * stride, out_);

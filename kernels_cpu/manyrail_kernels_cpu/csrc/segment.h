@@ -127,6 +127,15 @@ class Segment {
     }
   }
 
+  // `Panels` panels of features, of one panel of the keys that `prefetch_next` named.
+  template <int Panels>
+  ALWAYS_INLINE void prefetch_next_keys(Index key_panel, Index feature_panel) const {
+    const CacheT* next = next_keys_[key_panel];
+    for (int p = 0; next && p < Panels; ++p) {
+      prefetch_features<2>(next + (feature_panel + p) * kCachePanel * kCachePanel);
+    }
+  }
+
   // `kCachePanel` features of a panel of keys or of values, to L1 (3) or to L2 (2).
   template <int Locality>
   static ALWAYS_INLINE void prefetch_features(const CacheT* start) {
@@ -250,10 +259,7 @@ class Segment {
     Tile<TileRows, Panels, kCachePanel> tile;
     for (Index key = keys.first, end; key < keys.end; key = end) {
       end = std::min(keys.end, key / kCachePanel * kCachePanel + kCachePanel);
-      const CacheT* next = should_prefetch ? next_keys_[key / kCachePanel] : nullptr;
-      for (int p = 0; next && p < Panels; ++p) {
-        prefetch_features<2>(next + (panel + p) * kCachePanel * kCachePanel);
-      }
+      if (should_prefetch) prefetch_next_keys<Panels>(key / kCachePanel, panel);
       add_values(tile, weights, values_[key / kCachePanel] + panel_offset, {key, end});
     }
     tile.for_each([&](int r, int v) {
