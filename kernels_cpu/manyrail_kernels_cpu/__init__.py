@@ -5,6 +5,7 @@ from functools import partial
 from manyrail.sdk import Capture, KernelSet
 from manyrail_kernels_cpu import (
     attention,
+    encoder_attention,
     experts,
     hyper_connection,
     indexer,
@@ -27,6 +28,7 @@ def kernel_set(isa: str, num_threads: int) -> KernelSet:
     """The kernels for one of `usable_isas()`."""
     kernels = (
         attention.Attention,
+        encoder_attention.EncoderAttention,
         latent_attention.LatentAttention,
         latent_attention.MultiQueryAttention,
         indexer.TokenIndexer,

@@ -28,7 +28,7 @@ class Attention(PagedCache, sdk.Attention):
     A panel is a strip of a matrix, `panel_width` columns wide, whose rows are contiguous.
     """
 
-    features = ("sinks", "sparse", "shared_kv")
+    features = ("sinks", "sparse", "shared_kv", "bidirectional")
     spec: sdk.AttentionSpec
 
     def __init__(self, context: sdk.OpContext, spec: sdk.AttentionSpec) -> None:
@@ -70,7 +70,11 @@ class Attention(PagedCache, sdk.Attention):
         )
 
     def attend(self, layer: int, query: Tensor) -> Tensor:
-        return self._attend(layer, query, _NO_SPANS_ARGS)
+        return self._attend(layer, query)
+
+    def attend_bidirectional(self, layer: int, query: Tensor, key_ends: sdk.KeyEnds) -> Tensor:
+        key_ends_ptr = checked_data_ptr(key_ends.device, torch.int32, self._num_tokens)
+        return self._attend(layer, query, key_ends_ptr=key_ends_ptr)
 
     def attend_sparse(self, layer: int, query: Tensor, spans: Tensor) -> Tensor:
         spec = self.spec
@@ -80,10 +84,16 @@ class Attention(PagedCache, sdk.Attention):
         spans_ptr = checked_data_ptr(spans, torch.int32, self._num_tokens, spec.num_kv_heads, top_k)
         return self._attend(layer, query, (spans_ptr, top_k, spec.sparse_span))
 
-    def _attend(self, layer: int, query: Tensor, spans_args: tuple[int, int, int]) -> Tensor:
+    def _attend(
+        self,
+        layer: int,
+        query: Tensor,
+        spans_args: tuple[int, int, int] = _NO_SPANS_ARGS,
+        key_ends_ptr: int = 0,
+    ) -> Tensor:
         spec = self.spec
         out = empty_float32(self._num_tokens, spec.num_heads * spec.head_size)
-        self._runtime.library.attend(
+        in_range = self._runtime.library.attend(
             *self._cache_args[layer],
             *self._rows_args(query, spec.num_heads, spec.head_size),
             spec.num_heads,
@@ -92,9 +102,12 @@ class Attention(PagedCache, sdk.Attention):
             spec.soft_cap or 0.0,
             self._sinks[layer].data_ptr,
             *spans_args,
+            key_ends_ptr,
             *self._batch_args,
             out.data_ptr(),
         )
+        if not in_range:
+            raise IndexError("key ends must ascend, each after its query and within its sequence")
         return out
 
     def export_blocks(self, blocks: Sequence[int]) -> Tensor:

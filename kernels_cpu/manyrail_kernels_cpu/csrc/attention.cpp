@@ -310,13 +310,16 @@ bool write_cache(const ThreadPool& pool, void* data, DType dtype, Index block_si
 bool attend(const ThreadPool& pool, void* data, DType dtype, Index block_size, Index kv_heads,
             Index head_size, const float* queries, Index query_stride, Index heads, float scale,
             Index window, float soft_cap, const float* sinks, const int32_t* spans, Index top_k,
-            Index span_size, const int32_t* query_starts, const int32_t* lengths,
-            const int32_t* block_tables, Index table_width, Index sequences, float* out) {
+            Index span_size, const int32_t* key_ends, const int32_t* query_starts,
+            const int32_t* lengths, const int32_t* block_tables, Index table_width, Index sequences,
+            float* out) {
   const Batch batch{{query_starts, lengths, block_tables, table_width, sequences, block_size},
                     kv_heads,
                     heads / kv_heads,
                     window,
-                    {spans, top_k, span_size}};
+                    {spans, top_k, span_size},
+                    key_ends};
+  if (!batch.has_valid_key_ends()) return false;
   dispatch_cache_type(data, dtype, block_size, kv_heads, head_size, [&](auto cache) {
     using CacheT = std::remove_pointer_t<decltype(cache.data)>;
     Attention<CacheT>{cache, batch, queries, query_stride, scale, soft_cap, sinks, out}.run(pool);

@@ -67,6 +67,7 @@ struct Batch : PagedBatch {
   Index heads_per_kv;
   Index window;
   SpanSelection selection;
+  const std::int32_t* key_ends;  // [tokens], as the sdk's `KeyEnds`, or null for a causal mask
 
   bool is_sparse() const { return selection.spans; }
   Index first_row(Index sequence) const { return query_starts[sequence] * heads_per_kv; }
@@ -74,7 +75,20 @@ struct Batch : PagedBatch {
   // The keys that a token attends to.
   Range visible(Index sequence, Index token) const {
     const Index end = position(sequence, token) + 1;
-    return {window ? std::max<Index>(0, end - window) : 0, end};
+    return {window ? std::max<Index>(0, end - window) : 0, key_ends ? key_ends[token] : end};
+  }
+
+  // Whether each token sees itself, no fewer keys than the one before, and none past its sequence.
+  bool has_valid_key_ends() const {
+    for (Index sequence = 0; key_ends && sequence < sequences; ++sequence) {
+      const Range own = tokens(sequence);
+      for (Index token = own.first; token < own.end; ++token) {
+        const Index end = key_ends[token];
+        if (end <= position(sequence, token) || end > lengths[sequence]) return false;
+        if (token > own.first && end < key_ends[token - 1]) return false;
+      }
+    }
+    return true;
   }
 
   // The keys in one of a group's segments.

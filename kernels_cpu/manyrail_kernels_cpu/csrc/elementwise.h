@@ -5,6 +5,8 @@
 
 namespace manyrail {
 
+constexpr float kLog2E = 1.44269504f;
+
 // exp(r) - 1 for |r| <= ln(2) / 2, by its Taylor series.
 ALWAYS_INLINE Vec expm1_near_zero(Vec r) {
   Vec series = splat(1.0f / 5040);
@@ -17,7 +19,7 @@ ALWAYS_INLINE Vec expm1_near_zero(Vec r) {
 // Within 2 ulp. Exactly 0 below -87, and constant above 88; NaN stays NaN.
 ALWAYS_INLINE Vec exp(Vec x) {
   const Vec bounded = x > 88.0f ? splat(88.0f) : x;
-  const Vec shifted = fma(bounded, splat(1.44269504f), splat(kRoundingMagic));
+  const Vec shifted = fma(bounded, splat(kLog2E), splat(kRoundingMagic));
   const Vec n = shifted - kRoundingMagic;
   // ln(2) in two parts, the first short enough for its product with n to be exact.
   const Vec r = fma(n, splat(-0x1.7f7d1cp-20f), fma(n, splat(-0x1.62e4p-1f), bounded));
@@ -25,15 +27,37 @@ ALWAYS_INLINE Vec exp(Vec x) {
   return x < -87.0f ? Vec{} : (expm1_near_zero(r) + 1.0f) * power;
 }
 
-// For x <= 0 and results that are rounded to bfloat16, which errs 20 times as much. Exactly 1 at 0,
-// and 0 below -88; NaN stays NaN.
-ALWAYS_INLINE Vec coarse_exp(Vec x) {
-  const Vec exponent = max(x * 1.44269504f, splat(-127));
+// By Horner's rule, from the highest power down.
+template <class... Floats>
+ALWAYS_INLINE Vec polynomial(Vec x, float leading, Floats... coefficients) {
+  Vec sum = splat(leading);
+  ((sum = fma(sum, x, splat(coefficients))), ...);
+  return sum;
+}
+
+// 2^x for x <= 0, given a polynomial for it on [-1/2, 1/2]. 0 from -127 down; NaN stays NaN.
+template <class... Floats>
+ALWAYS_INLINE Vec exp2_by_polynomial(Vec x, Floats... coefficients) {
+  const Vec exponent = max(x, splat(-127));
   const Vec shifted = exponent + (kRoundingMagic + 127);
   const Vec r = exponent - (shifted - (kRoundingMagic + 127));
-  Vec series = splat(0.0550089f);  // the minimax cubic for 2^r
-  for (float c : {0.2422110f, 0.6932829f, 1.0f}) series = fma(series, r, splat(c));
-  return series * Vec(VecU32(shifted) << 23);
+  return polynomial(r, coefficients...) * Vec(VecU32(shifted) << 23);
+}
+
+// For x <= 0, by the minimax quintic: within 2 ulp.
+ALWAYS_INLINE Vec exp2_nonpositive(Vec x) {
+  return exp2_by_polynomial(x, 0.00132647499f, 0.00967152062f, 0.0555073376f, 0.24022242f,
+                            0.693146978f, 1.0f);
+}
+
+// For x <= 0, and exactly 1 at 0. Cheaper than `exp`, but its relative error grows with |x|, where
+// a softmax's weights no longer count.
+ALWAYS_INLINE Vec softmax_exp(Vec x) { return exp2_nonpositive(x * kLog2E); }
+
+// The same by the minimax cubic, for results that are rounded to bfloat16, which errs 20 times as
+// much.
+ALWAYS_INLINE Vec coarse_exp(Vec x) {
+  return exp2_by_polynomial(x * kLog2E, 0.0550089f, 0.2422110f, 0.6932829f, 1.0f);
 }
 
 ALWAYS_INLINE Vec tanh(Vec x) {
@@ -42,9 +66,14 @@ ALWAYS_INLINE Vec tanh(Vec x) {
   return grown / (grown + 2.0f);
 }
 
-__attribute__((noinline)) inline Vec exact_gelu(Vec x) {
-  for (int i = 0; i < kLanes; ++i) x[i] *= 0.5f * std::erfc(x[i] * -0.707106781f);
-  return x;
+// x * Phi(x) = max(x, 0) - |x| * Phi(-|x|). The polynomial is a minimax fit of log2(Phi(-a)) that
+// leaves an error of 2e-8 in the result, and at 12 is low enough for a tail of exactly 0.
+ALWAYS_INLINE Vec gelu(Vec x) {
+  const Vec a = min(abs(x), splat(12));
+  const Vec log_tail =
+      polynomial(a, -2.33493782e-06f, 3.37376766e-05f, -0.000161293147f, -0.000191705253f,
+                 0.00712686741f, -0.0525336147f, -0.459198281f, -1.15110604f, -1.0f);
+  return fma(-a, exp2_nonpositive(log_tail), max(x, Vec{}));
 }
 
 ALWAYS_INLINE Vec sigmoid(Vec x) { return 1.0f / (1.0f + exp(-x)); }
@@ -86,7 +115,7 @@ struct ActivationFunction {
       case kGeluTanh:  // (1 + tanh(u)) / 2 is the logistic function of 2u
         return x / (1.0f + exp(x * fma(x * x, splat(-0.0713548163f), splat(-1.59576912f))));
       case kGelu:
-        return exact_gelu(x);
+        return gelu(x);
       case kRelu:
         return x < 0.0f ? Vec{} : x;
       case kSigmoid:

@@ -76,8 +76,18 @@ bool write_cache(const ThreadPool& pool, void* cache, DType dtype, Index block_s
 bool attend(const ThreadPool& pool, void* cache, DType dtype, Index block_size, Index kv_heads,
             Index head_size, const float* queries, Index query_stride, Index heads, float scale,
             Index window, float soft_cap, const float* sinks, const int32_t* spans, Index top_k,
-            Index span_size, const int32_t* query_starts, const int32_t* lengths,
-            const int32_t* block_tables, Index table_width, Index sequences, float* out);
+            Index span_size, const int32_t* key_ends, const int32_t* query_starts,
+            const int32_t* lengths, const int32_t* block_tables, Index table_width, Index sequences,
+            float* out);
+
+// encoder_attention.cpp
+bool attend_encoder(const ThreadPool& pool, const float* queries, Index query_stride,
+                    Index query_head_stride, const float* keys, Index key_stride,
+                    Index key_head_stride, const float* values, Index value_stride,
+                    Index value_head_stride, Index tokens, Index heads, Index kv_heads,
+                    Index head_size, float scale, Index max_distance, const float* bias,
+                    Index bias_reach, bool allow_bfloat16, const int32_t* starts, Index sequences,
+                    float* out);
 
 // vector_cache.cpp, latent_attention.cpp and indexer.cpp
 bool write_vectors(const ThreadPool& pool, void* cache, DType dtype, Index width, Index panel_width,

@@ -25,8 +25,6 @@ constexpr Index kPrefetchRows = 4;
 constexpr Index kTasksPerThread = 4;
 // It works in rounds, whose segments' states take about this many floats.
 constexpr Index kMaxStateFloats = 16 << 20;
-// The maximum of no scores. It is finite, so that the difference of two is not NaN.
-constexpr float kNoMaximum = std::numeric_limits<float>::lowest();
 
 // A view of the online-softmax states of one token's heads. Each method takes one vector of heads.
 class HeadStates {

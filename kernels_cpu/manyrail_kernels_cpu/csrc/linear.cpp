@@ -29,11 +29,13 @@ __attribute__((flatten)) void PackedLayer::epilogue(const Vec* sums, Index sums_
       }
     }
   };
-  // The two usual cases are compiled without the branches of the others.
+  // The usual cases are compiled without the branches of the others.
   using Function = ActivationFunction;
   if (!gated && activation.kind == Function::kIdentity) return store_rows(false, {});
   if (gated && activation.kind == Function::kSilu)
     return store_rows(true, {Function::kSilu, 0, 0, 0});
+  if (!gated && activation.kind == Function::kGelu)
+    return store_rows(false, {Function::kGelu, 0, 0, 0});
   store_rows(gated, activation);
 }
 

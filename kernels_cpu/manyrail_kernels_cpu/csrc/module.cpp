@@ -241,6 +241,7 @@ PyMethodDef methods[] = {
     method<touch_blocks>("touch_blocks"),
     method<write_cache>("write_cache"),
     method<attend>("attend"),
+    method<attend_encoder>("attend_encoder"),
     method<write_vectors>("write_vectors"),
     method<attend_latent>("attend_latent"),
     method<select_spans>("select_spans"),

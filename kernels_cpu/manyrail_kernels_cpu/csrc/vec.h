@@ -13,6 +13,8 @@
 namespace manyrail {
 
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
+// The maximum of no scores. It is finite, so that the difference of two is not NaN.
+constexpr float kNoMaximum = std::numeric_limits<float>::lowest();
 constexpr Index kCacheLine = 64;
 
 struct Half {
@@ -122,6 +124,18 @@ ALWAYS_INLINE void to_bfloat_pairs(const float* x, Index count, BFloatPair* pair
   }
 }
 
+template <int... Half>
+ALWAYS_INLINE VecU32 interleave_halves(VecU32 x, std::integer_sequence<int, Half...>) {
+  using Halves = std::uint16_t __attribute__((vector_size(4 * kLanes)));
+  const Halves halves = Halves(x);
+  return VecU32(Halves{halves[Half / 2 + Half % 2 * kLanes]...});
+}
+
+// Rounds two vectors to bfloat16, and pairs them lane by lane.
+ALWAYS_INLINE VecU32 to_bfloat_pairs(Vec even, Vec odd) {
+  return interleave_halves(to_bfloats(even, odd), std::make_integer_sequence<int, 2 * kLanes>{});
+}
+
 // Converts to a storage type, rounding to nearest even. Types with a small range saturate, since
 // one infinite key would turn a whole sequence into NaN.
 ALWAYS_INLINE void convert_and_store(float x, float* target) { *target = x; }
@@ -192,6 +206,32 @@ ALWAYS_INLINE Vector reduce_each(const Vector* x, Combine combine) {
     const VecI32 is_high = (lane_indices() & Bit) != 0;
     return combine(is_high ? high : low, shuffle_xor<Bit>(is_high ? low : high));
   }
+}
+
+// One round of a transpose: it swaps the off-diagonal blocks of every square of 2 * Bit rows.
+template <int Bit, int... Lane>
+ALWAYS_INLINE void swap_blocks(Vec* rows, std::integer_sequence<int, Lane...> lanes) {
+#pragma GCC unroll 16
+  for (int row = 0; row < kLanes; ++row) {
+    if (row & Bit) continue;
+    const Vec upper = rows[row];
+    const Vec lower = rows[row + Bit];
+    rows[row] = Vec{(Lane & Bit ? lower[Lane ^ Bit] : upper[Lane])...};
+    rows[row + Bit] = Vec{(Lane & Bit ? lower[Lane] : upper[Lane ^ Bit])...};
+  }
+  if constexpr (Bit > 1) swap_blocks<Bit / 2>(rows, lanes);
+}
+
+// Transposes the square whose rows are `load_row(i)`, and calls `store_row(i, row)` with the
+// result.
+template <class LoadRow, class StoreRow>
+ALWAYS_INLINE void transpose(LoadRow load_row, StoreRow store_row) {
+  Vec rows[kLanes];
+#pragma GCC unroll 16
+  for (Index i = 0; i < kLanes; ++i) rows[i] = load_row(i);
+  swap_blocks<kLanes / 2>(rows, std::make_integer_sequence<int, kLanes>{});
+#pragma GCC unroll 16
+  for (Index i = 0; i < kLanes; ++i) store_row(i, rows[i]);
 }
 
 ALWAYS_INLINE float max_of_lanes(Vec x) { return reduce(x, max); }
