@@ -21,4 +21,5 @@ class Attention(PagedAttention):
     def launch(
         self, tiling: Tiling, query: Tensor, arguments: tuple[object, ...], sinks: Tensor | None
     ) -> Tensor:
+        arguments = (*arguments, tiling.key_ends)
         return self._segmented(self.batch, tiling, query, arguments, sinks=sinks).flatten(1)

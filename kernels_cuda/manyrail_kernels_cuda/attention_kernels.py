@@ -12,7 +12,12 @@ from manyrail_kernels_triton.online_softmax import (
     online_softmax_step,
 )
 from manyrail_kernels_triton.segments_kernels import merge_states, store_segment
-from manyrail_kernels_triton.tiles import locate_selection, locate_tile, selected_keys
+from manyrail_kernels_triton.tiles import (
+    load_key_ends,
+    locate_selection,
+    locate_tile,
+    selected_keys,
+)
 
 
 @triton.jit(do_not_specialize=["num_sequences", "table_width", "num_segments"])
@@ -30,6 +35,7 @@ def attend(
     table_width: tl.tensor,
     scale: tl.tensor,
     selections: tl.tensor,
+    key_ends: tl.tensor,
     out: tl.tensor,
     segment_stats: tl.tensor,
     num_segments: tl.tensor,
@@ -58,6 +64,9 @@ def attend(
         NUM_SELECTED,
         BLOCK_M,
     )
+    min_distance = 0
+    if key_ends is not None:
+        min_distance, end_key = load_key_ends(key_ends, tokens, positions, row_mask)
     first_segment = first_key // SEGMENT_SIZE
     end_segment = (end_key + SEGMENT_SIZE - 1) // SEGMENT_SIZE
     first_segment += tl.program_id(2)
@@ -103,7 +112,7 @@ def attend(
             )
             distance = positions[:, None] - key_positions[None, :]
             scores = dot_products(query, keys, BLOCK_K) * scale
-            scores = mask_scores(scores, distance, SLIDING_WINDOW, SOFT_CAP)
+            scores = mask_scores(scores, distance, SLIDING_WINDOW, SOFT_CAP, min_distance)
             segment_max, segment_sum, segment_acc = online_softmax_step(
                 segment_max, segment_sum, segment_acc, scores, values.to(query.dtype)
             )

@@ -16,6 +16,11 @@ _NVIDIA = LaunchTable(
         (4, 256): LaunchConfig(16, 32, num_warps=8, max_registers=255),
         (4, 512): LaunchConfig(16, 16, num_warps=8, max_registers=255),
     },
+    encoder_attention={
+        (2, 64): LaunchConfig(128, 64, num_warps=8, num_stages=2, max_registers=255),
+        (2, 128): LaunchConfig(128, 64, num_warps=8, num_stages=2, max_registers=255),
+        (4, 64): LaunchConfig(32, 32, num_warps=8, max_registers=255),  # leaves room for a bias
+    },
     matmul={
         2: LaunchConfig(64, 64, num_warps=4, num_stages=4, block_k=64),
         4: LaunchConfig(64, 64, num_warps=8, num_stages=2, block_k=32),
@@ -51,6 +56,10 @@ _CDNA = LaunchTable(
         (4, 128): LaunchConfig(32, 32, num_warps=4),
         (4, 256): LaunchConfig(16, 32, num_warps=4),
         (4, 512): LaunchConfig(16, 16, num_warps=4, block_k=64),
+    },
+    encoder_attention={
+        (2, 64): LaunchConfig(128, 64, num_warps=4),
+        (2, 128): LaunchConfig(128, 64, num_warps=4),
     },
     matmul={
         2: LaunchConfig(64, 64, num_warps=4, num_stages=2, block_k=64),

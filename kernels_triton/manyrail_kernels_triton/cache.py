@@ -10,12 +10,10 @@ from torch import Tensor
 
 from manyrail import sdk
 from manyrail_kernels_triton.cache_kernels import write_cache
-from manyrail_kernels_triton.launch import ceil_div, get_launcher, next_power_of_2
+from manyrail_kernels_triton.launch import ceil_div, get_launcher
 from manyrail_kernels_triton.quantization import storage_dtype
 from manyrail_kernels_triton.rowwise import copy_to_device
-from manyrail_kernels_triton.tiles import Tiling
-
-MAX_HEAD_SIZE = 512
+from manyrail_kernels_triton.tiles import Tiling, attention_config, pad_head_size
 
 
 def block_index(blocks: Sequence[int], device: torch.device) -> Tensor:
@@ -51,25 +49,20 @@ class PagedAttention(sdk.Attention):
     """
 
     invariant = capturable = True
-    features = frozenset({"sinks", "sparse", "shared_kv"})
+    features = frozenset({"sinks", "sparse", "shared_kv", "bidirectional"})
 
     def __init__(self, context: sdk.OpContext, spec: sdk.AttentionSpec) -> None:
         super().__init__(context, spec)
-        if spec.head_size > MAX_HEAD_SIZE:
-            raise sdk.Unsupported(f"heads of {spec.head_size}; the largest is {MAX_HEAD_SIZE}")
         self.launcher = get_launcher(context)
         self._context = context
         self._device = context.device
         self._sinks: dict[int, Tensor] = {}  # by layer
-        padded_head_size = max(64, next_power_of_2(spec.head_size))
         element_size = max(context.dtype.itemsize, spec.cache_dtype.itemsize)
         table = self.launcher.table
         configs = dict(table.attention)
         if spec.cache_dtype.itemsize == 1:
             configs.update(table.quantized_kv_attention)
-        config = configs.get((element_size, padded_head_size))
-        if config is None:
-            raise sdk.Unsupported(f"float32 heads of {spec.head_size} do not fit this GPU's tiles")
+        config = attention_config(configs, element_size, spec.head_size)
         queries_per_kv = spec.num_heads // spec.num_kv_heads
         self.tiling = Tiling(config, spec.num_kv_heads, queries_per_kv, spec.sliding_window)
         self._storage_dtype = storage_dtype(spec.cache_dtype)
@@ -79,7 +72,7 @@ class PagedAttention(sdk.Attention):
             "BLOCK_SIZE": spec.block_size,
         }
         self.constants: dict[str, Any] = self._cache_constants | {
-            "HEAD_SIZE_PADDED": padded_head_size,
+            "HEAD_SIZE_PADDED": pad_head_size(spec.head_size),
             "SOFT_CAP": spec.soft_cap,
             "SPAN": spec.sparse_span,
             "BLOCK_K": config.block_k,
@@ -129,8 +122,10 @@ class PagedAttention(sdk.Attention):
         )
 
     def attend(self, layer: int, query: Tensor) -> Tensor:
-        sinks = self._sinks[layer] if self.spec.has_sinks else None
-        return self.launch(self.tiling, query, self._arguments(layer, query, None), sinks)
+        return self._attend_dense(layer, query, self.tiling)
+
+    def attend_bidirectional(self, layer: int, query: Tensor, key_ends: sdk.KeyEnds) -> Tensor:
+        return self._attend_dense(layer, query, self.tiling._replace(key_ends=key_ends.device))
 
     def attend_sparse(self, layer: int, query: Tensor, spans: Tensor) -> Tensor:
         assert self.spec.sparse_span is not None
@@ -142,6 +137,10 @@ class PagedAttention(sdk.Attention):
         self, tiling: Tiling, query: Tensor, arguments: tuple[object, ...], sinks: Tensor | None
     ) -> Tensor:
         """Runs the backend's kernel, whose leading arguments are `arguments`."""
+
+    def _attend_dense(self, layer: int, query: Tensor, tiling: Tiling) -> Tensor:
+        sinks = self._sinks[layer] if self.spec.has_sinks else None
+        return self.launch(tiling, query, self._arguments(layer, query, None), sinks)
 
     def _arguments(self, layer: int, query: Tensor, spans: Tensor | None) -> tuple[object, ...]:
         batch = batch_arguments(self.batch)

@@ -3,6 +3,7 @@
 from manyrail.sdk import Op
 from manyrail_kernels_triton import (
     edits,
+    encoder_attention,
     experts,
     filters,
     hyper_connection,
@@ -28,6 +29,7 @@ def common_kernels(invariant_matmul: bool) -> list[type[Op]]:
         experts.GroupedRoute,
         experts.Experts,
         experts.QuantizedExperts,
+        encoder_attention.EncoderAttention,
         latent_attention.LatentAttention,
         latent_attention.MultiQueryAttention,
         indexer.TokenIndexer,

@@ -4,11 +4,11 @@ import torch
 from torch import Tensor
 
 from manyrail import sdk
-from manyrail_kernels_triton.cache import MAX_HEAD_SIZE, batch_arguments
+from manyrail_kernels_triton.cache import batch_arguments
 from manyrail_kernels_triton.latent_attention_kernels import attend_latent
 from manyrail_kernels_triton.launch import next_power_of_2
 from manyrail_kernels_triton.segments import SegmentedAttention
-from manyrail_kernels_triton.tiles import MIN_DOT_SIZE, Tiling
+from manyrail_kernels_triton.tiles import MAX_HEAD_SIZE, MIN_DOT_SIZE, Tiling, pad_head_size
 from manyrail_kernels_triton.token_cache import TokenCache
 
 _MAX_ROPE_SIZE = 64
@@ -44,7 +44,7 @@ class _LatentCache(TokenCache):
         )
         constants = {
             "LATENT_SIZE": latent_size,
-            "LATENT_SIZE_PADDED": max(64, next_power_of_2(latent_size)),
+            "LATENT_SIZE_PADDED": pad_head_size(latent_size),
             "ROPE_SIZE": rope_size,
             "ROPE_SIZE_PADDED": max(MIN_DOT_SIZE, next_power_of_2(rope_size)),
             "BLOCK_K": config.block_k,

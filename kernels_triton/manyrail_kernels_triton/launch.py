@@ -40,6 +40,8 @@ class LaunchTable:
     """Keyed by the element size in bytes, and the head size padded to 64, 128, 256 or 512."""
     quantized_kv_attention: Mapping[tuple[int, int], LaunchConfig] = field(default_factory=dict)
     """Overrides for an 8-bit KV cache, whose dequantization takes registers."""
+    encoder_attention: Mapping[tuple[int, int], LaunchConfig] = field(default_factory=dict)
+    """Overrides for an encoder, whose tiles can be taller since it has no decodes."""
     matmul: Mapping[int, LaunchConfig]
     """Keyed by the element size in bytes."""
     quantized_matmul: Mapping[int, LaunchConfig]

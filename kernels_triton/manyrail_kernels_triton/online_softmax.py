@@ -77,15 +77,36 @@ def dot_products(query: tl.tensor, keys: tl.tensor, BLOCK_K: tl.constexpr) -> tl
 
 @triton.jit
 def mask_scores(
-    scores: tl.tensor, distance: tl.tensor, SLIDING_WINDOW: tl.constexpr, SOFT_CAP: tl.constexpr
+    scores: tl.tensor,
+    distance: tl.tensor,
+    SLIDING_WINDOW: tl.constexpr,
+    SOFT_CAP: tl.constexpr,
+    min_distance: tl.tensor = 0,
 ) -> tl.tensor:
-    """Caps scaled scores, and masks them. `distance` is the query's position minus the key's."""
+    """Caps scaled scores, and masks them. `distance` is the query's position minus the key's.
+
+    A row whose `min_distance` is negative sees that many later keys.
+    """
     if SOFT_CAP is not None:
         scores = SOFT_CAP * _tanh(scores / SOFT_CAP)
-    visible = distance >= 0
+    visible = distance >= min_distance
     if SLIDING_WINDOW is not None:
         visible &= distance < SLIDING_WINDOW
     return tl.where(visible, scores, -float("inf"))
+
+
+@triton.jit
+def exponentiate(row_max: tl.tensor, scores: tl.tensor) -> tuple[tl.tensor, ...]:
+    """Each row's new maximum, the exponentials relative to it, and the factor for earlier sums."""
+    new_max = tl.maximum(row_max, tl.max(scores, 1))
+    shift = tl.where(new_max == -float("inf"), 0.0, new_max)
+    return new_max, tl.exp(scores - shift[:, None]), tl.exp(row_max - shift)
+
+
+@triton.jit
+def accumulate(acc: tl.tensor, alpha: tl.tensor, probs: tl.tensor, values: tl.tensor) -> tl.tensor:
+    """`acc * alpha + probs @ values`, summed in float32."""
+    return tl.dot(probs.to(values.dtype), values, acc * alpha[:, None], input_precision="ieee")
 
 
 @triton.jit
@@ -93,11 +114,8 @@ def online_softmax_step(
     row_max: tl.tensor, row_sum: tl.tensor, acc: tl.tensor, scores: tl.tensor, values: tl.tensor
 ) -> tuple[tl.tensor, ...]:
     """Adds a tile of keys. Those that are masked for a row leave its state as is, bit for bit."""
-    new_max = tl.maximum(row_max, tl.max(scores, 1))
-    shift = tl.where(new_max == -float("inf"), 0.0, new_max)
-    probs = tl.exp(scores - shift[:, None])
-    alpha = tl.exp(row_max - shift)
-    acc = tl.dot(probs.to(values.dtype), values, acc * alpha[:, None], input_precision="ieee")
+    new_max, probs, alpha = exponentiate(row_max, scores)
+    acc = accumulate(acc, alpha, probs, values)
     return new_max, row_sum * alpha + tl.sum(probs, 1), acc
 
 

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from manyrail import sdk
-from manyrail_kernels_triton.launch import Launcher, ceil_div, next_power_of_2
+from manyrail_kernels_triton.launch import Launcher, ceil_div
 from manyrail_kernels_triton.segments_kernels import reduce_segments
-from manyrail_kernels_triton.tiles import Tiling
+from manyrail_kernels_triton.tiles import Tiling, pad_head_size
 
 _MAX_WORKSPACE_BYTES = 128 << 20
 _NO_EXTRAS = dict.fromkeys(("sinks", "prior_scores", "prior_values", "log_sums"))
@@ -69,11 +69,12 @@ class SegmentedAttention:
         self._launcher.launch(
             reduce_segments,
             grid,
-            tiling.config._replace(block_n=max(64, next_power_of_2(head_size)), num_stages=1),
+            tiling.config._replace(block_n=pad_head_size(head_size), num_stages=1),
             *workspace,
             batch.query_starts,
             batch.sequence_lengths,
             len(batch.sequence_lengths),
+            tiling.key_ends,
             out,
             **_NO_EXTRAS | extras,
             HEAD_SIZE=head_size,

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from manyrail_kernels_triton.online_softmax import initial_state, normalize, store_log_sums
-from manyrail_kernels_triton.tiles import locate_tile
+from manyrail_kernels_triton.tiles import load_key_ends, locate_tile
 
 
 @triton.jit
@@ -60,6 +60,7 @@ def reduce_segments(
     query_starts: tl.tensor,
     sequence_lengths: tl.tensor,
     num_sequences: tl.tensor,
+    key_ends: tl.tensor,
     out: tl.tensor,
     sinks: tl.tensor,
     prior_scores: tl.tensor,
@@ -76,7 +77,7 @@ def reduce_segments(
     BLOCK_N: tl.constexpr,
 ) -> None:
     """Merges split-KV's segments. It has attention's own tiles, so it reads only written ones."""
-    _sequence, tokens, heads, _positions, row_mask, first_key, end_key = locate_tile(
+    _sequence, tokens, heads, positions, row_mask, first_key, end_key = locate_tile(
         query_starts,
         sequence_lengths,
         num_sequences,
@@ -86,6 +87,8 @@ def reduce_segments(
         BLOCK_M,
         TOKENS_PER_KEY,
     )
+    if key_ends is not None:
+        _min_distance, end_key = load_key_ends(key_ends, tokens, positions, row_mask)
     dims = tl.arange(0, BLOCK_N)[None, :]
     query_mask = row_mask[:, None] & (dims < HEAD_SIZE)
     output_rows = tokens * (NUM_KV_HEADS * QUERIES_PER_KV) + heads

@@ -7,15 +7,37 @@ In sparse attention each token has keys of its own, so a tile holds heads of one
 keys are numbered through the spans that it selected, and there are at most `NUM_SELECTED`.
 """
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import triton
 import triton.language as tl
+from torch import Tensor
 
+from manyrail import sdk
 from manyrail_kernels_triton.launch import LaunchConfig, ceil_div, next_power_of_2
 
 MIN_DOT_SIZE = 16
 """The smallest side of a tile that `tl.dot` takes on every GPU."""
+
+MAX_HEAD_SIZE = 512
+
+
+def pad_head_size(head_size: int) -> int:
+    """The width by which a launch table knows this head."""
+    return max(64, next_power_of_2(head_size))
+
+
+def attention_config(
+    configs: Mapping[tuple[int, int], LaunchConfig], element_size: int, head_size: int
+) -> LaunchConfig:
+    """Looks a head up in a launch table's configs, and declines one that has none."""
+    if head_size > MAX_HEAD_SIZE:
+        raise sdk.Unsupported(f"heads of {head_size}; the largest is {MAX_HEAD_SIZE}")
+    config = configs.get((element_size, pad_head_size(head_size)))
+    if config is None:
+        raise sdk.Unsupported(f"float32 heads of {head_size} do not fit this GPU's tiles")
+    return config
 
 
 class Tiling(NamedTuple):
@@ -26,6 +48,8 @@ class Tiling(NamedTuple):
     queries_per_kv: int
     sliding_window: int | None = None
     num_selected: int | None = None
+    key_ends: Tensor | None = None
+    """Those of `sdk.KeyEnds`. Without them, attention is causal."""
 
     def sparse(self, num_selected: int) -> "Tiling":
         """The tiling for sparse attention, whose tiles need no more rows than a token has."""
@@ -125,15 +149,13 @@ def locate_tile(
 
 
 @triton.jit
-def _locate_dense_tile(
+def locate_rows(
     query_starts: tl.tensor,
-    sequence_lengths: tl.tensor,
     num_sequences: tl.tensor,
     QUERIES_PER_KV: tl.constexpr,
-    SLIDING_WINDOW: tl.constexpr,
     BLOCK_M: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
-    """Like `locate_tile`, but with the rows' indices within their sequence in place of heads.
+    """A dense tile's sequence, that one's first token and count of tokens, and the first row in it.
 
     Sequence `s` starts at tile `query_starts[s] * QUERIES_PER_KV // BLOCK_M + s`. That wastes a few
     tiles, but makes the grid depend on shapes alone, as graph capture needs.
@@ -149,15 +171,31 @@ def _locate_dense_tile(
         end = tl.where(reached, end, middle)
     start = tl.load(query_starts + sequence)
     query_length = tl.load(query_starts + sequence + 1) - start
-    context_length = tl.load(sequence_lengths + sequence) - query_length
     first_row = (tile - start * QUERIES_PER_KV // BLOCK_M - sequence) * BLOCK_M
+    return sequence, start, query_length, first_row
+
+
+@triton.jit
+def _locate_dense_tile(
+    query_starts: tl.tensor,
+    sequence_lengths: tl.tensor,
+    num_sequences: tl.tensor,
+    QUERIES_PER_KV: tl.constexpr,
+    SLIDING_WINDOW: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+) -> tuple[tl.tensor, ...]:
+    """Like `locate_tile`, but with the rows' indices within their sequence in place of heads."""
+    sequence, start, query_length, first_row = locate_rows(
+        query_starts, num_sequences, QUERIES_PER_KV, BLOCK_M
+    )
+    context_length = tl.load(sequence_lengths + sequence) - query_length
     rows = first_row + tl.arange(0, BLOCK_M)
 
     end_key = context_length + tl.minimum(
         query_length, (first_row + BLOCK_M - 1) // QUERIES_PER_KV + 1
     )
     end_key = tl.where(first_row < query_length * QUERIES_PER_KV, end_key, 0)
-    first_key = tile * 0
+    first_key = start * 0
     if SLIDING_WINDOW is not None:
         first_key = tl.minimum(
             tl.maximum(context_length + first_row // QUERIES_PER_KV - SLIDING_WINDOW + 1, 0),
@@ -167,6 +205,15 @@ def _locate_dense_tile(
     positions = context_length + rows // QUERIES_PER_KV
     row_mask = rows < query_length * QUERIES_PER_KV
     return sequence.to(tl.int64), tokens, rows, positions, row_mask, first_key, end_key
+
+
+@triton.jit
+def load_key_ends(
+    key_ends: tl.tensor, tokens: tl.tensor, positions: tl.tensor, row_mask: tl.tensor
+) -> tuple[tl.tensor, ...]:
+    """A bidirectional tile's `min_distance` for `mask_scores`, and the end of its range of keys."""
+    row_ends = tl.load(key_ends + tokens, row_mask, 0)
+    return (positions + 1 - row_ends)[:, None], tl.max(row_ends, 0)
 
 
 @triton.jit

@@ -22,7 +22,13 @@ from manyrail_kernels_triton.online_softmax import (
     normalize,
     online_softmax_step,
 )
-from manyrail_kernels_triton.tiles import Tiling, locate_selection, locate_tile, selected_keys
+from manyrail_kernels_triton.tiles import (
+    Tiling,
+    load_key_ends,
+    locate_selection,
+    locate_tile,
+    selected_keys,
+)
 
 
 @triton.jit(do_not_specialize=["num_sequences", "table_width"])
@@ -40,6 +46,7 @@ def attend_pages(
     table_width: tl.tensor,
     scale: tl.tensor,
     selections: tl.tensor,
+    key_ends: tl.tensor,
     sinks: tl.tensor,
     out: tl.tensor,
     NUM_KV_HEADS: tl.constexpr,
@@ -66,6 +73,9 @@ def attend_pages(
         NUM_SELECTED,
         BLOCK_M,
     )
+    min_distance = 0
+    if key_ends is not None:
+        min_distance, end_key = load_key_ends(key_ends, tokens, positions, row_mask)
     if first_key >= end_key:
         return
     slots = tl.arange(0, BLOCK_N)[:, None]
@@ -115,7 +125,7 @@ def attend_pages(
             if selections is not None:
                 distance = tl.where(in_range[None, :], distance, -1)
             scores = dot_products(query, keys, BLOCK_K) * scale
-            scores = mask_scores(scores, distance, SLIDING_WINDOW, SOFT_CAP)
+            scores = mask_scores(scores, distance, SLIDING_WINDOW, SOFT_CAP, min_distance)
             row_max, row_sum, acc = online_softmax_step(
                 row_max, row_sum, acc, scores, values.to(query.dtype)
             )
@@ -142,5 +152,6 @@ class Attention(PagedAttention):
             tiling.num_selected is not None and span is not None and span < tiling.config.block_n
         )
         constants = self.constants | tiling.constants() | {"GATHERS": gathers}
-        self.launcher.launch(attend_pages, grid, tiling.config, *arguments, sinks, out, **constants)
+        arguments = (*arguments, tiling.key_ends, sinks, out)
+        self.launcher.launch(attend_pages, grid, tiling.config, *arguments, **constants)
         return out

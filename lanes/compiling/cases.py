@@ -30,20 +30,43 @@ def _attention_case(
     cache: torch.dtype | None = None,
     sinks: bool = False,
     span: int | None = None,
+    bidirectional: bool = False,
 ) -> Case:
     name = f"head {head_size}, group {group}" + (", window, cap" if windowed else "")
     name += f", {str(cache).removeprefix('torch.')} cache" if cache else ""
     name += ", sinks" if sinks else ""
     name += f", spans of {span}" if span else ""
+    name += ", bidirectional" if bidirectional else ""
     run = partial(
         ops.run_attention,
         head_size=head_size,
         group=group,
         cache=cache or dtype,
+        bidirectional=bidirectional,
         sliding_window=4096 if windowed else None,
         soft_cap=50.0 if windowed else None,
         has_sinks=sinks,
         sparse_span=span,
+    )
+    return Case(name, dtype, run, head_size)
+
+
+def _encoder_case(
+    dtype: torch.dtype,
+    head_size: int,
+    group: int = 1,
+    max_distance: int | None = None,
+    has_bias: bool = False,
+) -> Case:
+    name = f"encoder {head_size}, group {group}"
+    name += ", window" if max_distance else ""
+    name += ", bias" if has_bias else ""
+    run = partial(
+        ops.run_encoder_attention,
+        head_size=head_size,
+        group=group,
+        max_distance=max_distance,
+        has_bias=has_bias,
     )
     return Case(name, dtype, run, head_size)
 
@@ -120,6 +143,8 @@ COMMON_CASES = (
     _attention_case(torch.bfloat16, 128, cache=torch.float8_e4m3fn),
     _attention_case(torch.float16, 64, windowed=True, cache=torch.int8),
     _attention_case(torch.float32, 64, cache=torch.float8_e4m3fn),
+    _encoder_case(torch.bfloat16, 72),
+    _encoder_case(torch.float16, 32, has_bias=True),
     _latent_case(torch.bfloat16, 16),
     Case("token indexer", torch.bfloat16, ops.run_token_indexer),
     Case("block indexer", torch.bfloat16, ops.run_block_indexer),
@@ -183,6 +208,9 @@ COSTLY_CASES = (
     _attention_case(torch.bfloat16, 128, group=16, span=128),
     _latent_case(torch.bfloat16, 128, is_sparse=True, cache=torch.float8_e4m3fn),
     _latent_case(torch.float32, 16),
+    _attention_case(torch.bfloat16, 128, group=2, windowed=True, bidirectional=True),
+    _encoder_case(torch.bfloat16, 128, group=3, max_distance=64),
+    _encoder_case(torch.float32, 64, has_bias=True),
     _attention_case(torch.bfloat16, 256, group=12, span=4),
     _multi_query_case(window=128),
     _multi_query_case(top_k=2052),

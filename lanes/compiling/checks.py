@@ -6,6 +6,7 @@ from dataclasses import dataclass
 _MATMUL_KERNELS = {
     "attend",
     "attend_pages",
+    "attend_packed",
     "attend_latent",
     "score_tokens",
     "score_spans",

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -101,7 +102,13 @@ def _planned(factory: OpFactory, step: Step, contract: type[Any], spec: sdk.Cach
 
 
 def run_attention(
-    factory: OpFactory, step: Step, head_size: int, group: int, cache: torch.dtype, **features: Any
+    factory: OpFactory,
+    step: Step,
+    head_size: int,
+    group: int,
+    cache: torch.dtype,
+    bidirectional: bool,
+    **features: Any,
 ) -> None:
     spec = sdk.AttentionSpec(
         2,
@@ -116,10 +123,30 @@ def run_attention(
     attention = _planned(factory, step, sdk.Attention, spec)
     query, key, value = factory.heads(step.tokens, head_size, group)
     attention.write(1, key, value)
-    if spec.sparse_span is None:
+    if bidirectional:
+        key_ends = sdk.KeyEnds(np.zeros(step.tokens, np.int32), _ints(step.tokens))
+        attention.attend_bidirectional(1, query, key_ends)
+    elif spec.sparse_span is None:
         attention.attend(1, query)
     else:
         attention.attend_sparse(1, query, _ints(step.tokens, _KV_HEADS, 2048 // spec.sparse_span))
+
+
+def run_encoder_attention(
+    factory: OpFactory,
+    step: Step,
+    head_size: int,
+    group: int,
+    max_distance: int | None,
+    has_bias: bool,
+) -> None:
+    num_heads = group * _KV_HEADS
+    spec = sdk.EncoderAttentionSpec(num_heads, _KV_HEADS, head_size, head_size**-0.5, max_distance)
+    bias = _floats(num_heads, 257) if has_bias else None
+    starts = np.linspace(0, step.tokens, step.sequences + 1, dtype=np.int32)
+    attention = factory.build(sdk.EncoderAttention, spec, bias)
+    sequences = sdk.PackedSequences(starts, _ints(len(starts)))
+    attention(*factory.heads(step.tokens, head_size, group), sequences)
 
 
 def run_latent_attention(
