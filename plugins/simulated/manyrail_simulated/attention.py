@@ -20,6 +20,7 @@ class Attention(sdk.Attention):
 
     # The kernels read the batch from device memory, so that a replay follows the new batch.
     capturable = True
+    features = ("bidirectional",)
 
     def __init__(self, context: sdk.OpContext, spec: sdk.AttentionSpec) -> None:
         super().__init__(context, spec)
@@ -34,8 +35,7 @@ class Attention(sdk.Attention):
     ) -> None:
         if len(device.slots) not in TOKEN_BUCKETS:
             raise DeviceError(f"a step has {len(device.slots)} tokens, not one of {TOKEN_BUCKETS}")
-        if any(indices.dtype != torch.int32 for indices in device):
-            raise DeviceError("indices must be int32")
+        _check_indices(*device)
         self._batch = device
 
     def write(self, layer: int, key: Tensor, value: Tensor) -> None:
@@ -43,6 +43,12 @@ class Attention(sdk.Attention):
 
     def attend(self, layer: int, query: Tensor) -> Tensor:
         output: Tensor = launch(_attend, self.spec, self._cache[layer], self._batch, query)
+        return output
+
+    def attend_bidirectional(self, layer: int, query: Tensor, key_ends: sdk.KeyEnds) -> Tensor:
+        _check_indices(key_ends.device)
+        cache = self._cache[layer]
+        output: Tensor = launch(_attend, self.spec, cache, self._batch, query, key_ends.device)
         return output
 
     def export_blocks(self, blocks: Sequence[int]) -> Tensor:
@@ -53,6 +59,11 @@ class Attention(sdk.Attention):
 
     def _by_block(self) -> Tensor:
         return self._cache.permute(4, 0, 1, 5, 2, 3)
+
+
+def _check_indices(*tensors: Tensor) -> None:
+    if any(indices.dtype != torch.int32 for indices in tensors):
+        raise DeviceError("indices must be int32")
 
 
 def _on_device(blocks: Sequence[int]) -> Tensor:
@@ -67,7 +78,11 @@ def _write(cache: Tensor, slots: Tensor, key: Tensor, value: Tensor) -> None:
 
 
 def _attend(
-    spec: sdk.AttentionSpec, cache: Tensor, batch: sdk.AttentionBatch[Tensor], query: Tensor
+    spec: sdk.AttentionSpec,
+    cache: Tensor,
+    batch: sdk.AttentionBatch[Tensor],
+    query: Tensor,
+    key_ends: Tensor | None = None,
 ) -> Tensor:
     output = torch.full(query.shape, torch.nan, dtype=query.dtype)  # padding rows stay NaN
     spans = pairwise(batch.query_starts.tolist())
@@ -80,18 +95,22 @@ def _attend(
         num_blocks = (length + spec.block_size - 1) // spec.block_size
         blocks = table[:num_blocks]
         keys, values = cache[..., blocks, :].flatten(-2)[..., first_key:length].float()
-        output[start:end] = _attend_one(spec, query[start:end].float(), keys, values)
+        positions = torch.arange(length - (end - start), length)[:, None]
+        last_visible = positions if key_ends is None else key_ends[start:end, None] - 1
+        key_positions = torch.arange(first_key, length)
+        is_in_window = positions - key_positions < (spec.sliding_window or length)
+        visible = is_in_window & (key_positions <= last_visible)
+        output[start:end] = _attend_one(spec, query[start:end].float(), keys, values, visible)
     return output.flatten(1)
 
 
-def _attend_one(spec: sdk.AttentionSpec, query: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-    """`keys` and `values` are `[num_kv_heads, head_size, length]`, and end with the queries'."""
-    length = keys.shape[-1]
+def _attend_one(
+    spec: sdk.AttentionSpec, query: Tensor, keys: Tensor, values: Tensor, visible: Tensor
+) -> Tensor:
+    """`keys` and `values` are `[num_kv_heads, head_size, length]`."""
     grouped = query.view(len(query), spec.num_kv_heads, -1, spec.head_size).permute(1, 2, 0, 3)
     scores = grouped @ keys[:, None] * spec.scale  # [num_kv_heads, group, queries, length]
     if spec.soft_cap is not None:
         scores = (scores / spec.soft_cap).tanh() * spec.soft_cap
-    distance = torch.arange(length - len(query), length)[:, None] - torch.arange(length)
-    visible = (distance >= 0) & (distance < (spec.sliding_window or length))
     weights = scores.where(visible, -torch.inf).softmax(-1)
     return (weights @ values[:, None].mT).flatten(0, 1).transpose(0, 1)

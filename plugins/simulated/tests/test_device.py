@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 import torch
 
+from manyrail import sdk
+from manyrail.worker.kernel_selector import KernelBuilder, Suppliers
 from manyrail_simulated.device import DEVICE
 from manyrail_simulated.platform import SimulatedPlatform
 from manyrail_simulated.stream import DeviceError, stream
@@ -55,6 +57,18 @@ def test_work_on_the_device_does_not_wait(x):
     y += 1  # after the download was queued
     assert (y.device, stream.host_waits) == (DEVICE, before)
     assert fetch()[0].tolist() == [4, 6]
+
+
+def test_the_reference_encoder_attention_does_not_wait():
+    build = KernelBuilder(platform, Suppliers({}), torch.float32)
+    spec = sdk.EncoderAttentionSpec(2, 1, head_size=4, scale=0.5, max_distance=3)
+    attention = build(sdk.EncoderAttention, spec, torch.randn(2, 5))
+    starts = np.array([0, 5, 5, 140], np.int32)
+    fused, device_starts = platform.upload([np.ones((144, 4, 4), np.float32), starts])
+    before = stream.host_waits
+    output = attention(*fused.split([2, 1, 1], dim=1), sdk.PackedSequences(starts, device_starts))
+    assert stream.host_waits == before
+    torch.testing.assert_close(output.cpu()[:140], torch.ones(140, 8))
 
 
 @pytest.mark.parametrize(
