@@ -6,6 +6,8 @@ IGNORES_SINKS = """
 from manyrail.reference import attention
 
 class Released(attention.Attention):
+    features = ()
+
     def __init__(self, context, spec):
         super().__init__(context, sdk.AttentionSpec(**vars(spec) | {"has_sinks": False}))
 
@@ -16,6 +18,7 @@ class Implements(attention.Attention):
     features = ("sinks",)
 """
 SINKS = "attention/sinks/mixed/tiny"
+SPANS = "attention/bidirectional/mixed/tiny"
 
 
 @pytest.mark.parametrize(("platform", "plugin"), [("acme", "acme"), ("cpu", "extra")])
@@ -49,6 +52,8 @@ def test_the_reference_supplies_what_a_platform_lacks(conformance, install):
     assert run.code == 0
     details = {case_id.split("/")[1]: case["detail"] for case_id, case in run.cases.items()}
     assert details == {
+        "bidirectional": "the kernel does not declare bidirectional",
+        "encoder": "the reference supplied encoder_attention",
         "sinks": "acme declined attention: it does not declare sinks",
         "sparse": "acme declined attention: it does not declare sparse",
         "shared_kv": "acme declined attention: it does not declare shared_kv",
@@ -61,12 +66,15 @@ def test_the_reference_supplies_what_a_platform_lacks(conformance, install):
     }
 
 
-def test_a_waiver_is_not_made_stale_by_a_new_case_that_falls_back(conformance, install, tmp_path):
+@pytest.mark.parametrize(("case_id", "outcome"), [(SINKS, "fallback"), (SPANS, "unsupported")])
+def test_a_waiver_is_not_made_stale_by_a_case_of_a_new_feature(
+    conformance, install, tmp_path, case_id, outcome
+):
     install(IGNORES_SINKS + "KERNELS = [Released]")
     waivers = tmp_path / "waivers.yaml"
     waivers.write_text("format: 1\nwaivers:\n  - case: attention/*/mixed\n    reason: known\n")
 
-    run = conformance("--platform", "acme", "--case", SINKS, "--waivers", waivers)
+    run = conformance("--platform", "acme", "--case", case_id, "--waivers", waivers)
 
     (case,) = run.cases.values()
-    assert (run.code, case["outcome"]) == (0, "fallback")
+    assert (run.code, case["outcome"]) == (0, outcome)

@@ -36,13 +36,14 @@ def read_waivers(path: Path, cases: Sequence[Case]) -> dict[str, str]:
 def apply_waiver(result: Result, reason: str) -> Result:
     """Waives a failure. Like a strict xfail, it fails a case that would not have failed.
 
-    A fallback stands: an old pattern may cover new cases, of features that the plugin lacks.
+    A fallback or an unsupported case stands: an old pattern may cover new cases, of features that
+    the plugin lacks.
     """
-    if result.outcome == "fallback":
+    if result.outcome in ("fallback", "unsupported"):
         return result
     if result.outcome == "failed":
         return replace(result, outcome="waived", detail=f"{reason} ({result.detail})")
-    detail = f"its waiver is stale, since the outcome without it is {result.outcome}: {reason}"
+    detail = f"its waiver is stale, since the case passes without it: {reason}"
     return replace(result, outcome="failed", detail=detail)
 
 
