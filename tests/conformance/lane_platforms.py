@@ -25,6 +25,7 @@ def test_cpu_passes_with_nothing_on_a_fallback(isa):
     passed = [case for case in report["cases"] if case["outcome"] == "passed"]
     assert {case["id"].split("/")[0] for case in passed} == LEVELS
     assert {case["supplier"] for case in passed if case["op"]} == {"cpu"}
+    assert any(case["id"].startswith("attention/bidirectional/") for case in passed)
 
 
 def test_the_reference_passes():

@@ -5,14 +5,18 @@ from types import SimpleNamespace
 import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention
+from transformers import Gemma3TextConfig, ModernBertConfig, MPNetConfig, masking_utils
+from transformers.models.gemma3 import modeling_gemma3
 from transformers.models.glm_moe_dsa import modeling_glm_moe_dsa
 from transformers.models.gpt_oss import modeling_gpt_oss
 from transformers.models.minimax_m3_vl import modeling_minimax_m3_vl
+from transformers.models.mpnet import modeling_mpnet
 
 from manyrail_conformance.cases.attention.indexer_config import TokenIndexerConfig
 from manyrail_conformance.cases.attention.sequences import Chunk, TokenSequence
 from manyrail_conformance.harness.assertions import Mismatch
 from manyrail_conformance.oracle import attention as oracle
+from manyrail_conformance.oracle.encoder_attention import encoder_attention
 
 LENGTH = 30
 IS_VISIBLE = torch.ones(LENGTH, LENGTH, dtype=torch.bool).tril()
@@ -31,6 +35,12 @@ def heads_first(*tensors):
     return [x.transpose(0, 1)[None] for x in tensors]
 
 
+def sdpa(query, key, value, mask):
+    inputs = heads_first(query, key, value)
+    output = scaled_dot_product_attention(*inputs, mask, scale=0.4, enable_gqa=True)
+    return output[0].transpose(0, 1)
+
+
 def no_rotation(size):
     return torch.ones(1, LENGTH, size), torch.zeros(1, LENGTH, size)
 
@@ -47,6 +57,56 @@ def test_sinks_match_gpt_oss():
 
     ours = oracle.attention(query[-7:], key, value, 0.4, window=5, sinks=layer.sinks)
     torch.testing.assert_close(ours, theirs[0, -7:])
+
+
+@pytest.mark.parametrize(("kind", "window"), [("full_attention", None), ("sliding_attention", 5)])
+def test_bidirectional_spans_match_the_masks_of_gemma_3(kind, window):
+    query = randn(LENGTH, 6, 8)
+    key, value = randn(2, LENGTH, 2, 8)
+    is_image = torch.zeros(1, LENGTH, dtype=torch.long)
+    key_ends = torch.arange(LENGTH) + 1
+    for start, end in [(2, 14), (15, 19)]:
+        is_image[:, start:end] = 1
+        key_ends[start:end] = end
+    config = Gemma3TextConfig(sliding_window=5, attn_implementation="eager")
+    images = modeling_gemma3.get_block_sequence_ids_for_mask(is_image)
+    masks = modeling_gemma3.create_masks_for_vision_model(
+        config, randn(1, LENGTH, 1), None, None, None, images
+    )
+
+    ours = oracle.attention(query[9:], key, value, 0.4, window, key_ends=key_ends[9:])
+
+    torch.testing.assert_close(ours, sdpa(query, key, value, masks[kind])[9:])
+
+
+@pytest.mark.parametrize("max_distance", [None, 4])
+def test_encoder_attention_matches_the_masks_of_modernbert(max_distance):
+    query = randn(LENGTH, 6, 8)
+    key, value = randn(2, LENGTH, 2, 8)
+    mask = None
+    if max_distance:
+        config = ModernBertConfig(local_attention=2 * max_distance, attn_implementation="eager")
+        mask = masking_utils.create_bidirectional_sliding_window_mask(
+            config, randn(1, LENGTH, 1), None
+        )
+
+    ours = encoder_attention(query, key, value, 0.4, max_distance)
+
+    torch.testing.assert_close(ours, sdpa(query, key, value, mask))
+
+
+def test_the_relative_bias_matches_that_of_mpnet():
+    config = MPNetConfig(hidden_size=24, num_attention_heads=3, num_hidden_layers=0)
+    encoder = modeling_mpnet.MPNetEncoder(config).double()
+    query, key, value = randn(3, 300, 3, 8)
+    theirs = sdpa(query, key, value, encoder.compute_position_bias(query[None]))
+
+    buckets = encoder.relative_position_bucket(torch.arange(-128, 129))
+    bias = encoder.relative_attention_bias(buckets).T
+    positions = torch.tensor([0, 7, 150, 299])
+    ours = encoder_attention(query, key, value, 0.4, relative_bias=bias, positions=positions)
+
+    torch.testing.assert_close(ours, theirs[positions])
 
 
 def test_sparse_attention_is_sdpa_over_the_chosen_spans():

@@ -148,9 +148,9 @@ class FoldsSharedKeysLast(_CascadeAttention):
 
     invariant = True
 
-    def _attend_row(self, layer: int, row: int, query: Tensor) -> Tensor:
+    def _attend_row(self, layer: int, row: int, query: Tensor, key_ends: Tensor) -> Tensor:
         self._num_shared_keys = 0 if self.first_sharer(row) == row else 256
-        return super()._attend_row(layer, row, query)
+        return super()._attend_row(layer, row, query, key_ends)
 
     def key_positions(self, length: int) -> Tensor:
         return torch.arange(length).roll(-self._num_shared_keys)

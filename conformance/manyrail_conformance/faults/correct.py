@@ -17,6 +17,7 @@ class Attention(sdk.Attention):
     """Online softmax over tiles of keys, as a real kernel would have it."""
 
     capturable = True
+    features = frozenset({"bidirectional"})
 
     def __init__(self, context: sdk.OpContext, spec: sdk.AttentionSpec) -> None:
         super().__init__(context, spec)
@@ -70,13 +71,22 @@ class Attention(sdk.Attention):
         return rows[..., :-4] * rows[..., -4:].contiguous().view(torch.float32)
 
     def attend(self, layer: int, query: Tensor) -> Tensor:
+        return self._attend(layer, query, key_ends=torch.zeros(len(query)))
+
+    def attend_bidirectional(self, layer: int, query: Tensor, key_ends: sdk.KeyEnds) -> Tensor:
+        return self._attend(layer, query, key_ends.device)
+
+    def _attend(self, layer: int, query: Tensor, key_ends: Tensor) -> Tensor:
         output = torch.zeros_like(query)
         for row, (first, end) in enumerate(pairwise(self.batch.query_starts.tolist())):
             if first < end:
-                output[first:end] = self._attend_row(layer, row, query[first:end].float())
+                tokens = slice(first, end)
+                output[tokens] = self._attend_row(
+                    layer, row, query[tokens].float(), key_ends[tokens]
+                )
         return output.flatten(1)
 
-    def _attend_row(self, layer: int, row: int, query: Tensor) -> Tensor:
+    def _attend_row(self, layer: int, row: int, query: Tensor, key_ends: Tensor) -> Tensor:
         block_size = self.spec.block_size
         length = int(self.batch.sequence_lengths[row])
         query_positions = self.query_positions(length, len(query))[:, None]
@@ -90,7 +100,8 @@ class Attention(sdk.Attention):
             slots = self.block_table(row)[tile // block_size] * block_size + tile % block_size
             key, value = self.decode(self.layer_cache(layer)[:, slots])[:, :, self.kv_heads()]
             scores = self.scores(torch.einsum("qhd,khd->hqk", query, key))
-            scores = scores.masked_fill(~self.is_visible(query_positions, tile), -torch.inf)
+            is_ahead = (tile > query_positions) & (tile < key_ends[:, None])
+            scores = scores.where(self.is_visible(query_positions, tile) | is_ahead, -torch.inf)
 
             new_max = self.running_max(row_max, scores)
             weights = (scores - new_max).exp()
