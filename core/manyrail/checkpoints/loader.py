@@ -1,5 +1,7 @@
 """Chooses the reader for a model's weights."""
 
+from dataclasses import replace
+
 import torch
 
 from manyrail.checkpoints.model_config import ModelConfig
@@ -15,7 +17,9 @@ from manyrail.checkpoints.weights import (
     Weights,
 )
 from manyrail.config.quantization import CHECKPOINT_FORMATS, ONLINE_QUANTIZATIONS
-from manyrail.sdk.errors import SettingsError
+from manyrail.sdk import Translation
+from manyrail.sdk.errors import CheckpointError, SettingsError
+from manyrail.sdk.vision import VisionTower
 
 
 def open_weights(
@@ -51,6 +55,24 @@ def open_weights(
     if weights.quantization is not None:  # known only now for GGUF, which may be dense
         raise _already_quantized_error(quantization, weights.quantization)
     return QuantizedOnLoad(weights, quantization, model, packs_narrow_codes)
+
+
+def open_tower_weights(
+    source: ModelSource,
+    model: ModelConfig,
+    tower: VisionTower,
+    load_format: str,
+    dtype: torch.dtype | None,
+) -> Weights:
+    """Opens a vision tower's weights, which are never quantized on load."""
+    if load_format == "dummy":
+        return _dummy_weights(source, replace(model, quantization=None), dtype)
+    files = TensorFiles(source, load_format, Translation({}, tower.rename))
+    if not files.names():
+        raise CheckpointError("the checkpoint has none of its parameters")
+    if model.quantization is None:
+        return StoredWeights(files, dtype)
+    return QuantizedCheckpoint(files, dtype, model.quantization)
 
 
 def _check_load_format(load_format: str, source: ModelSource) -> None:

@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from manyrail.checkpoints.pooling_config import PoolingConfig
 from manyrail.checkpoints.quantized.config import QuantizationConfig
-from manyrail.sdk import Model, Translation
-from manyrail.sdk.model import EngineFeature
+from manyrail.sdk import Translation, Unsupported
+from manyrail.sdk.model import EngineFeature, Network
+from manyrail.sdk.vision import VisionTower
 
 
 class LoraTarget(NamedTuple):
@@ -28,13 +30,17 @@ class Sublayer(NamedTuple):
     """The input size of each linear layer, experts aside, that adds to the stream, by path."""
 
 
+def _no_tower(options: Mapping[str, Any]) -> VisionTower:
+    raise Unsupported("it has no vision tower")
+
+
 @dataclass(frozen=True, kw_only=True)
 class ModelConfig:
     """A summary of a model's modules, the same for every family. See `sdk.Model` too."""
 
     family: str
     """The `model_type` that it runs as."""
-    new_model: Callable[[], Model]
+    new_model: Callable[[], Network]
     """Makes the modules, for a worker to load."""
     vocab_size: int
     hidden_size: int
@@ -57,3 +63,10 @@ class ModelConfig:
     quantization: QuantizationConfig | None
     translation: Translation
     """How the checkpoint's tensors map onto the modules' parameters."""
+    is_encoder: bool = False
+    pooling: PoolingConfig | None = None
+    """None for a model that generates."""
+    new_tower: Callable[[Mapping[str, Any]], VisionTower] = _no_tower
+    """Makes the vision tower for these `mm_processor_kwargs`, or raises `Unsupported`."""
+    has_tower: bool = False
+    """Whether the checkpoint has one, even if it is not supported."""

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple, Self
+from typing import Literal, NamedTuple, Self
 
 from manyrail.checkpoints.config_reader import FULL_ATTENTION, SLIDING_ATTENTION, ConfigReader
 from manyrail.sdk.errors import CheckpointError
@@ -87,6 +87,9 @@ class ContextLengths(NamedTuple):
     longest: int
 
 
+MropeAxis = Literal["time", "row", "column"]
+
+
 @dataclass(frozen=True)
 class RopeConfig:
     """RoPE over the first `rotary_dim` features of each head."""
@@ -97,6 +100,8 @@ class RopeConfig:
     scaling: RopeScaling | None = None
     interleaved: bool = False
     """Whether a rotated pair is two neighbours. Otherwise it is half of `rotary_dim` apart."""
+    mrope_axes: tuple[MropeAxis, ...] = ()
+    """With M-RoPE, the axis that each rotated pair follows."""
 
     def __post_init__(self) -> None:
         if self.head_size % 2 or self.rotary_dim not in range(2, self.head_size + 1, 2):

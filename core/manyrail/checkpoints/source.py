@@ -38,6 +38,8 @@ _SMALL_FILES = (
     "generation_config.json",
     "model.safetensors.index.json",
     "pytorch_model.bin.index.json",
+    "preprocessor_config.json",
+    "processor_config.json",
     "merges.txt",
     "added_tokens.json",
     "special_tokens_map.json",

@@ -31,7 +31,7 @@ class Weights(ABC):
     """A source of a model's parameters. Layers load theirs by name, as host tensors."""
 
     dtype: torch.dtype
-    """The model's dtype, as told by its embedding table."""
+    """The model's dtype, as told by its embedding table, if it has one."""
     quantization: str | None = None
     """The quantization's name, for the log; None if the linear layers are dense."""
 
@@ -81,6 +81,8 @@ class StoredWeights(Weights):
         self._unloaded = {name for name in self._stored_names if not _is_optional(name)}
         has_only_lm_head = self.has(LM_HEAD_WEIGHT) and not self.has(EMBEDDING_WEIGHT)
         table = LM_HEAD_WEIGHT if has_only_lm_head else EMBEDDING_WEIGHT
+        if not self.has(table):  # a vision tower, or a head
+            table = next((name for name in self._stored_names if name.endswith("weight")), table)
         self.dtype = dtype or self._read_float(table).dtype
 
     def has(self, name: str) -> bool:

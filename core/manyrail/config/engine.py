@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from manyrail.config.parsing import from_values, normalize_keys, setting
+from manyrail.config.parsing import from_values, normalize_keys, read_mapping, setting
 from manyrail.config.quantization import CHECKPOINT_FORMATS, ONLINE_QUANTIZATIONS
 from manyrail.config.speculative import SpeculativeConfig
 from manyrail.config.yaml_file import merge_config_file
@@ -19,6 +19,15 @@ _DTYPE_ALIASES = {
     "float8_e4m3fn": "fp8",
     "int8_per_token_head": "int8",
 }
+
+
+@dataclass(frozen=True)
+class MediaCounts:
+    """`limit_mm_per_prompt`. Only images are served, so the others can only be 0."""
+
+    image: int = setting(16, "Images.", low=0)
+    video: int = setting(0, "Videos.", low=0, high=0)
+    audio: int = setting(0, "Recordings.", low=0, high=0)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,6 +68,13 @@ class EngineSettings:
         "auto", "The cache's type; `auto` is usually 16-bit, unless dtype is float32."
     )
     seed: int | None = setting(None, "Makes requests without a seed repeatable, in order.")
+
+    limit_mm_per_prompt: MediaCounts = setting(
+        MediaCounts(), 'The most images in a request, as in {"image": 4}; 0 loads no vision tower.'
+    )
+    mm_processor_kwargs: dict[str, Any] | None = setting(
+        None, 'Options of the image processor, such as {"max_pixels": 1048576}.'
+    )
 
     platform: str | None = setting(None, "By default the best usable; see `manyrail platforms`.")
     platform_options: dict[str, Any] = setting({}, "A plugin's option, such as cpu.threads=4.")
@@ -165,6 +181,9 @@ class EngineSettings:
             values["model_impl"] = "manyrail"
         if str(values.get("max_model_len")) in ("auto", "-1"):
             del values["max_model_len"]
+        if values.get("mm_processor_kwargs") is not None:
+            name = "mm_processor_kwargs"
+            values[name] = read_mapping(values[name], name)
         values["quantization"] = _read_quantization(values.get("quantization"))
         return from_values(EngineSettings, values)
 

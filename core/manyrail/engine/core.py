@@ -17,12 +17,13 @@ from manyrail.engine.structured_output.manager import StructuredOutputManager
 from manyrail.executor.factory import start_executor
 from manyrail.planning.info import new_kv_cache_manager
 from manyrail.planning.resolve import check_features, check_max_model_len, check_parallel_sizes
+from manyrail.scheduling.encoder_scheduler import EncoderScheduler
 from manyrail.scheduling.kv_cache.manager import KVCacheManager
 from manyrail.scheduling.policies import POLICIES
 from manyrail.scheduling.scheduler import TokenBudgetScheduler
 from manyrail.scheduling.spec_decode.controller import SpecDecodeController
 from manyrail.scheduling.spec_decode.mtp import MtpProposer
-from manyrail.sdk.scheduling import Request, RequestUpdate, SchedulerStats
+from manyrail.sdk.scheduling import Request, RequestUpdate, Scheduler, SchedulerStats
 from manyrail.sdk.step import ChunkResult, StepPlan, StepResult
 
 logger = logging.getLogger(__name__)
@@ -53,7 +54,7 @@ class EngineCore:
     `replica` is its index among data-parallel engines.
     """
 
-    scheduler: TokenBudgetScheduler
+    scheduler: Scheduler
 
     def __init__(
         self,
@@ -138,17 +139,7 @@ class EngineCore:
     def reset(self) -> None:
         """Drops every request and cached block, to recover from a step that was interrupted."""
         self.executor.reset()
-        kv_cache = new_kv_cache_manager(self.info)
-        self.scheduler = TokenBudgetScheduler(
-            kv_cache,
-            self._policy,
-            self.info.max_num_seqs,
-            self.info.max_num_batched_tokens,
-            max_loras=self._settings.max_loras,
-            num_micro_batches=self._settings.pipeline_parallel_size,
-            spec_decode=self._new_spec_decode(kv_cache),
-        )
-        self._structured_output.reset(self.scheduler)
+        self.scheduler = self._new_scheduler()
         self._in_flight: deque[_StepInFlight] = deque()
         self._failures: dict[int, str] = {}  # the errors that the next step has to report
 
@@ -163,6 +154,25 @@ class EngineCore:
         grammar_masks, unmasked_chunks = self._structured_output.grammar_bitmasks(plan)
         wait = self.executor.sample(grammar_masks)
         return _StepInFlight(plan, wait, unmasked_chunks)
+
+    def _new_scheduler(self) -> Scheduler:
+        if not self.info.all_pools:
+            return EncoderScheduler(
+                self._policy, self.info.max_num_seqs, self.info.max_num_batched_tokens
+            )
+        kv_cache = new_kv_cache_manager(self.info)
+        scheduler = TokenBudgetScheduler(
+            kv_cache,
+            self._policy,
+            self.info.max_num_seqs,
+            self.info.max_num_batched_tokens,
+            max_loras=self._settings.max_loras,
+            num_micro_batches=self._settings.pipeline_parallel_size,
+            spec_decode=self._new_spec_decode(kv_cache),
+            image_limits=self.info.image_limits,
+        )
+        self._structured_output.reset(scheduler)
+        return scheduler
 
     def _new_spec_decode(self, kv_cache: KVCacheManager) -> SpecDecodeController | None:
         config = self._settings.speculative_config

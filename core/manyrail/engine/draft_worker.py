@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from manyrail.checkpoints.model_config import ModelConfig
 from manyrail.checkpoints.source import ModelSource
-from manyrail.config.engine import EngineSettings
+from manyrail.config.engine import EngineSettings, MediaCounts
 from manyrail.config.placement import Placement
 from manyrail.config.speculative import SpeculativeConfig
 from manyrail.discovery import Plugins
@@ -37,6 +37,8 @@ def make_proposer(
         return NgramProposer(*config.prompt_lookup_range)
     source = ModelSource.open(str(config.model), config.revision, settings.trust_remote_code)
     model = read_model_config(source, plugins, trust_remote_code=settings.trust_remote_code)
+    if model.pooling:
+        raise SettingsError(f"the draft model {config.model} is a pooling model")
     if model.vocab_size != target.vocab_size:
         raise SettingsError(
             f"the draft model {config.model} has {model.vocab_size:,} tokens, "
@@ -113,4 +115,5 @@ def _draft_settings(settings: EngineSettings, config: SpeculativeConfig) -> Engi
         max_num_seqs=min(settings.max_num_seqs, _MAX_SEQUENCES),
         max_num_batched_tokens=settings.max_num_batched_tokens,
         host_cache_bytes=0,
+        limit_mm_per_prompt=MediaCounts(image=0),
     )

@@ -43,6 +43,8 @@ class AttentionConfig:
     sliding_window: int | None = None
     soft_cap: float | None = None
     has_sinks: bool = False
+    bidirectional_images: bool = False
+    """Whether an image's tokens also see the later ones of that image."""
     qk_norm: NormConfig | None = None
     """Normalizes each query and key head before RoPE."""
     qkv_bias: bool = False
@@ -76,6 +78,23 @@ class AttentionConfig:
             output_bias=config.flag("attention_bias"),
         )
 
+    @classmethod
+    def multi_head(cls, hidden_size: int, num_heads: int) -> Self:
+        """The original transformer's: a KV head for each head, biases, and no RoPE."""
+        if hidden_size % num_heads:
+            raise CheckpointError(f"{num_heads} heads do not divide a hidden size of {hidden_size}")
+        head_size = hidden_size // num_heads
+        return cls(
+            hidden_size=hidden_size,
+            num_heads=num_heads,
+            num_kv_heads=num_heads,
+            head_size=head_size,
+            scale=head_size**-0.5,
+            rope=None,
+            qkv_bias=True,
+            output_bias=True,
+        )
+
     def with_qk_norm(self, norm: NormConfig) -> Self:
         return replace(self, qk_norm=norm.over(self.head_size))
 
@@ -95,6 +114,10 @@ class AttentionConfig:
         return KvHeads(self.num_kv_heads, self.head_size)
 
     @property
+    def projections(self) -> dict[str, Split]:
+        return {"q_proj": self.query_heads, "k_proj": self.key_heads, "v_proj": self.value_heads}
+
+    @property
     def _rotary_parts(self) -> tuple[tuple[int, ...], ...]:
         return self.rope.head_parts if self.rope else ()
 
@@ -112,6 +135,7 @@ class PagedAttention(CacheLayer[sdk.Attention]):
     def __init__(self, config: AttentionConfig, sparse_span: int | None = None) -> None:
         self.config = config
         self.sparse_span = sparse_span
+        self.is_bidirectional = config.bidirectional_images
         self.reads_every_token = config.sliding_window is None and sparse_span is None
 
     def spec(self, builder: LayerBuilder, num_layers: int) -> sdk.AttentionSpec:
@@ -132,6 +156,7 @@ class PagedAttention(CacheLayer[sdk.Attention]):
         )
 
     def load(self, builder: LayerBuilder, path: str) -> None:
+        self._step_images = builder.step_images
         self._scales = builder.load_cache_scales(path.rpartition(".")[0])
         if self.config.has_sinks:
             heads = self.config.query_heads.local_heads(builder.shard)
@@ -152,10 +177,13 @@ class PagedAttention(CacheLayer[sdk.Attention]):
         scales = self._scales
         if scales is not None:
             query = query * scales.key
-        if spans is None:
-            output = self.kernel.attend(self.index, query)
-        else:
+        images = self._step_images.tokens
+        if spans is not None:
             output = self.kernel.attend_sparse(self.index, query, spans)
+        elif images and self.is_bidirectional:
+            output = self.kernel.attend_bidirectional(self.index, query, images.key_ends)
+        else:
+            output = self.kernel.attend(self.index, query)
         return output if scales is None else output * scales.value
 
 
@@ -180,12 +208,7 @@ class SelfAttention(sdk.Module):
 
     def projections(self) -> dict[str, Split]:
         """The projections in `qkv_proj`."""
-        config = self.config
-        return {
-            "q_proj": config.query_heads,
-            "k_proj": config.key_heads,
-            "v_proj": config.value_heads,
-        }
+        return self.config.projections
 
     def __call__(self, positions: Tensor, hidden_states: Tensor) -> Tensor:
         return self.o_proj(self.attend(positions, hidden_states))

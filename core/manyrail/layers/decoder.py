@@ -164,6 +164,7 @@ class Decoder(sdk.Model):
         shard = builder.shard
         self._is_last_stage = shard.is_last_stage
         self._soft_cap = builder.soft_cap
+        self._step_images = builder.step_images
         # The largest tensors load first, while there is room to hold one twice.
         self._embed_tokens, self._lm_head = builder.load_embedding_and_lm_head(
             self.vocab_size, self.hidden_size, self.tie_word_embeddings
@@ -186,10 +187,7 @@ class Decoder(sdk.Model):
         return shard.is_last_stage if child is self.norm else shard.is_first_stage
 
     def forward(self, input_ids: Tensor, positions: Tensor, intermediate: Tensor | None) -> Tensor:
-        hidden_states, residual = self._stage_inputs(input_ids, positions, intermediate)
-        for layer in self._local_layers:
-            hidden_states, residual = layer(positions, hidden_states, residual)
-
+        hidden_states, residual = self._run(self._local_layers, input_ids, positions, intermediate)
         if self._is_last_stage:
             return self.norm(hidden_states, residual)[0]
         # Adding them here could round differently from the fused add in the next norm.
@@ -209,12 +207,22 @@ class Decoder(sdk.Model):
         if not self._ends_tokenwise():
             return super().forward_selected(input_ids, positions, intermediate, select)
         *layers, last_layer = self._local_layers
-        hidden_states, residual = self._stage_inputs(input_ids, positions, intermediate)
-        for layer in layers:
-            hidden_states, residual = layer(positions, hidden_states, residual)
+        hidden_states, residual = self._run(layers, input_ids, positions, intermediate)
         hidden_states, residual = last_layer.attention_half(positions, hidden_states, residual)
         hidden_states, residual = last_layer.mlp_half(select(hidden_states), select(residual))
         return self.norm(hidden_states, residual)[0]
+
+    def _run(
+        self, layers: list[Any], input_ids: Tensor, positions: Tensor, intermediate: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        """Runs this stage's first layers."""
+        hidden_states, residual = self._stage_inputs(input_ids, positions, intermediate)
+        images = self._step_images.tokens
+        for index, layer in enumerate(layers):
+            hidden_states, residual = layer(positions, hidden_states, residual)
+            if images:
+                hidden_states = images.add_deepstack(index, hidden_states)
+        return hidden_states, residual
 
     def _ends_tokenwise(self) -> bool:
         """Whether all that follows the last attention is tokenwise. An override may not be."""
@@ -240,9 +248,10 @@ class Decoder(sdk.Model):
         """The first layer's input."""
         assert self._embed_tokens is not None, "only the first stage takes tokens"
         hidden_states = self._embed_tokens(input_ids)
-        if self.embedding_scale is None:
-            return hidden_states
-        return hidden_states * self.embedding_scale
+        if self.embedding_scale is not None:
+            hidden_states = hidden_states * self.embedding_scale
+        images = self._step_images.tokens
+        return images.merge(hidden_states) if images else hidden_states
 
     def compute_logits(self, hidden_states: Tensor) -> Tensor:
         assert self._lm_head is not None, "only the last stage has logits"

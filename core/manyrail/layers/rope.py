@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from manyrail import sdk
 from manyrail.checkpoints.rope_config import RopeConfig
+from manyrail.layers.grid_rope import GridRope
 from manyrail.layers.linear import sibling
 from manyrail.layers.norm import NormConfig
 
@@ -19,13 +20,23 @@ class RotaryEmbedding(sdk.Module):
     """Rotates queries and keys, whose features must be in `config.feature_order`.
 
     With `qk_norm`, each head is first normalized, by the `q_norm` and `k_norm` beside this module.
+
+    Rotations add up, so M-RoPE is plain RoPE at a tile's position, and then a `GridRope`.
     """
 
     def __init__(self, config: RopeConfig, qk_norm: NormConfig | None = None) -> None:
         self.config = config
         self.qk_norm = qk_norm
 
+    @property
+    def is_mrope(self) -> bool:
+        return bool(self.config.mrope_axes)
+
     def load(self, builder: LayerBuilder, path: str) -> None:
+        self._step_images = builder.step_images
+        self._grid_rope = None
+        if self.is_mrope:
+            self._grid_rope = GridRope(builder, builder.grid_cos_sin_caches(self.config))
         table = builder.cos_sin_cache(self.config)
         self._kernel: sdk.Rope | sdk.QkNormRope
         if self.qk_norm is None:
@@ -38,7 +49,11 @@ class RotaryEmbedding(sdk.Module):
 
     def __call__(self, positions: Tensor, query: Tensor, key: Tensor) -> tuple[Tensor, Tensor]:
         """Takes and returns `[tokens, heads, head_size]`. May overwrite `query` and `key`."""
-        return self._kernel(query, key, positions)
+        query, key = self._kernel(query, key, positions)
+        images = self._step_images.tokens
+        if images and self._grid_rope:
+            return self._grid_rope(images.grid_rows, images.grid_columns, query, key)
+        return query, key
 
     def rotate(self, positions: Tensor, x: Tensor) -> Tensor:
         """Rotates queries that have no keys at the same positions. May overwrite `x`."""

@@ -7,7 +7,7 @@ from typing import get_args
 from manyrail import sdk
 from manyrail.layers.cache import CacheLayer
 from manyrail.sdk.errors import CheckpointError
-from manyrail.sdk.model import EngineFeature, modules_in
+from manyrail.sdk.model import EngineFeature, Network, modules_in
 
 _REQUIRED_ATTRIBUTES = (
     "vocab_size",
@@ -18,7 +18,7 @@ _REQUIRED_ATTRIBUTES = (
 )
 
 
-def new_checked_model(new_model: Callable[[], sdk.Model]) -> sdk.Model:
+def new_checked_model(new_model: Callable[[], Network]) -> Network:
     try:
         model = new_model()
     except TypeError as error:  # a damaged config causes these too, so no traceback is shown
@@ -38,7 +38,7 @@ def _location(error: Exception) -> str:
     return f" (at {in_family[-1].filename}:{in_family[-1].lineno})" if in_family else ""
 
 
-def _check_attributes(model: sdk.Model) -> None:
+def _check_attributes(model: Network) -> None:
     missing = [name for name in _REQUIRED_ATTRIBUTES if not hasattr(model, name)]
     if missing:
         raise CheckpointError(
@@ -52,7 +52,7 @@ def _check_attributes(model: sdk.Model) -> None:
             raise CheckpointError(f"unsupported names {feature!r}, not {' or '.join(features)}")
 
 
-def _check_modules(model: sdk.Model) -> None:
+def _check_modules(model: Network) -> None:
     """Each module must be loaded exactly once, and each cache must belong to a pipeline stage."""
     paths: dict[int, str] = {}  # by the module's id
     for path, module in model.modules():

@@ -11,7 +11,12 @@ from manyrail.layers.norm import NormConfig
 
 class Llama(Decoder):
     model_types = ("llama",)
-    architectures = ("LlamaForCausalLM",)
+    multimodal_types = ("idefics3", "smolvlm")
+    architectures = (
+        "LlamaForCausalLM",
+        "Idefics3ForConditionalGeneration",
+        "SmolVLMForConditionalGeneration",
+    )
 
     def __init__(self, config: ConfigReader) -> None:
         config = config.with_defaults(max_position_embeddings=2048)

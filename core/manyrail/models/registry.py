@@ -11,10 +11,13 @@ from typing import Any, NamedTuple
 from manyrail import sdk
 from manyrail.checkpoints.config_reader import ConfigReader
 from manyrail.checkpoints.model_config import ModelConfig
+from manyrail.checkpoints.pooling_config import PoolingConfig
 from manyrail.checkpoints.quantized.config import read_quantization_config, read_quantization_file
 from manyrail.checkpoints.source import ModelSource
 from manyrail.config.engine import ModelImpl
 from manyrail.discovery import Plugins
+from manyrail.layers.pooling_head import SequentialHead
+from manyrail.models.bert import Bert
 from manyrail.models.deepseek_v3 import DeepseekV3
 from manyrail.models.deepseek_v4 import DeepseekV4
 from manyrail.models.deepseek_v32 import DeepseekV32
@@ -49,6 +52,7 @@ from manyrail.models.qwen4 import Qwen4, Qwen4Moe
 from manyrail.models.summary import summarize
 from manyrail.models.transformers.model import BACKEND_NAME, read_backend_config
 from manyrail.models.translation import by_plugin, onto_modules, without_towers
+from manyrail.models.vision.registry import new_tower
 from manyrail.sdk.errors import CheckpointError
 
 BUILT_IN_FAMILIES: tuple[type[sdk.Model], ...] = (
@@ -153,7 +157,22 @@ def _choose_impl(
         ) from None
 
 
+def _describe_encoder(values: dict[str, Any]) -> ModelConfig:
+    translation = onto_modules(sdk.Translation(values), Bert)
+    model = summarize("bert", partial(Bert, ConfigReader(values)), translation, None)
+    pooling = PoolingConfig(
+        task="embed",
+        modes=("mean",),
+        new_head=partial(SequentialHead, {}),
+        output_size=model.hidden_size,
+        normalize=True,
+    )
+    return replace(model, pooling=pooling)
+
+
 def _describe(source: ModelSource, values: dict[str, Any], plugins: Plugins) -> ModelConfig:
+    if values.get("model_type") == "bert":
+        return _describe_encoder(values)
     match = _match(values, plugins)
     translation = onto_modules(match.translation, match.family)
     config = ConfigReader(dict(translation.config))
@@ -169,6 +188,11 @@ def _describe(source: ModelSource, values: dict[str, Any], plugins: Plugins) -> 
         )
 
     model = summarize(model_type, partial(match.family, config), translation, quantization)
+    model = replace(
+        model,
+        new_tower=partial(new_tower, source, values, model.hidden_size),
+        has_tower=values.get("vision_config") is not None,
+    )
     if not match.is_altered_by_plugin:
         return model
     # An adapter is trained on the weights as they are stored.

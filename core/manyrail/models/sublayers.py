@@ -5,9 +5,10 @@ from manyrail.checkpoints.model_config import Sublayer
 from manyrail.layers.decoder import Decoder
 from manyrail.layers.linear import RowParallelLinear
 from manyrail.layers.norm import AddNorm, Norm, NormConfig
+from manyrail.sdk.model import Network
 
 
-def find_sublayers(model: sdk.Model) -> dict[str, Sublayer]:
+def find_sublayers(model: Network) -> dict[str, Sublayer]:
     """Pairs each child of a layer with the norm declared last before it, if there is one."""
     sublayers = {}
     for layer_path, layer in model.children():
@@ -28,7 +29,7 @@ def find_sublayers(model: sdk.Model) -> dict[str, Sublayer]:
     return sublayers
 
 
-def _stream_norm(model: sdk.Model, module: sdk.Module) -> NormConfig | None:
+def _stream_norm(model: Network, module: sdk.Module) -> NormConfig | None:
     if isinstance(module, AddNorm | Norm) and module.config.size == model.hidden_size:
         return module.config
     return None
@@ -39,7 +40,7 @@ def _after_norm(path: str, norm: NormConfig) -> Sublayer:
     return Sublayer(weight, norm.weight == "zero_centered", {})
 
 
-def _output_projections(model: sdk.Model, sublayer: sdk.Module, path: str) -> dict[str, int]:
+def _output_projections(model: Network, sublayer: sdk.Module, path: str) -> dict[str, int]:
     return {
         module_path: module.inputs.size
         for module_path, module in sublayer.modules(path)

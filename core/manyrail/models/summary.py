@@ -12,13 +12,14 @@ from manyrail.layers.sharding import Features, Split, Vocabulary
 from manyrail.models.checks import new_checked_model
 from manyrail.models.sublayers import find_sublayers
 from manyrail.models.translation import rename_module
+from manyrail.sdk.model import EncoderModel, Network
 
 _MAX_TENSOR_PARALLEL_SIZE = 256
 
 
 def summarize(
     family: str,
-    new_model: Callable[[], sdk.Model],
+    new_model: Callable[[], Network],
     translation: sdk.Translation,
     quantization: QuantizationConfig | None,
 ) -> ModelConfig:
@@ -49,20 +50,22 @@ def summarize(
         unsupported=model.unsupported,
         head_sizes=frozenset(head_sizes),
         tensor_parallel_sizes=tuple(n for n in sizes if all(each.supports(n) for each in splits)),
-        activation_size=_peak_activation_size(model),
+        activation_size=4 * model.hidden_size + peak_activation_size(model),
         lora_targets=lora_targets,
         sublayers=find_sublayers(model),
         rename_module=lambda name: rename_module(renames, name),
         quantization=quantization,
         translation=translation,
+        is_encoder=isinstance(model, EncoderModel),
     )
 
 
-def _peak_activation_size(model: sdk.Model) -> int:
+def peak_activation_size(network: sdk.Module) -> int:
     """Layers run one at a time, but what is outside them may live through all."""
 
     def total(module: sdk.Module) -> int:
         return sum(each.activation_size for _, each in module.modules())
 
-    by_layer = [total(layer) for layer in model.layers]
-    return 4 * model.hidden_size + total(model) - sum(by_layer) + max(by_layer)
+    layers = [layer for _, each in network.modules() for layer in getattr(each, "layers", ())]
+    by_layer = [total(layer) for layer in layers]
+    return total(network) - sum(by_layer) + max(by_layer, default=0)

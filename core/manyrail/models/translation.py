@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from manyrail import sdk
 from manyrail.sdk.architecture import Translator
 from manyrail.sdk.errors import CheckpointError
+from manyrail.sdk.model import Network
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -16,7 +17,7 @@ if TYPE_CHECKING:
 TEXT_MODEL_NAMES = ((r"\blanguage_model\.", ""),)
 """`Model.renames` for a family whose text model transformers saves under its wrapper's names."""
 
-_LANGUAGE_MODEL = re.compile(r"(^|(?<=^model\.))language_model\.")
+_LANGUAGE_MODEL = re.compile(r"(^|(?<=^model\.))(language|text)_model\.")
 _TEXT_ONLY_NAME = re.compile(r"(model\.)?(lm_head|embed_tokens|layers|norm|mtp)\.")
 
 
@@ -47,7 +48,7 @@ def by_plugin(name: str, translator: Translator, values: dict[str, Any]) -> sdk.
         raise CheckpointError(f"the plugin for {name} failed: {error!r}") from error
 
 
-def onto_modules(first: sdk.Translation, family: type[sdk.Model]) -> sdk.Translation:
+def onto_modules(first: sdk.Translation, family: type[Network]) -> sdk.Translation:
     """Follows a translation with the family's own `renames` and `convert`."""
     earlier_names: dict[str, str] = {}  # which `first.convert` expects
 

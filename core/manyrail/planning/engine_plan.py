@@ -10,8 +10,9 @@ from manyrail.models.transformers.model import BACKEND_NAME, BackendModelConfig
 from manyrail.planning.info import EngineInfo
 from manyrail.planning.kv_cache import CacheGroup, CachePlan, add_host_cache, plan_cache
 from manyrail.planning.resolve import ResolvedConfig
+from manyrail.scheduling.encoder_cache import ImageLimits
 from manyrail.sdk import Capabilities, Memory
-from manyrail.sdk.errors import PlatformError
+from manyrail.sdk.errors import PlatformError, SettingsError
 from manyrail.sdk.op import BuiltKernel
 from manyrail.utils.numbers import format_bytes
 
@@ -38,6 +39,8 @@ class WorkerReport:
     memory: Memory | None
     host_free: int
     """Its share of its machine's free memory."""
+    image_limits: ImageLimits | None = None
+    no_images_reason: str = ""
 
 
 def plan_engine(
@@ -47,7 +50,11 @@ def plan_engine(
     _check_alike(reports)
     report = reports[0]
     capabilities = report.capabilities
-    cache_plan = _plan_for_all(settings, model, reports)
+    if model.is_encoder:
+        cache_plan = _plan_without_cache(settings, model, capabilities)
+    else:
+        cache_plan = _plan_for_all(settings, model, reports)
+    no_images_reason = max(each.no_images_reason for each in reports)  # any one worker's
     kernels = sorted({kernel for each in reports for kernel in each.kernels})
     not_invariant = [str(kernel) for kernel in kernels if not kernel.invariant]
     if isinstance(model, BackendModelConfig):
@@ -62,6 +69,8 @@ def plan_engine(
         suppliers=_suppliers_by_op(kernels),
         not_invariant=not_invariant,
         rank_weight_bytes=[each.weight_bytes for each in reports],
+        image_limits=None if no_images_reason else report.image_limits,
+        no_images_reason=no_images_reason,
         **vars(report.config),
         **vars(cache_plan),
     )
@@ -89,6 +98,21 @@ def _check_alike(reports: Sequence[WorkerReport]) -> None:
                 raise PlatformError(
                     f"ranks must be alike, but rank 0 has {ours} and rank {rank} has {theirs}"
                 )
+
+
+def _plan_without_cache(
+    settings: EngineSettings, model: ModelConfig, capabilities: Capabilities
+) -> CachePlan:
+    """An encoder's prompt is bounded only by the largest step, where the platform has one."""
+    max_model_len = settings.max_model_len or model.default_max_model_len
+    if capabilities.static_shapes and max_model_len > capabilities.token_buckets[-1]:
+        max_model_len = capabilities.token_buckets[-1]
+        if settings.max_model_len:
+            raise SettingsError(
+                f"max_model_len is {settings.max_model_len}, but an encoder takes a prompt whole, "
+                f"and this platform's largest step is {max_model_len} tokens"
+            )
+    return CachePlan(num_blocks=0, bytes_per_block=0, pools=[], max_model_len=max_model_len)
 
 
 def _plan_for_all(
@@ -139,6 +163,8 @@ def _log_plan(settings: EngineSettings, model: ModelConfig, info: EngineInfo) ->
     logger.info("%s on %s%s", settings.model, info.summary(), note)
     if isinstance(model, BackendModelConfig):
         _log_backend(model)
+    if model.has_tower and settings.limit_mm_per_prompt.image and info.no_images_reason:
+        logger.warning("The model takes no images, as %s", info.no_images_reason)
     if len(info.rank_weight_bytes) > 1:
         sizes = ", ".join(map(format_bytes, info.rank_weight_bytes))
         logger.info("Weights on each rank: %s", sizes)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from manyrail.planning.kv_cache import PoolPlan
+from manyrail.scheduling.encoder_cache import ImageLimits
 from manyrail.scheduling.kv_cache.group import empty_group, empty_state_group
 from manyrail.scheduling.kv_cache.manager import KVCacheManager
 from manyrail.scheduling.kv_cache.states import StateManager, num_reserved_blocks
@@ -40,6 +41,9 @@ class EngineInfo:
     """The kernels, or the transformers backend, whose results can depend on the batch."""
     rank_weight_bytes: list[int] = field(default_factory=list)
     computes_on_host: bool = False
+    image_limits: ImageLimits | None = None
+    no_images_reason: str = ""
+    """Why the engine takes no images, if `image_limits` is None."""
 
     @property
     def all_pools(self) -> list[PoolPlan]:
@@ -54,6 +58,8 @@ class EngineInfo:
     @property
     def num_cacheable_blocks(self) -> int:
         """About how many blocks of tokens the prefix cache can remember."""
+        if not self.all_pools:
+            return 0
         pool = self.all_pools[0]
         if self.pools:
             return self.num_blocks + pool.num_host_blocks

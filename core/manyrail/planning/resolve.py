@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from manyrail.checkpoints.model_config import ModelConfig
 from manyrail.config.engine import EngineSettings
 from manyrail.models.transformers.model import BACKEND_NAME, BackendModelConfig
-from manyrail.sdk import Capabilities, Unsupported
+from manyrail.sdk import Capabilities, Model, Unsupported
 from manyrail.sdk.errors import SettingsError
 from manyrail.sdk.model import EngineFeature
 
@@ -39,7 +39,16 @@ def check_features(settings: EngineSettings, model: ModelConfig) -> None:
         "tensor_parallel": ("tensor_parallel_size", settings.tensor_parallel_size > 1),
         "pipeline_parallel": ("pipeline_parallel_size", settings.pipeline_parallel_size > 1),
     }
-    for feature, reason in model.unsupported.items():
+    if model.pooling and settings.speculative_config:
+        raise SettingsError(
+            "speculative_config is not supported for a model that does not generate"
+        )
+    unsupported = dict(model.unsupported)
+    if model.pooling:
+        unsupported["lora"] = "it is a pooling model"
+    if model.is_encoder:
+        unsupported["pipeline_parallel"] = "it is an encoder"
+    for feature, reason in unsupported.items():
         setting, is_on = requested[feature]
         if is_on:
             raise SettingsError(f"{setting} is not supported for this model: {reason}")
@@ -50,7 +59,9 @@ def check_features(settings: EngineSettings, model: ModelConfig) -> None:
 def _check_mtp(settings: EngineSettings, model: ModelConfig) -> None:
     method = 'speculative_config\'s method "mtp"'
     try:
-        model.new_model().new_mtp_head()
+        network = model.new_model()
+        assert isinstance(network, Model)
+        network.new_mtp_head()
     except Unsupported as reason:
         raise SettingsError(f"{method} is not supported for this model: {reason}") from None
     if settings.pipeline_parallel_size > 1:
@@ -126,6 +137,8 @@ def _cache_dtype(
     dtype: str,
     capabilities: Capabilities,
 ) -> str:
+    if model.is_encoder:  # which has no cache
+        return capabilities.cache_dtypes[0]
     if settings.kv_cache_dtype == "fp8":
         return "float8_e4m3fn"
     if settings.kv_cache_dtype != "auto":

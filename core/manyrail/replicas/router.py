@@ -4,6 +4,7 @@ from collections import OrderedDict
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from manyrail.scheduling.kv_cache.hashing import images_in_block
 from manyrail.sdk.scheduling import Request
 
 _MAX_TRACKED_BLOCKS = 1 << 17  # for each replica, which takes about 20 MB
@@ -114,7 +115,7 @@ class Router:
     def _hash_blocks(self, request: Request) -> list[int]:
         """Hashes each full block of the prompt, chained with all those before it.
 
-        As in the prefix cache, requests share hashes only if they share their salt and adapter.
+        As in the prefix cache, requests share hashes only if they share salt, adapter and images.
         """
         if request.cache_salt is None:
             return []
@@ -124,7 +125,9 @@ class Router:
         block_hash = hash((request.cache_salt, adapter_digest))
         block_hashes = []
         for start in range(0, num_blocks * self._block_size, self._block_size):
-            block_hash = hash((block_hash, *token_ids[start : start + self._block_size]))
+            end = start + self._block_size
+            images = images_in_block(request.image_spans, start, end)
+            block_hash = hash((block_hash, images, *token_ids[start:end]))
             block_hashes.append(block_hash)
         return block_hashes
 

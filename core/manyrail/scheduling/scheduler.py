@@ -2,17 +2,18 @@
 
 import bisect
 import itertools
-import math
 import time
 from collections import deque
 
 from msgspec import Struct
 
+from manyrail.scheduling.encoder_cache import EncoderCache, ImageLimits
 from manyrail.scheduling.kv_cache.fork import find_fork_source
 from manyrail.scheduling.kv_cache.manager import KVCacheManager
 from manyrail.scheduling.lora_slots import LoraSlots
+from manyrail.scheduling.policies import sort_key
 from manyrail.scheduling.request_queue import RequestQueue
-from manyrail.scheduling.sequence import Sequence, SortKey
+from manyrail.scheduling.sequence import Sequence
 from manyrail.scheduling.spec_decode.controller import SpecDecodeController
 from manyrail.sdk.scheduling import (
     Request,
@@ -69,6 +70,7 @@ class TokenBudgetScheduler(Scheduler):
         max_loras: int = 0,
         num_micro_batches: int = 1,
         spec_decode: SpecDecodeController | None = None,
+        image_limits: ImageLimits | None = None,
     ) -> None:
         self._kv_cache = kv_cache
         self._policy = policy
@@ -76,6 +78,7 @@ class TokenBudgetScheduler(Scheduler):
         self._num_micro_batches = num_micro_batches
         self._spec_decode = spec_decode
         self._lora_slots = LoraSlots(max_loras)
+        self._encoder_cache = EncoderCache(image_limits or ImageLimits())
         self._free_rows = list(reversed(range(max_num_seqs)))
 
         self._arrivals = itertools.count()
@@ -93,19 +96,18 @@ class TokenBudgetScheduler(Scheduler):
         self._num_accepted_tokens = 0
 
     def add(self, request: Request) -> None:
-        # The last sampled token is never computed, so it needs no slot.
-        num_slots = len(request.prompt_token_ids) + max(request.max_tokens - 1, 0)
-        if num_slots > self._kv_cache.max_sequence_length:
-            raise ValueError(f"request {request.request_id} could never fit the cache")
-        priority = float(self._policy(request))
-        if math.isnan(priority):
-            raise ValueError("the scheduling policy ranked the request as NaN")
         sequence = Sequence(
             request,
-            SortKey(priority, next(self._arrivals)),
+            sort_key(self._policy, request, next(self._arrivals)),
             list(request.prompt_token_ids),
             needs_last_token_on_host=request.sampling.needs_history,
         )
+        # The last sampled token is never computed, so it needs no slot.
+        num_slots = len(request.prompt_token_ids) + max(request.max_tokens - 1, 0)
+        if not self._kv_cache.could_fit(
+            num_slots, self._encoder_cache.max_unsplit_tokens(sequence)
+        ):
+            raise ValueError(f"request {request.request_id} could never fit the cache")
         self._unfinished[request.request_id] = sequence
         self._enqueue(sequence)
 
@@ -143,13 +145,13 @@ class TokenBudgetScheduler(Scheduler):
         )
         if self._schedule_running(batch):
             self._schedule_waiting(batch)
+        encoder_plan = self._encoder_cache.take_plan()
         if not batch.chunks:
             return None
 
         self._in_flight.append(batch)
-        return StepPlan(
-            batch.new_sequences, batch.chunks, self._kv_cache.take_swaps(), batch.copies
-        )
+        swaps = self._kv_cache.take_swaps()
+        return StepPlan(batch.new_sequences, batch.chunks, swaps, batch.copies, encoder_plan)
 
     def update(self, result: StepResult) -> list[RequestUpdate]:
         batch = self._in_flight.popleft()
@@ -175,6 +177,7 @@ class TokenBudgetScheduler(Scheduler):
 
     def reset_prefix_cache(self) -> None:
         self._kv_cache.reset_prefix_cache()
+        self._encoder_cache.reset()
 
     def stats(self) -> SchedulerStats:
         return SchedulerStats(
@@ -206,20 +209,25 @@ class TokenBudgetScheduler(Scheduler):
             if is_pipelined and (sequence.num_output_placeholders or batch.is_full):
                 continue
             num_tokens = min(sequence.num_schedulable_tokens, batch.token_budget)
-            if not num_tokens:
+            min_tokens = self._encoder_cache.min_chunk_size(sequence)
+            if num_tokens < min_tokens:
                 continue
-            num_tokens = self._fit_or_preempt(sequence, num_tokens)
+            num_tokens = self._fit_or_preempt(sequence, num_tokens, min_tokens)
             if not num_tokens:
                 return False
+            num_tokens = self._encoder_cache.schedule(sequence, num_tokens)
+            if not num_tokens:
+                continue
             new_blocks = self._kv_cache.allocate_slots(sequence, num_tokens)
             states = self._kv_cache.allocate_states(sequence, num_tokens)
             batch.add(sequence, sequence.schedule_chunk(num_tokens, new_blocks, states))
         return self._num_preemptions == num_preemptions_before
 
-    def _fit_or_preempt(self, sequence: Sequence, num_tokens: int) -> int:
-        """Returns how many of those tokens fit the cache. It preempts only if none does."""
+    def _fit_or_preempt(self, sequence: Sequence, num_tokens: int, min_tokens: int) -> int:
+        """Returns how many of those tokens fit the cache. It preempts only to fit `min_tokens`."""
         while True:
-            if num_fitting := self._kv_cache.num_fitting_tokens(sequence, num_tokens):
+            num_fitting = self._kv_cache.num_fitting_tokens(sequence, num_tokens)
+            if num_fitting >= min_tokens:
                 return num_fitting
             if self._draining or self._kv_cache.will_free_blocks(self._running):
                 return 0  # the steps in flight will free some
@@ -239,6 +247,9 @@ class TokenBudgetScheduler(Scheduler):
                 num_hits = self._kv_cache.longest_cache_hit(hashes)
                 if self._waiting.defer_if_prefix_claimed(sequence, hashes[num_hits:]):
                     continue
+                position = num_hits * self._kv_cache.block_size
+                if not self._encoder_cache.can_start(sequence, position, batch.token_budget):
+                    return
                 if self._kv_cache.admit(sequence, hashes[:num_hits], self._max_num_batched_tokens):
                     self._start_running(sequence, batch)
                     continue
@@ -263,19 +274,10 @@ class TokenBudgetScheduler(Scheduler):
             batch.copies += self._kv_cache.fork(sequence, source)
         bisect.insort(self._running, sequence)
 
-        batch.new_sequences.append(
-            NewSequence(
-                row=sequence.row,
-                token_ids=list(sequence.token_ids),
-                num_prompt_tokens=len(request.prompt_token_ids),
-                sampling=request.sampling,
-                request_id=request.request_id,
-                adapter=request.adapter,
-                adapter_slot=self._lora_slots.acquire(request.adapter),
-            )
-        )
+        batch.new_sequences.append(sequence.as_new(self._lora_slots.acquire(request.adapter)))
         num_tokens = min(sequence.num_schedulable_tokens, batch.token_budget)
         num_tokens = self._kv_cache.num_fitting_tokens(sequence, num_tokens)
+        num_tokens = self._encoder_cache.schedule(sequence, num_tokens)
         self._kv_cache.allocate_slots(sequence, num_tokens)
         states = self._kv_cache.allocate_states(sequence, num_tokens)
         # The model runner has yet to see any of its blocks.
@@ -292,7 +294,7 @@ class TokenBudgetScheduler(Scheduler):
     def _cache_or_roll_back(self, sequence: Sequence, chunk: Chunk, result: ChunkResult) -> None:
         """Rolls back a finished chunk's invalid tokens, and caches the blocks that it filled."""
         # The engine drops a token that was sampled before its grammar's mask was ready.
-        token_was_dropped = chunk.should_sample and not result.token_ids
+        token_was_dropped = chunk.should_sample and not result.has_output
         if chunk.num_drafts and not token_was_dropped:
             self._record_acceptance(sequence, chunk.num_drafts, len(result.token_ids) - 1)
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from manyrail.sdk.scheduling import Request, RequestUpdate
-from manyrail.sdk.step import Chunk, ChunkResult, ChunkStates, TokenLogprobs
+from manyrail.sdk.step import Chunk, ChunkResult, ChunkStates, NewSequence, TokenLogprobs
 
 
 class SortKey(NamedTuple):
@@ -95,6 +95,22 @@ class Sequence:
             return len(self.token_ids) - 1
         return len(self.token_ids) if self.draft_token_ids else None
 
+    def as_new(self, adapter_slot: int = -1) -> NewSequence:
+        """What the workers need to start it."""
+        assert self.row is not None
+        request = self.request
+        return NewSequence(
+            row=self.row,
+            token_ids=list(self.token_ids),
+            num_prompt_tokens=len(request.prompt_token_ids),
+            sampling=request.sampling,
+            request_id=request.request_id,
+            adapter=request.adapter,
+            adapter_slot=adapter_slot,
+            image_spans=request.image_spans,
+            pooling=request.pooling,
+        )
+
     def schedule_chunk(
         self, num_tokens: int, new_blocks: list[list[int]], states: ChunkStates | None = None
     ) -> Chunk:
@@ -131,7 +147,7 @@ class Sequence:
             return None
 
         self.prompt_logprobs += result.prompt_logprobs
-        has_output = chunk.should_sample and result.token_ids
+        has_output = chunk.should_sample and result.has_output
         if not (has_output or result.error):
             return None
 
@@ -143,6 +159,9 @@ class Sequence:
         if result.error:
             update.finish_reason = "error"
             update.stop_reason = result.error
+        elif result.pooled:
+            update.finish_reason = "stop"
+            update.pooled = result.pooled
         else:
             update.prompt_logprobs = self.prompt_logprobs
             self.prompt_logprobs = []

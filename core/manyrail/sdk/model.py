@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, ClassVar, Literal
+from typing import TYPE_CHECKING, ClassVar, Literal, NamedTuple
 
+from manyrail.sdk.encoder_attention import PackedSequences
 from manyrail.sdk.op import Unsupported
 
 if TYPE_CHECKING:
@@ -58,7 +59,19 @@ class MtpHead(Module, ABC):
         """
 
 
-class Model(Module, ABC):
+class PoolingHead(Module, ABC):
+    """What follows a pooling model's pooling: a classifier, dense layers, or nothing."""
+
+    @abstractmethod
+    def forward(self, pooled: Tensor) -> Tensor:
+        """Takes and returns a row for each sequence."""
+
+
+def _is_strings(value: object) -> bool:
+    return isinstance(value, list | tuple) and all(isinstance(item, str) for item in value)
+
+
+class Network(Module, ABC):
     """A model family. The engine learns its caches, shards and LoRA targets from its modules.
 
     The server makes one too, which it never loads, so the constructor must not import torch.
@@ -67,7 +80,7 @@ class Model(Module, ABC):
     model_types: ClassVar[Sequence[str]]
     """The values of `model_type` in `config.json` that it serves."""
     multimodal_types: ClassVar[Sequence[str]] = ()
-    """Those of checkpoints that wrap it. It gets their `text_config`, and no tower is loaded."""
+    """Those of checkpoints that wrap it. It gets their `text_config`."""
     architectures: ClassVar[Sequence[str]]
     """If `config.json` lists `architectures`, one must be among these: a classifier is not."""
     renames: ClassVar[Sequence[tuple[str, str]]] = ()
@@ -101,6 +114,10 @@ class Model(Module, ABC):
     def __init__(self, config: ConfigReader) -> None:
         """Makes the modules, or raises `Unsupported`."""
 
+
+class Model(Network):
+    """A causal language model."""
+
     @abstractmethod
     def forward(self, input_ids: Tensor, positions: Tensor, intermediate: Tensor | None) -> Tensor:
         """Runs a step's `[tokens]`, and returns their `[tokens, hidden_size]` hidden states.
@@ -132,6 +149,25 @@ class Model(Module, ABC):
         raise Unsupported("its family has no multi-token-prediction head in Manyrail")
 
 
+class EncoderInputs(NamedTuple):
+    """Whole prompts, end to end. Each tensor is `[tokens]`."""
+
+    sequences: PackedSequences
+    token_ids: Tensor
+    positions: Tensor
+    token_types: Tensor
+
+
+class EncoderModel(Network):
+    """A bidirectional text encoder, which has no cache."""
+
+    num_token_types: int = 1
+
+    @abstractmethod
+    def encode(self, inputs: EncoderInputs) -> Tensor:
+        """Returns `[tokens, hidden_size]` hidden states."""
+
+
 def modules_in(value: object, path: str) -> Iterator[tuple[str, Module]]:
     """The modules that a value is or contains, with their paths, and without their children."""
     if isinstance(value, Module):
@@ -140,7 +176,3 @@ def modules_in(value: object, path: str) -> Iterator[tuple[str, Module]]:
         items = value.items() if isinstance(value, Mapping) else enumerate(value)
         for key, item in items:
             yield from modules_in(item, f"{path}.{key}" if path else str(key))
-
-
-def _is_strings(value: object) -> bool:
-    return isinstance(value, list | tuple) and all(isinstance(item, str) for item in value)

@@ -10,7 +10,15 @@ from typing import Literal
 
 import msgspec
 
-from manyrail.sdk.step import Adapter, SamplingSpec, StepPlan, StepResult, TokenLogprobs
+from manyrail.sdk.images import ImageSpan, ImageTile
+from manyrail.sdk.step import (
+    Adapter,
+    PoolingSpec,
+    SamplingSpec,
+    StepPlan,
+    StepResult,
+    TokenLogprobs,
+)
 
 FinishReason = Literal["stop", "length", "abort", "error"]
 
@@ -29,6 +37,12 @@ class Request:
     adapter: Adapter | None = None
     cache_breakpoints: tuple[int, ...] = ()
     """The lengths of prefixes of the prompt that other requests are likely to share."""
+    image_spans: tuple[ImageSpan, ...] = ()
+    """Where the prompt has images, in order."""
+    image_tiles: dict[bytes, ImageTile] = field(default_factory=dict)
+    """Their pixels, by digest."""
+    pooling: PoolingSpec | None = None
+    """Set for a pooling model, which ends the request with a vector and samples nothing."""
 
 
 class RequestUpdate(msgspec.Struct, array_like=True):
@@ -46,6 +60,8 @@ class RequestUpdate(msgspec.Struct, array_like=True):
     """When the request first ran, by `time.monotonic`."""
     time: float = msgspec.field(default_factory=monotonic)
     """When the step ended, which may be a moment before the frontend hears of it."""
+    pooled: bytes = b""
+    """A pooling model's float32 vector."""
 
 
 class SchedulerStats(msgspec.Struct, frozen=True):

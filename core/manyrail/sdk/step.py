@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
+from manyrail.sdk.images import EncoderPlan, ImageSpan
+
 if TYPE_CHECKING:
     import numpy as np
 
@@ -61,6 +63,16 @@ class SamplingSpec:
         return self.has_penalties or bool(follows_output)
 
 
+@dataclass(frozen=True, slots=True, kw_only=True)
+class PoolingSpec:
+    """How a pooling model reads one prompt."""
+
+    num_second_segment_tokens: int = 0
+    """So many of its last tokens have the token type 1: a pair's second text."""
+    num_unpooled_tokens: int = 0
+    """So many of its first tokens are left out of the pooling."""
+
+
 @dataclass(frozen=True, slots=True)
 class Adapter:
     """A LoRA adapter that has been found to fit the model."""
@@ -84,6 +96,8 @@ class NewSequence:
     adapter: Adapter | None = None
     adapter_slot: int = -1
     """The LoRA slot to hold the adapter. No step in flight needs that slot's earlier contents."""
+    image_spans: tuple[ImageSpan, ...] = ()
+    pooling: PoolingSpec | None = None
 
 
 class ChunkStates(Struct, frozen=True):
@@ -158,6 +172,7 @@ class StepPlan(Struct, frozen=True):
     """To be made in this order, before the pass."""
     copies: list[BlockCopy] = []
     """To be made after the swaps, and before the pass."""
+    encoder: EncoderPlan | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -194,6 +209,12 @@ class ChunkResult(Struct):
     prompt_logprobs: list[TokenLogprobs] = []
     error: str | None = None
     """Why there is no token. What the request put in the cache is then not trusted."""
+    pooled: bytes = b""
+    """A pooling model's float32 vector, in place of a token."""
+
+    @property
+    def has_output(self) -> bool:
+        return bool(self.token_ids or self.pooled)
 
 
 class StepResult(Struct, frozen=True):

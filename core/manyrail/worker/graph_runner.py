@@ -58,7 +58,9 @@ class GraphRunner:
         inputs = self._planned
         model = self._model
         num_tokens = host.layout.num_tokens
-        if graph := self._graphs.get(num_tokens):
+        has_images = bool(model.tower and model.tower.step_images.tokens)
+        graph = None if has_images else self._graphs.get(num_tokens)
+        if graph:
             if model.pipeline:
                 model.pipeline.receive(num_tokens, into=graph.stage_input)
             return graph.replay()
@@ -66,9 +68,9 @@ class GraphRunner:
         stage_input = model.pipeline.receive(num_tokens) if model.pipeline else None
 
         def forward() -> Tensor:
-            return model.network.forward(inputs.token_ids, inputs.positions, stage_input)
+            return model.decoder.forward(inputs.token_ids, inputs.positions, stage_input)
 
-        if model.capture is None or num_tokens not in self._buckets:
+        if model.capture is None or num_tokens not in self._buckets or has_images:
             return forward()
         with self._without_state_targets(host, inputs):
             graph = _Graph(stage_input, model.capture(forward))
@@ -89,7 +91,7 @@ class GraphRunner:
                 model.loras.layers.plan(inputs.lora_slots.index_select(0, indices))
             return model.last_token_hidden_states(activations, indices)
 
-        return model.network.forward_selected(
+        return model.decoder.forward_selected(
             inputs.token_ids, inputs.positions, stage_input, select
         )
 

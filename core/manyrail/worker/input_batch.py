@@ -12,10 +12,12 @@ from msgspec import Struct
 from torch import Tensor
 
 from manyrail.sdk.cache import AttentionBatch
+from manyrail.sdk.images import ImageSpan
 from manyrail.sdk.recurrent import NO_STATE, StateBatch
 from manyrail.sdk.step import Chunk, StepPlan
 from manyrail.utils.numbers import ceil_div
 from manyrail.worker.last_tokens import token_placeholder
+from manyrail.worker.mrope import mrope_positions
 from manyrail.worker.shapes import StepShapes, bucket_for
 
 Array = TypeVar("Array", np.ndarray, Tensor)
@@ -176,14 +178,23 @@ class InputBuilder:
     """Keeps each row's block tables and LoRA slot, and builds every step's inputs on the host."""
 
     def __init__(
-        self, shapes: StepShapes, num_groups: int, has_lora: bool = False, has_states: bool = False
+        self,
+        shapes: StepShapes,
+        num_groups: int,
+        has_lora: bool = False,
+        has_states: bool = False,
+        uses_mrope: bool = False,
     ) -> None:
         self._shapes = shapes
         self._contents = _Contents(num_groups, has_lora, has_states)
         self._lora_slot_of_row: dict[int, int] = {}
+        self._uses_mrope = uses_mrope
+        self._mrope_spans_of_row: dict[int, tuple[ImageSpan, ...]] = {}
         self._block_tables = [_BlockTables(shapes, group) for group in range(num_groups)]
 
     def build(self, plan: StepPlan) -> ForwardInputs[np.ndarray]:
+        if self._uses_mrope:
+            self._mrope_spans_of_row |= {each.row: each.image_spans for each in plan.new_sequences}
         chunks = plan.chunks
         token_ids: list[int] = []
         positions: list[int] = []
@@ -195,7 +206,10 @@ class InputBuilder:
                 token_ids += chunk.token_ids
             else:  # a decode whose token is still on the device
                 token_ids.append(token_placeholder(chunk.row))
-            positions += range(chunk.start, end)
+            spans = self._mrope_spans_of_row.get(chunk.row)
+            positions += (
+                mrope_positions(spans, chunk.start, end) if spans else range(chunk.start, end)
+            )
             query_starts.append(len(token_ids))
             sequence_lengths.append(end)
 

@@ -1,5 +1,6 @@
 """Chooses each op's kernel: a kernel plugin's, the platform's, or the reference."""
 
+import copy
 import logging
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
@@ -110,6 +111,14 @@ class KernelBuilder:
         is_cache = isinstance(contract, type) and issubclass(contract, sdk.PagedCache)
         only = self._attention_backend if is_cache else None
         return self._build(only, contract, *args, **kwargs)
+
+    def anew(self, only_reference: bool) -> "KernelBuilder":
+        """A builder like this one that has built nothing, and may have no other supplier."""
+        other = copy.copy(self)
+        other.built = set()
+        if only_reference:
+            other._suppliers = Suppliers({})
+        return other
 
     def _build(self, only: str | None, contract: Any, /, *args: Any, **kwargs: Any) -> Any:
         """`only` names the one supplier to ask. None asks each in turn."""

@@ -3,6 +3,7 @@
 import ctypes
 import logging
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -11,15 +12,18 @@ from tqdm import tqdm
 
 from manyrail import sdk
 from manyrail.checkpoints.model_config import ModelConfig
+from manyrail.layers.image_tokens import StepImages
 from manyrail.layers.runtime.builder import LayerBuilder
 from manyrail.layers.sharding import Shard
 from manyrail.sdk.errors import CheckpointError
+from manyrail.sdk.model import Network, PoolingHead
 from manyrail.sdk.op import BuiltKernel
 from manyrail.worker.caches import build_caches, cache_layers
 from manyrail.worker.kernel_selector import KernelBuilder
 from manyrail.worker.lora_loader import LoraLoader
 from manyrail.worker.pipeline import PipelineTransport
 from manyrail.worker.state_group import StateGroup
+from manyrail.worker.tower_loader import LoadedTower
 from manyrail.worker.weight_bytes import WeightByteCounter
 
 logger = logging.getLogger(__name__)
@@ -35,7 +39,7 @@ class LoadedModel:
     vocab_size: int
     hidden_size: int
     dtype: torch.dtype
-    network: sdk.Model
+    network: Network
     mtp_head: sdk.MtpHead | None
     caches: list[sdk.PagedCache]
     """One for each cache group."""
@@ -49,6 +53,13 @@ class LoadedModel:
     weight_bytes: int
     pipeline: PipelineTransport | None
     loras: LoraLoader | None
+    pooling_head: PoolingHead | None = None
+    tower: LoadedTower | None = None
+
+    @cached_property
+    def decoder(self) -> sdk.Model:
+        assert isinstance(self.network, sdk.Model)
+        return self.network
 
     @property
     def all_caches(self) -> list[sdk.Cache]:
@@ -56,7 +67,7 @@ class LoadedModel:
         return [*self.caches, self.states] if self.states else [*self.caches]
 
     def compute_logits(self, hidden: Tensor) -> Tensor:
-        logits = self.network.compute_logits(hidden)
+        logits = self.decoder.compute_logits(hidden)
         return logits if logits.dtype is torch.float32 else logits.float()  # a call costs more
 
     def last_token_hidden_states(self, hidden: Tensor, last_token_indices: Tensor) -> Tensor:
@@ -85,19 +96,27 @@ def load_model(
     with_mtp: bool = False,
 ) -> LoadedModel:
     network = model_config.new_model()
-    mtp_head = network.new_mtp_head() if with_mtp else None
+    mtp_head = network.new_mtp_head() if with_mtp and isinstance(network, sdk.Model) else None
     caches = build_caches([*network.layers, mtp_head] if mtp_head else network.layers, builder)
     weight_counter = WeightByteCounter(builder.build_op)
     builder = replace(builder, build_op=weight_counter)
     _reuse_freed_memory()
     if mtp_head:  # first, so that a checkpoint without one is refused at once
         _load_mtp_head(mtp_head, builder)
+    pooling_head = None
+    if model_config.pooling:
+        builder = replace(builder, with_lm_head=False)
+        pooling_head = model_config.pooling.new_head()
+        pooling_head.load(builder, "")
     _load_weights(network, builder)
     # Only the forward pass is captured, so this is asked before the sampler is built.
     if capture is not None and not _is_capturable(build, builder.shard):
         capture = None
+    kernels = set(build.built)
     sampler = build(sdk.Sampler)
     logprobs = build(sdk.Logprobs)
+    if not model_config.pooling:  # which never calls them
+        kernels = build.built
     return LoadedModel(
         vocab_size=model_config.vocab_size,
         hidden_size=model_config.hidden_size,
@@ -112,10 +131,11 @@ def load_model(
         sampler=sampler,
         logprobs=logprobs,
         capture=capture,
-        kernels=sorted(build.built),
+        kernels=sorted(kernels),
         weight_bytes=weight_counter.total_bytes,
         pipeline=pipeline,
         loras=LoraLoader(model_config, builder.lora_layers) if builder.lora_layers else None,
+        pooling_head=pooling_head,
     )
 
 
@@ -147,14 +167,14 @@ def _is_capturable(build: KernelBuilder, shard: Shard) -> bool:
 
 def _load_mtp_head(head: sdk.MtpHead, builder: LayerBuilder) -> None:
     try:
-        head.load(replace(builder, lora_layers=None), "")
+        head.load(replace(builder, lora_layers=None, step_images=StepImages()), "")
     except CheckpointError as error:
         raise CheckpointError(
             f'speculative_config\'s method is "mtp", but its head cannot be loaded: {error}'
         ) from None
 
 
-def _load_weights(network: sdk.Model, builder: LayerBuilder) -> None:
+def _load_weights(network: Network, builder: LayerBuilder) -> None:
     is_first_worker = builder.shard.tp_rank == 0 and builder.shard.stage == 0
     with tqdm(
         desc="Loading",

@@ -13,6 +13,7 @@ from manyrail.sdk.step import Chunk, ChunkMasks, StepPlan, StepResult
 from manyrail.worker.graph_runner import GraphRunner
 from manyrail.worker.inference_mode import inference_mode
 from manyrail.worker.input_batch import Array, ForwardInputs, InputBuilder
+from manyrail.worker.input_embedder import InputEmbedder
 from manyrail.worker.last_tokens import LastSampledTokens
 from manyrail.worker.logits_processors import LogitsProcessorRunner
 from manyrail.worker.model_loader import LoadedModel
@@ -55,8 +56,8 @@ class ForwardOutput(Struct):
 class ModelRunner:
     """Runs a step plan on one device: `forward`, and then `sample`.
 
-    A step uploads its inputs at once, and any grammar masks after the forward pass. It downloads
-    once, and waits for the device only then.
+    A step uploads its inputs at once, and any grammar masks after the forward pass. Images are
+    uploaded on their own. It downloads once, and waits for the device only then.
 
     Every chunk's last token is sampled from, even in mid-prompt, where the token is discarded. It
     costs one row of logits, and finds a NaN before the chunk's blocks enter the prefix cache.
@@ -77,7 +78,11 @@ class ModelRunner:
             num_groups=len(model.caches),
             has_lora=model.loras is not None,
             has_states=model.states is not None,
+            uses_mrope=bool(model.tower and model.tower.uses_mrope),
         )
+        self._input_embedder = None
+        if model.tower:
+            self._input_embedder = InputEmbedder(platform, model.tower, model.dtype)
         self._graph_runner = GraphRunner(model, shapes.buckets)
         self._logits_processors = LogitsProcessorRunner(processors or {})
         self._sampling_states: dict[int, SamplingState] = {}  # by row
@@ -106,6 +111,8 @@ class ModelRunner:
 
         # Prepare the inputs.
         inputs = self._input_builder.build(plan)
+        if self._input_embedder:
+            self._input_embedder.prepare(plan, inputs)
         if model.pipeline and not model.pipeline.shard.is_last_stage:
             (packed,) = self._platform.upload([inputs.packed])
             model.pipeline.send(self._graph_runner.run(inputs, packed))

@@ -29,6 +29,8 @@ def activation_bytes(
 ) -> int:
     """Measured where the platform can do that, and otherwise estimated."""
     num_tokens = config.max_num_batched_tokens
+    if model_config.pooling:
+        return estimate_activation_bytes(model_config, config, num_logit_rows=0)
     peak = platform.peak_bytes(lambda: _run_largest_step(platform, model, shapes, num_tokens))
     if peak is not None:
         return peak + peak // 4  # captured graphs keep memory of their own

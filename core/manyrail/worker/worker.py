@@ -2,13 +2,16 @@
 
 import gc
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
+from typing import Any
 
 import torch
 
 from manyrail import sdk
-from manyrail.checkpoints.loader import open_weights
+from manyrail.checkpoints.loader import open_tower_weights, open_weights
 from manyrail.checkpoints.model_config import ModelConfig
 from manyrail.checkpoints.source import ModelSource
 from manyrail.checkpoints.weights import Weights
@@ -32,6 +35,7 @@ from manyrail.planning.resolve import (
     resolve_config,
 )
 from manyrail.sdk.step import ChunkMasks, DraftPlan, StepPlan, StepResult
+from manyrail.sdk.vision import VisionTower
 from manyrail.utils.cleanup import closing_on_error
 from manyrail.worker.block_copy import copy_blocks
 from manyrail.worker.kernel_selector import REFERENCE, KernelBuilder, Suppliers
@@ -40,9 +44,11 @@ from manyrail.worker.model_loader import LoadedModel, load_model, return_freed_m
 from manyrail.worker.model_runner import ModelRunner
 from manyrail.worker.pipeline import PipelineTransport
 from manyrail.worker.platform import open_platform
+from manyrail.worker.pooling_runner import EncoderRunner, LastTokenRunner, PoolingRunner
 from manyrail.worker.process_groups import ProcessGroups
 from manyrail.worker.profiling import activation_bytes
 from manyrail.worker.shapes import StepShapes
+from manyrail.worker.tower_loader import load_tower
 
 logger = logging.getLogger(__name__)
 
@@ -83,14 +89,14 @@ class Worker:
             cache.allocate(pool.num_blocks)
         self._host_cache = HostCache(caches, [pool.num_host_blocks for pool in info.all_pools])
         shapes = replace(self._shapes, max_model_len=info.max_model_len)
-        self.runner = ModelRunner(self.platform, self._model, shapes, self._processors)
+        self.runner = self._new_runner(shapes)
 
     def forward(self, plan: StepPlan) -> None:
         if plan.swaps:
             self._host_cache.swap(plan.swaps)
         if plan.copies:
             copy_blocks(self._model.caches, plan.copies)
-        self._forward_output = self.runner.forward(plan)
+        self._forward_output: Any = self.runner.forward(plan)
 
     def sample(self, grammar_masks: ChunkMasks) -> Callable[[], StepResult]:
         """Follows each `forward` on the last stage. Calling the result waits for the step."""
@@ -100,7 +106,7 @@ class Worker:
         return self.runner.sample(step, grammar_masks)
 
     def draft(self, plan: DraftPlan) -> list[list[int]]:
-        assert self.runner.mtp is not None, "no MTP head is loaded"
+        assert isinstance(self.runner, ModelRunner) and self.runner.mtp, "no MTP head is loaded"
         if plan.swaps:
             self._host_cache.swap(plan.swaps)
         return self.runner.mtp.draft(plan.rounds)
@@ -112,6 +118,14 @@ class Worker:
         gc.collect()  # kernels may hold one another in cycles
         platform.close()
         return_freed_memory()
+
+    def _new_runner(self, shapes: StepShapes) -> ModelRunner | PoolingRunner:
+        pooling = self._model_config.pooling
+        if pooling is None:
+            return ModelRunner(self.platform, self._model, shapes, self._processors)
+        if self._model_config.is_encoder:
+            return EncoderRunner(self.platform, self._model, shapes, pooling.modes)
+        return LastTokenRunner(self.platform, self._model, shapes)
 
     def _load(
         self, platform_name: str, source: ModelSource, placement: Placement, suppliers: Suppliers
@@ -137,6 +151,7 @@ class Worker:
         )
 
         reserved_bytes = activation_bytes(platform, model_config, model, config, self._shapes)
+        reserved_bytes += model.tower.reserved_bytes if model.tower else 0
         memory = platform.memory()
         model_bytes = max(0, memory_before.free - memory.free) if memory_before and memory else 0
         return WorkerReport(
@@ -156,6 +171,8 @@ class Worker:
             ),
             memory=memory,
             host_free=sdk.host_memory().free // placement.local_world_size,
+            image_limits=model.tower.limits if model.tower else None,
+            no_images_reason=self._no_images_reason,
         )
 
     def _load_model(
@@ -223,9 +240,74 @@ class Worker:
         )
         # transformers' modules run ops that no kernel has declared capturable.
         is_eager = settings.enforce_eager or isinstance(model_config, BackendModelConfig)
-        capture = None if is_eager else platform.capture()
+        capture = None if is_eager or model_config.is_encoder else platform.capture()
         with_mtp = settings.num_mtp_drafts > 0
-        return load_model(model_config, builder, build, capture, pipeline, with_mtp), config
+        self._no_images_reason = ""
+        tower = None
+        with self._serving_text_if_unsupported():
+            tower = _new_tower(settings, model_config)  # first, as its options may be wrong
+        model = load_model(model_config, builder, build, capture, pipeline, with_mtp)
+        if tower is not None:
+            with self._serving_text_if_unsupported():
+                model = self._add_tower(model, tower, source, builder, build, config)
+        return model, config
+
+    def _add_tower(
+        self,
+        model: LoadedModel,
+        tower: VisionTower,
+        source: ModelSource,
+        builder: LayerBuilder,
+        build: KernelBuilder,
+        config: ResolvedConfig,
+    ) -> LoadedModel:
+        settings = self._settings
+        # A tower's shapes follow the image, which only the reference is sure to take.
+        build = build.anew(only_reference=self.platform.capabilities.static_shapes)
+        loaded = load_tower(
+            tower,
+            model.decoder,
+            replace(builder, build_op=build),
+            partial(
+                open_tower_weights,
+                source,
+                self._model_config,
+                tower,
+                settings.load_format,
+                _cast(settings),
+            ),
+            config.max_num_batched_tokens,
+            self.platform.memory(),
+        )
+        # It encodes one tile at a time, so no kernel of its own can make a result follow the batch.
+        known = {kernel[:2] for kernel in model.kernels}
+        added = [each._replace(invariant=True) for each in build.built if each[:2] not in known]
+        return replace(
+            model,
+            tower=loaded,
+            kernels=sorted([*model.kernels, *added]),
+            weight_bytes=model.weight_bytes + loaded.weight_bytes,
+        )
+
+    @contextmanager
+    def _serving_text_if_unsupported(self) -> Iterator[None]:
+        try:
+            yield
+        except sdk.Unsupported as reason:
+            self._no_images_reason = str(reason)
+
+
+def _new_tower(settings: EngineSettings, model: ModelConfig) -> VisionTower:
+    if model.pooling:
+        raise sdk.Unsupported("it is a pooling model")
+    if model.has_tower and not settings.limit_mm_per_prompt.image:
+        raise sdk.Unsupported("limit_mm_per_prompt allows none")
+    return model.new_tower(settings.mm_processor_kwargs or {})
+
+
+def _cast(settings: EngineSettings) -> torch.dtype | None:
+    """The dtype to cast dense weights to, if any."""
+    return None if settings.dtype == "auto" else getattr(torch, settings.dtype)
 
 
 def _open_weights(
@@ -238,13 +320,12 @@ def _open_weights(
         from manyrail.models.transformers.runtime.weights import PretrainedWeights
 
         return PretrainedWeights(source, settings, getattr(torch, capabilities.index_dtype))
-    cast = None if settings.dtype == "auto" else getattr(torch, settings.dtype)
     with_mtp = settings.num_mtp_drafts > 0
     return open_weights(
         source,
         model,
         settings.load_format,
-        cast,
+        _cast(settings),
         settings.quantization,
         with_mtp,
         capabilities.packs_narrow_codes,

@@ -10,13 +10,18 @@ from torch import Tensor
 
 from manyrail import sdk
 from manyrail.checkpoints.projection import Projection, merge_projections
-from manyrail.checkpoints.rope_config import RopeConfig
+from manyrail.checkpoints.rope_config import MropeAxis, RopeConfig
 from manyrail.checkpoints.weights import Weights
+from manyrail.layers.image_tokens import StepImages
 from manyrail.layers.runtime import vocabulary
 from manyrail.layers.runtime.lora import LoraLayers, LoraShard
 from manyrail.layers.runtime.ngram_hash import NgramHash
 from manyrail.layers.runtime.op_factory import Layer, OpFactory
-from manyrail.layers.runtime.rope_table import build_cos_sin_cache
+from manyrail.layers.runtime.rope_table import (
+    build_cos_sin_cache,
+    build_grid_tables,
+    inverse_frequencies,
+)
 from manyrail.layers.runtime.soft_cap import soft_cap
 from manyrail.layers.runtime.tensor_parallel import TensorParallelGroup
 from manyrail.layers.sharding import Shard, Split, slice_length
@@ -50,9 +55,13 @@ class LayerBuilder:
     """None unless LoRA is enabled."""
     computes_on_host: bool = False
     """The platform's `Capabilities.computes_on_host`."""
+    step_images: StepImages = field(default_factory=StepImages)
+    with_lm_head: bool = True
+    """False for a pooling model."""
     on_layer_loaded: Callable[[], object] = lambda: None
     """A model calls this after each of its layers."""
     _cos_sin_caches: dict[RopeConfig, Tensor] = field(default_factory=dict)
+    _grid_caches: dict[RopeConfig, list[Tensor]] = field(default_factory=dict)
 
     @cached_property
     def ops(self) -> OpFactory:
@@ -71,11 +80,23 @@ class LayerBuilder:
 
     def cos_sin_cache(self, rope: RopeConfig) -> Tensor:
         """RoPE's table, on the device. Layers with equal tables share one."""
-        rope = replace(rope, interleaved=False)  # which is settled by the order of features
+        rope = replace(rope, interleaved=False, mrope_axes=())  # neither changes the table
         if rope not in self._cos_sin_caches:
             table = build_cos_sin_cache(self.max_model_len, rope)
             self._cos_sin_caches[rope] = table.to(self.device)
         return self._cos_sin_caches[rope]
+
+    def grid_cos_sin_caches(self, rope: RopeConfig) -> list[Tensor]:
+        """The tables for rows and for columns: see `GridRope`."""
+        if rope not in self._grid_caches:
+            frequencies = inverse_frequencies(rope, self.max_model_len)
+            self._grid_caches[rope] = self.grid_tables(frequencies, rope.mrope_axes, rope.head_size)
+        return self._grid_caches[rope]
+
+    def grid_tables(
+        self, frequencies: Sequence[float], axes: Sequence[MropeAxis], head_size: int
+    ) -> list[Tensor]:
+        return [table.to(self.device) for table in build_grid_tables(frequencies, axes, head_size)]
 
     def load_cache_scales(self, attention_path: str) -> CacheScales | None:
         """The checkpoint's scales for a layer, if it has any and the cache is FP8."""

@@ -1,6 +1,7 @@
 """Rotary position embeddings: the table of cosines and sines that `sdk.Rope` reads."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -11,10 +12,12 @@ from manyrail.checkpoints.rope_config import (
     LinearScaling,
     Llama3Scaling,
     LongRopeScaling,
+    MropeAxis,
     ProportionalScaling,
     RopeConfig,
     YarnScaling,
 )
+from manyrail.layers.grid_rope import MAX_GRID_SIDE
 
 
 def build_cos_sin_cache(num_positions: int, rope: RopeConfig) -> Tensor:
@@ -22,14 +25,34 @@ def build_cos_sin_cache(num_positions: int, rope: RopeConfig) -> Tensor:
 
     The features without RoPE get an angle of zero. See `RopeConfig.feature_order`.
     """
-    head_size = rope.head_size
-    inv_freq = _compute_inv_freq(rope, num_positions)
+    inv_freq = _compute_inv_freq(rope, num_positions).numpy()
     attention_factor = 1.0
     if isinstance(rope.scaling, YarnScaling | LongRopeScaling):
         attention_factor = rope.scaling.attention_factor
+    return _build_table(num_positions, inv_freq, rope.head_size, attention_factor)
+
+
+def build_grid_tables(
+    frequencies: Sequence[float], axes: Sequence[MropeAxis], head_size: int
+) -> list[Tensor]:
+    """A table for rows and one for columns, each of which turns only the pairs of its own axis."""
+    inv_freq = np.array(frequencies, np.float32)
+    return [
+        _build_table(MAX_GRID_SIDE, inv_freq * (np.array(axes) == axis), head_size)
+        for axis in ("row", "column")
+    ]
+
+
+def inverse_frequencies(rope: RopeConfig, num_positions: int) -> list[float]:
+    return _compute_inv_freq(rope, num_positions).tolist()
+
+
+def _build_table(
+    num_positions: int, inv_freq: np.ndarray, head_size: int, attention_factor: float = 1.0
+) -> Tensor:
     # Angles are rounded to float32, as they were in training. numpy takes their cosines because
     # torch's last bit can depend on how it splits the work among threads.
-    angles = np.outer(np.arange(num_positions, dtype=np.float32), inv_freq.numpy())
+    angles = np.outer(np.arange(num_positions, dtype=np.float32), inv_freq)
     cache = np.zeros((num_positions, 2, head_size // 2), np.float32)
     cache[:, 0] = 1  # cos(0)
     rotary = cache[:, :, : len(inv_freq)]

@@ -90,12 +90,13 @@ def _load_local_shards(
             embedding_path = _LM_HEAD
 
     # A head saved with other values was trained separately, whatever the config says.
-    may_share = tied and shard.num_stages == 1
+    may_share = tied and shard.num_stages == 1 and builder.with_lm_head
     saved_once = embedding_path == lm_head_path
     if may_share and (saved_once or load(embedding_path).equals(load(lm_head_path))):
         table = builder.ops.tied_embedding(load(embedding_path))
         return table.embed, table.project
 
     embedding = builder.ops.embedding(load(embedding_path)) if shard.is_first_stage else None
-    lm_head = builder.ops.linear([load(lm_head_path)]) if shard.is_last_stage else None
+    has_lm_head = shard.is_last_stage and builder.with_lm_head
+    lm_head = builder.ops.linear([load(lm_head_path)]) if has_lm_head else None
     return embedding, lm_head

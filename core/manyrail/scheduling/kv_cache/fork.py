@@ -24,6 +24,7 @@ def find_fork_source(sequence: Sequence, running: Iterable[Sequence]) -> Sequenc
             and other.request.cache_salt == request.cache_salt
             and other.request.adapter == request.adapter
             and other.request.prompt_token_ids == request.prompt_token_ids
+            and other.request.image_spans == request.image_spans
         ):
             return other
     return None

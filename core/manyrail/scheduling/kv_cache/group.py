@@ -32,9 +32,9 @@ class CacheGroup:
     """The sliding window. None for full attention."""
     host_cache: HostCacheManager | None = None
 
-    @property
-    def max_sequence_length(self) -> float:
-        return max_sequence_length(self.pool.num_blocks, self.block_size, self.window)
+    def could_fit(self, num_tokens: int, min_chunk_size: int) -> bool:
+        reach = None if self.window is None else self.window + min_chunk_size - 1
+        return num_tokens <= max_sequence_length(self.pool.num_blocks, self.block_size, reach)
 
     def first_visible_block(self, position: int) -> int:
         """The index in a block table of the first block that a query at this position can see."""

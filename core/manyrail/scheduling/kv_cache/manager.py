@@ -1,11 +1,10 @@
 """Allocates each sequence's blocks in every cache group, with prefix caching."""
 
-import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from manyrail.scheduling.kv_cache.group import CacheGroup
-from manyrail.scheduling.kv_cache.hashing import hash_block
+from manyrail.scheduling.kv_cache.hashing import hash_block, images_in_block
 from manyrail.scheduling.kv_cache.states import StateManager
 from manyrail.scheduling.sequence import Sequence
 from manyrail.sdk.step import BlockCopy, BlockSwap, ChunkStates
@@ -39,9 +38,7 @@ class KVCacheManager:
         self._states = states
         self._all_groups = [*groups, states.group] if states else groups
         self._host_caches = [group.host_cache for group in self._all_groups if group.host_cache]
-        self._block_size = self._all_groups[0].block_size
-        lengths = [group.max_sequence_length for group in groups]
-        self.max_sequence_length = min(lengths, default=math.inf)
+        self.block_size = self._all_groups[0].block_size
         self.num_restored_tokens = 0
         """Swapped in from the host, since the start."""
 
@@ -49,6 +46,10 @@ class KVCacheManager:
     def usage(self) -> float:
         """The share of blocks that sequences hold, in the fullest group."""
         return max(1 - group.pool.num_free / group.pool.num_blocks for group in self._all_groups)
+
+    def could_fit(self, num_tokens: int, min_chunk_size: int) -> bool:
+        """Whether an idle cache could hold a sequence that must take a chunk of this size."""
+        return all(group.could_fit(num_tokens, min_chunk_size) for group in self._groups)
 
     def add_waiting(self, sequence: Sequence) -> None:
         """Announces a queued sequence, so that there will be a snapshot where it can resume."""
@@ -63,11 +64,11 @@ class KVCacheManager:
         """The block hashes to look up in the prefix cache. The last token must always run."""
         if sequence.needs_prompt_logprobs:
             return []
-        return self._hashes(sequence, 0, (len(sequence.token_ids) - 1) // self._block_size)
+        return self._hashes(sequence, 0, (len(sequence.token_ids) - 1) // self.block_size)
 
     def uncomputed_hashes(self, sequence: Sequence) -> list[bytes]:
         """The full blocks of known tokens that a sequence has yet to compute."""
-        num_full_blocks = len(sequence.token_ids) // self._block_size
+        num_full_blocks = len(sequence.token_ids) // self.block_size
         return self._hashes(sequence, sequence.num_blocks_in_prefix_cache, num_full_blocks)
 
     def longest_cache_hit(self, hashes: list[bytes]) -> int:
@@ -83,7 +84,7 @@ class KVCacheManager:
 
         Admitting a prompt that only partly fits would just have it preempted halfway.
         """
-        prefix = _CachedPrefix(hit_hashes, len(hit_hashes) * self._block_size)
+        prefix = _CachedPrefix(hit_hashes, len(hit_hashes) * self.block_size)
         was_offloaded = bool(self._host_caches and sequence.num_committed_tokens)
         if was_offloaded and not sequence.needs_prompt_logprobs:
             kept = self._prefix_kept_since_preemption(sequence)
@@ -100,7 +101,7 @@ class KVCacheManager:
                 group.evict(self._private_hashes(sequence))
         is_shared = sequence.request.cache_salt is not None
         sequence.num_blocks_in_prefix_cache = (
-            prefix.num_tokens // self._block_size if is_shared else 0
+            prefix.num_tokens // self.block_size if is_shared else 0
         )
         sequence.num_committed_tokens = prefix.num_tokens
         return True
@@ -114,7 +115,7 @@ class KVCacheManager:
         if self._states:
             return []
         num_tokens = len(sequence.token_ids) - 1
-        index, num_copied = divmod(num_tokens, self._block_size)
+        index, num_copied = divmod(num_tokens, self.block_size)
         if not num_copied or sequence.num_computed_tokens != num_tokens - num_copied:
             return []
         if any(g.first_visible_block(source.num_committed_tokens) > index for g in self._groups):
@@ -130,16 +131,16 @@ class KVCacheManager:
     def num_fitting_tokens(self, sequence: Sequence, num_tokens: int) -> int:
         """How many of its next `num_tokens` a sequence could get slots for, in every group."""
         for group, table in zip(self._groups, sequence.block_tables, strict=True):
-            num_slots = len(table) * self._block_size - sequence.num_computed_tokens
+            num_slots = len(table) * self.block_size - sequence.num_computed_tokens
             if num_slots < num_tokens:
-                num_tokens = min(num_tokens, num_slots + group.pool.num_free * self._block_size)
+                num_tokens = min(num_tokens, num_slots + group.pool.num_free * self.block_size)
         if self._states:
             return self._states.num_fitting_tokens(sequence, num_tokens)
         return num_tokens
 
     def allocate_slots(self, sequence: Sequence, num_tokens: int) -> list[list[int]]:
         """Extends the block tables for tokens that fit. Returns each group's new blocks."""
-        num_blocks = ceil_div(sequence.num_computed_tokens + num_tokens, self._block_size)
+        num_blocks = ceil_div(sequence.num_computed_tokens + num_tokens, self.block_size)
         new_blocks = []
         for group, table in zip(self._groups, sequence.block_tables, strict=True):
             num_new = num_blocks - len(table)  # rejected drafts leave some spare
@@ -172,7 +173,7 @@ class KVCacheManager:
         window are freed only after that, so they stay in the prefix cache until they are evicted.
         """
         first = sequence.num_blocks_in_prefix_cache
-        hashes = self._hashes(sequence, first, num_tokens // self._block_size)
+        hashes = self._hashes(sequence, first, num_tokens // self.block_size)
         old_num_tokens = sequence.num_committed_tokens
         sequence.num_blocks_in_prefix_cache += len(hashes)
         sequence.num_committed_tokens = num_tokens
@@ -229,7 +230,7 @@ class KVCacheManager:
                     if group.window is None:  # every later token needs this block too
                         return
                     cached_from[index] = num_blocks
-                if cached_from[index] > group.first_visible_block(num_blocks * self._block_size):
+                if cached_from[index] > group.first_visible_block(num_blocks * self.block_size):
                     is_hit = False
             if is_hit:
                 yield num_blocks
@@ -244,7 +245,7 @@ class KVCacheManager:
         if not self._states:
             return
         assert group.window is not None
-        reach = ceil_div(group.window - 1, self._block_size)
+        reach = ceil_div(group.window - 1, self.block_size)
         for index in indices:
             hashes = sequence.block_hashes[index : index + reach]
             if not any(map(self._states.group.is_cached, hashes)):
@@ -254,7 +255,7 @@ class KVCacheManager:
         self, group: CacheGroup, sequence: Sequence, prefix: _CachedPrefix, chunk_size: int
     ) -> bool:
         first = group.first_visible_block(prefix.num_tokens)
-        num_blocks = ceil_div(len(sequence.token_ids), self._block_size) - first
+        num_blocks = ceil_div(len(sequence.token_ids), self.block_size) - first
         peak_blocks = min(num_blocks, group.max_blocks_held(chunk_size))
         # Each hit uses up a free block too, unless another sequence already holds it.
         hits = group.find(prefix.hashes[first:])
@@ -276,9 +277,9 @@ class KVCacheManager:
             if self._states.admit(sequence, prefix.hashes, num_shared):
                 swapped_in.update(prefix.hashes)  # its snapshot stands for all of them
 
-        self.num_restored_tokens += len(swapped_in) * self._block_size
+        self.num_restored_tokens += len(swapped_in) * self.block_size
         if swapped_in and prefix.hashes[-1] in swapped_in:  # the last block may be partial
-            num_empty_slots = len(prefix.hashes) * self._block_size - prefix.num_tokens
+            num_empty_slots = len(prefix.hashes) * self.block_size - prefix.num_tokens
             self.num_restored_tokens -= num_empty_slots
 
     def _longest_hit_without_snapshot(self, sequence: Sequence, prefix: _CachedPrefix) -> int:
@@ -292,7 +293,7 @@ class KVCacheManager:
 
     def _private_hashes(self, sequence: Sequence) -> list[bytes]:
         """Stand-in hashes for the committed blocks that follow those in the prefix cache."""
-        num_blocks = ceil_div(sequence.num_committed_tokens, self._block_size)
+        num_blocks = ceil_div(sequence.num_committed_tokens, self.block_size)
         indices = range(sequence.num_blocks_in_prefix_cache, num_blocks)
         return [b"%d/%d" % (sequence.sort_key.arrival, index) for index in indices]
 
@@ -321,8 +322,8 @@ class KVCacheManager:
             for block_hash in hashes[group.first_visible_block(num_tokens) :]
         ):
             return _CachedPrefix(hashes, num_tokens)
-        num_hits = self.longest_cache_hit(hashes[: num_tokens // self._block_size])
-        return _CachedPrefix(hashes[:num_hits], num_hits * self._block_size)
+        num_hits = self.longest_cache_hit(hashes[: num_tokens // self.block_size])
+        return _CachedPrefix(hashes[:num_hits], num_hits * self.block_size)
 
     def _hashes(self, sequence: Sequence, start: int, end: int) -> list[bytes]:
         """The hashes of a range of a sequence's full blocks. Each is computed once."""
@@ -331,9 +332,10 @@ class KVCacheManager:
             return []
         hashes = sequence.block_hashes
         adapter = request.adapter.digest if request.adapter else ""
-        size = self._block_size
+        size = self.block_size
         for index in range(len(hashes), end):
             parent = hashes[-1] if hashes else b""
             token_ids = sequence.token_ids[index * size : (index + 1) * size]
-            hashes.append(hash_block(parent, token_ids, request.cache_salt, adapter))
+            images = images_in_block(request.image_spans, index * size, (index + 1) * size)
+            hashes.append(hash_block(parent, token_ids, request.cache_salt, adapter, images))
         return hashes[start:end]

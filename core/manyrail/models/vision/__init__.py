@@ -1,0 +1,1 @@
+"""Vision towers and their image processors, one file for each family."""
