@@ -1,6 +1,7 @@
 """The oracle and the tolerance, against sources that are neither they nor the reference."""
 
 import ast
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -18,6 +19,11 @@ from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts
 
 from manyrail_conformance import oracle
 from manyrail_conformance.cases.engine.checkpoints import FAMILIES, write_model
+from manyrail_conformance.cases.engine.encoder_checkpoints import (
+    IMAGE_TOKEN_ID,
+    write_bert,
+    write_smolvlm,
+)
 from manyrail_conformance.cases.engine.recurrent_checkpoints import (
     RECURRENT_FAMILIES,
     write_recurrent_model,
@@ -54,6 +60,33 @@ def test_the_decoder_matches_transformers_on_its_own_checkpoint(family, tmp_path
     theirs = model(torch.tensor([token_ids])).logits[0].log_softmax(-1).double()
 
     assert (decoder.logprobs(token_ids, torch.float64) - theirs).abs().max() < 1e-4
+
+
+def test_the_text_encoder_matches_transformers_on_its_own_checkpoint(tmp_path):
+    ctx = CaseContext(PlatformUnderTest("reference"), "bert", {}, seed=0)
+    encoder = write_bert(ctx, tmp_path, torch.float32, max_positions=64)
+    token_ids = ctx.rng.integers(301, size=50).tolist()
+    token_types = [0] * 30 + [1] * 20
+
+    model = transformers.AutoModel.from_pretrained(tmp_path).eval()
+    output = model(torch.tensor([token_ids]), token_type_ids=torch.tensor([token_types]))
+
+    ours = encoder.mean_pooled(token_ids, token_types, torch.float64)
+    assert (ours - output.last_hidden_state[0].mean(0)).abs().max() < 1e-5
+
+
+def test_the_vision_decoder_matches_transformers_on_its_own_checkpoint(tmp_path):
+    ctx = CaseContext(PlatformUnderTest("reference"), "smolvlm", {}, seed=0)
+    decoder = write_smolvlm(ctx, tmp_path, torch.float32, max_positions=64)
+    token_ids = [7, 8, *[IMAGE_TOKEN_ID] * 16, 9]
+    pixels = torch.from_numpy(ctx.rng.integers(256, size=(32, 32, 3)))
+
+    model = transformers.AutoModelForImageTextToText.from_pretrained(tmp_path).eval()
+    pixel_values = (pixels / 127.5 - 1).movedim(-1, 0)[None, None]
+    theirs = model(torch.tensor([token_ids]), pixel_values=pixel_values).logits[0].log_softmax(-1)
+
+    ours = replace(decoder, images={2: pixels}).logprobs(token_ids, torch.float64)
+    assert (ours - theirs).abs().max() < 1e-4
 
 
 @pytest.mark.parametrize("seed", range(5))

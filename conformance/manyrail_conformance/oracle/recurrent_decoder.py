@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from manyrail_conformance.oracle import ops, recurrent
-from manyrail_conformance.oracle.decoder import NORM_EPS, Decoder
+from manyrail_conformance.oracle.decoder import Decoder
+from manyrail_conformance.oracle.network import NORM_EPS
 
 Formula = Callable[..., tuple[Tensor, Tensor]]
 

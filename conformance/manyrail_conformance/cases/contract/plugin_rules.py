@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from manyrail import sdk
-from manyrail_conformance.cases.engine.tiny_model import ModelVariant, generate, tiny_model
+from manyrail_conformance.cases.engine.tiny_model import ModelVariant, TinyModel, generate
 from manyrail_conformance.harness.assertions import NotDeclared, expect
 from manyrail_conformance.harness.case import Case
 from manyrail_conformance.harness.context import CaseContext
@@ -109,7 +109,7 @@ def _light_entry(ctx: CaseContext) -> None:
 def _run_an_engine(ctx: CaseContext) -> None:
     """Builds and calls the kernels, since a plugin may apply a patch only then."""
     variant = ModelVariant("qwen3", ctx.capabilities.dtypes[0])
-    with tiny_model(ctx, variant) as model, model.engine() as core:
+    with TinyModel.temporary(ctx, variant) as model, model.engine() as core:
         generate(core, model.make_requests([3, 2], max_tokens=2))
 
 

@@ -11,7 +11,8 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from manyrail_conformance.harness.context import CaseContext
-from manyrail_conformance.oracle.decoder import NORM_EPS, Decoder
+from manyrail_conformance.oracle.decoder import Decoder
+from manyrail_conformance.oracle.network import NORM_EPS
 
 Shape = tuple[int, ...]
 

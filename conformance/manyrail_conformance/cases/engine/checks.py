@@ -3,25 +3,27 @@
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import wraps
-from typing import get_args
+from typing import Any, get_args
+
+import torch
 
 from manyrail import sdk
 from manyrail.planning.resolve import EIGHT_BIT_CACHES, widens_bfloat16
 from manyrail.utils.numbers import ceil_div
 from manyrail_conformance.cases.engine.checkpoints import FAMILIES
+from manyrail_conformance.cases.engine.encoder_checkpoints import NUM_IMAGE_TOKENS
 from manyrail_conformance.cases.engine.recurrent_checkpoints import RECURRENT_FAMILIES
+from manyrail_conformance.cases.engine.tiny_encoders import TinyEncoder, TinyVisionModel
 from manyrail_conformance.cases.engine.tiny_model import (
     ModelVariant,
+    TinyCheckpoint,
     TinyModel,
     generate,
     generate_one_by_one,
-    tiny_model,
 )
 from manyrail_conformance.harness.assertions import NotDeclared, expect
 from manyrail_conformance.harness.case import Case
 from manyrail_conformance.harness.context import CaseContext
-
-ModelCheck = Callable[[CaseContext, TinyModel], None]
 
 
 def cases(capabilities: sdk.Capabilities) -> Iterator[Case]:
@@ -32,6 +34,7 @@ def cases(capabilities: sdk.Capabilities) -> Iterator[Case]:
             yield _case("speculative", _speculative, ModelVariant(family, dtype), quick=False)
         yield _case("adapters", _adapters, ModelVariant("llama", dtype), quick=False)
         yield _case("adapters", _adapters, ModelVariant("llama", dtype, "int8"), quick=False)
+    yield from _encoder_cases(capabilities)
 
 
 def _oracle_cases(capabilities: sdk.Capabilities) -> Iterator[Case]:
@@ -65,6 +68,21 @@ def _scheduling_cases(capabilities: sdk.Capabilities) -> Iterator[Case]:
                 yield _case(name, check, ModelVariant(family, "bfloat16"), quick=False)
 
 
+def _encoder_cases(capabilities: sdk.Capabilities) -> Iterator[Case]:
+    widened = ["bfloat16"] if widens_bfloat16(capabilities) else []
+    for dtype in (*capabilities.dtypes, *widened):
+        yield _case(
+            "pooled", _pooled, ModelVariant("bert", dtype), quick=False, model_class=TinyEncoder
+        )
+        yield _case(
+            "images",
+            _images,
+            ModelVariant("smolvlm", dtype),
+            quick=False,
+            model_class=TinyVisionModel,
+        )
+
+
 def _variants(capabilities: sdk.Capabilities, weight_dtype: str) -> Iterator[ModelVariant]:
     for family in (*FAMILIES, *RECURRENT_FAMILIES):
         yield ModelVariant(family, weight_dtype)
@@ -76,10 +94,16 @@ def _variants(capabilities: sdk.Capabilities, weight_dtype: str) -> Iterator[Mod
                 yield ModelVariant("qwen3", weight_dtype, cache_dtype=cache_dtype)
 
 
-def _case(name: str, check: ModelCheck, variant: ModelVariant, quick: bool) -> Case:
+def _case(
+    name: str,
+    check: Callable[[CaseContext, Any], None],
+    variant: ModelVariant,
+    quick: bool,
+    model_class: type[TinyCheckpoint] = TinyModel,
+) -> Case:
     @wraps(check)  # its docstring describes the case
     def check_on_model(ctx: CaseContext) -> None:
-        with tiny_model(ctx, variant) as model:
+        with model_class.temporary(ctx, variant) as model:
             check(ctx, model)
 
     return Case(f"engine/{name}/{variant}", check_on_model, quick=quick)
@@ -182,3 +206,39 @@ def _adapters(_ctx: CaseContext, model: TinyModel) -> None:
     with model.engine(enable_lora=True, max_loras=2) as core:
         alone = generate_one_by_one(core, requests)
         model.check_equivalent(batched=generate(core, requests), alone=alone)
+
+
+def _pooled(ctx: CaseContext, model: TinyEncoder) -> None:
+    """An encoder's vectors are those of the float64 model, alone and in a batch."""
+    requests = model.make_pairs([35, 1, 70, 7, 16])
+    with model.engine() as core:
+        alone = torch.cat([model.embed(core, [request]) for request in requests])
+        batched = model.embed(core, requests)
+    if model.is_invariant:
+        ctx.expect_equal("every kernel is declared invariant, but in a batch", batched, alone)
+
+
+def _images(ctx: CaseContext, model: TinyVisionModel) -> None:
+    """Images give the same whole, chunked or cached, and two images share no block."""
+    model.use_full_precision()
+    block_size = model.block_size
+    second_start = max(block_size, 5 + NUM_IMAGE_TOKENS) + 3
+    length = second_start + NUM_IMAGE_TOKENS + block_size
+    (text,) = model.make_requests([length], max_tokens=3)
+    text = replace(text, cache_salt="")  # uses the prefix cache
+    first, second, other = (model.make_tile() for _ in range(3))
+    requests = [
+        model.with_images(replace(text, request_id=index), {5: pair[0], second_start: pair[1]})
+        for index, pair in enumerate(
+            [(first, second), (first, other), (other, second), (first, second)]
+        )
+    ]
+    with model.engine() as core:
+        whole = generate_one_by_one(core, requests)
+    cache_hits = [completion.num_cached_tokens for completion in whole]
+    expected = [shared // block_size * block_size for shared in (0, second_start, 5, length - 1)]
+    expect(cache_hits == expected, f"{cache_hits} tokens came from the cache, not {expected}")
+
+    uncached = [replace(request, cache_salt=None) for request in requests]
+    with model.engine(max_num_batched_tokens=min(13, ctx.max_step_tokens)) as core:
+        model.check_equivalent(chunked=generate(core, uncached), whole=whole)

@@ -11,7 +11,8 @@ from torch import Tensor
 
 from manyrail_conformance.cases.engine.checkpoints import VOCAB_SIZE, Shape, random_weight
 from manyrail_conformance.harness.context import CaseContext
-from manyrail_conformance.oracle.decoder import NORM_EPS, ROPE_THETA
+from manyrail_conformance.oracle.decoder import ROPE_THETA
+from manyrail_conformance.oracle.network import NORM_EPS
 from manyrail_conformance.oracle.recurrent_decoder import RecurrentDecoder
 
 RECURRENT_FAMILIES = ("qwen3_5", "mamba2")
@@ -60,7 +61,9 @@ def write_recurrent_model(
     (folder / "config.json").write_text(json.dumps(config))
     save_file(stored, folder / "model.safetensors")
     windows = [None] * len(layers)
-    return RecurrentDecoder(weights, head_size, windows, "silu", num_groups=_NUM_GROUPS)
+    return RecurrentDecoder(
+        weights, head_size, sliding_windows=windows, activation="silu", num_groups=_NUM_GROUPS
+    )
 
 
 def _random_weight(ctx: CaseContext, name: str, shape: Shape) -> Tensor:

@@ -6,7 +6,7 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import numpy as np
 import torch
@@ -20,7 +20,7 @@ from manyrail.engine.core import EngineCore
 from manyrail.layers.runtime.builder import LayerBuilder
 from manyrail.models.registry import read_model_config
 from manyrail.planning.resolve import allows_bfloat16, default_cache_dtype
-from manyrail.sdk.scheduling import Request
+from manyrail.sdk.scheduling import Request, RequestUpdate
 from manyrail.sdk.step import Adapter, SamplingSpec, TokenLogprobs
 from manyrail.utils.numbers import ceil_div
 from manyrail.worker.kernel_selector import KernelBuilder
@@ -74,8 +74,8 @@ class ModelVariant:
         return f"{model}/{self.weight_dtype}"
 
 
-class TinyModel:
-    """A random checkpoint in `folder`, which can start engines and check their completions."""
+class TinyCheckpoint:
+    """Starts engines on the random checkpoint that a subclass writes to `folder`."""
 
     def __init__(self, ctx: CaseContext, folder: Path, variant: ModelVariant) -> None:
         capabilities = ctx.capabilities
@@ -83,31 +83,21 @@ class TinyModel:
         self._source = ModelSource(folder)
         self._variant = variant
         self.block_size = capabilities.block_sizes[0]
-        max_positions = 3 * self.block_size + 64
-        self._blocks_per_sequence = ceil_div(max_positions, self.block_size)
-        write: Callable[..., Decoder] = write_recurrent_model
-        if variant.family not in RECURRENT_FAMILIES:
-            write = partial(write_model, exact_in_int8=variant.quantization == "int8")
-        weight_dtype = torch_dtype(variant.weight_dtype)
-        self._oracle = write(ctx, folder, variant.family, weight_dtype, max_positions)
-        self._lora_oracles: dict[Adapter | None, Decoder] = {}
+        self._max_positions = 3 * self.block_size + 64
+        self._blocks_per_sequence = ceil_div(self._max_positions, self.block_size)
 
         self._dtype_setting = "auto"
         is_supported = variant.weight_dtype in capabilities.dtypes
         self._dtype = variant.weight_dtype if is_supported else capabilities.dtypes[0]
         self._cache_dtype = variant.cache_dtype or default_cache_dtype(self._dtype, capabilities)
-        self._is_invariant = False
+        self.is_invariant = False
+        """Whether the latest engine was."""
 
-    def make_adapter(self, rank: int) -> Adapter:
-        """A new LoRA adapter, on every projection of a model that has Llama's names."""
-        folder = self._source.folder / f"adapter{len(self._lora_oracles)}"
-        lora_oracle = write_adapter(self._ctx, folder, self._oracle, rank)
-        digest = read_adapter(
-            folder, read_model_config(self._source, self._ctx.under_test.plugins), rank
-        ).digest
-        adapter = Adapter(folder.name, str(folder), digest)
-        self._lora_oracles[adapter] = lora_oracle
-        return adapter
+    @classmethod
+    @contextmanager
+    def temporary(cls, ctx: CaseContext, variant: ModelVariant) -> Iterator[Self]:
+        with tempfile.TemporaryDirectory() as folder:
+            yield cls(ctx, Path(folder), variant)
 
     @property
     def folder(self) -> Path:
@@ -171,8 +161,28 @@ class TinyModel:
         model_config = read_model_config(self._source, self._ctx.under_test.plugins)
         core = EngineCore(settings, self._source, model_config, ctx.under_test.plugins)
         with closing(core):
-            self._is_invariant = not core.info.not_invariant
+            self.is_invariant = not core.info.not_invariant
             yield core
+
+
+class TinyModel(TinyCheckpoint):
+    """A language model, whose completions can be checked."""
+
+    def __init__(self, ctx: CaseContext, folder: Path, variant: ModelVariant) -> None:
+        super().__init__(ctx, folder, variant)
+        self._oracle = self._write(torch_dtype(variant.weight_dtype))
+        self._lora_oracles: dict[Adapter | None, Decoder] = {}
+
+    def make_adapter(self, rank: int) -> Adapter:
+        """A new LoRA adapter, on every projection of a model that has Llama's names."""
+        folder = self._source.folder / f"adapter{len(self._lora_oracles)}"
+        lora_oracle = write_adapter(self._ctx, folder, self._oracle, rank)
+        digest = read_adapter(
+            folder, read_model_config(self._source, self._ctx.under_test.plugins), rank
+        ).digest
+        adapter = Adapter(folder.name, str(folder), digest)
+        self._lora_oracles[adapter] = lora_oracle
+        return adapter
 
     def uncapturable_kernels(self) -> list[str]:
         """The kernels that make an engine run this model eagerly."""
@@ -208,7 +218,7 @@ class TinyModel:
         exact = []
         baseline = []
         for completion in completions:
-            exact_model = self._lora_oracles.get(completion.request.adapter, self._oracle)
+            exact_model = self._oracle_for(completion.request)
             baseline_model = replace(
                 exact_model,
                 cache_dtype=torch_dtype(self._cache_dtype),
@@ -243,33 +253,39 @@ class TinyModel:
             self.check(name, completions)
         for first, second in zip(*runs.values(), strict=True):
             expect(
-                not self._is_invariant or first.logprobs == second.logprobs,
+                not self.is_invariant or first.logprobs == second.logprobs,
                 f"every kernel is declared invariant, but request {first.request.request_id} "
                 f"has other bits in the {' and '.join(runs)} runs",
             )
 
+    def _write(self, dtype: torch.dtype) -> Decoder:
+        variant = self._variant
+        write: Callable[..., Decoder] = write_recurrent_model
+        if variant.family not in RECURRENT_FAMILIES:
+            write = partial(write_model, exact_in_int8=variant.quantization == "int8")
+        return write(self._ctx, self.folder, variant.family, dtype, self._max_positions)
 
-@contextmanager
-def tiny_model(ctx: CaseContext, variant: ModelVariant) -> Iterator[TinyModel]:
-    """A `TinyModel` in a temporary folder."""
-    with tempfile.TemporaryDirectory() as folder:
-        yield TinyModel(ctx, Path(folder), variant)
+    def _oracle_for(self, request: Request) -> Decoder:
+        return self._lora_oracles.get(request.adapter, self._oracle)
 
 
-def generate(core: EngineCore, requests: Sequence[Request]) -> list[Completion]:
+def run_requests(core: EngineCore, requests: Sequence[Request]) -> Iterator[RequestUpdate]:
     """Runs the requests together, to their end."""
-    completions = {request.request_id: Completion(request) for request in requests}
     for request in requests:
         core.add_request(request)
     while core.has_work():
         for update in core.step():
             expect(update.finish_reason != "error", f"a request failed: {update.stop_reason}")
-            completion = completions[update.request_id]
-            completion.logprobs += update.logprobs
-            completion.prompt_logprobs += update.prompt_logprobs
-            completion.num_cached_tokens = max(
-                completion.num_cached_tokens, update.num_cached_tokens
-            )
+            yield update
+
+
+def generate(core: EngineCore, requests: Sequence[Request]) -> list[Completion]:
+    completions = {request.request_id: Completion(request) for request in requests}
+    for update in run_requests(core, requests):
+        completion = completions[update.request_id]
+        completion.logprobs += update.logprobs
+        completion.prompt_logprobs += update.prompt_logprobs
+        completion.num_cached_tokens = max(completion.num_cached_tokens, update.num_cached_tokens)
     for completion in completions.values():
         num_tokens = len(completion.logprobs)
         max_tokens = completion.request.max_tokens
