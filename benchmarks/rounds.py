@@ -1,7 +1,7 @@
 """Interleaves the measurements that a benchmark compares."""
 
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from statistics import median
 
 Measurements = Mapping[str, Callable[[], float]]
@@ -26,3 +26,9 @@ def interleaved_medians(measurements: Measurements, num_rounds: int) -> dict[str
     """The median of each measurement in `run_interleaved`."""
     results = run_interleaved(measurements, num_rounds)
     return {name: median(values) for name, values in results.items()}
+
+
+def describe_ratio(numerators: Sequence[float], denominators: Sequence[float]) -> str:
+    """The median of the rounds' ratios, and their range."""
+    ratios = [above / below for above, below in zip(numerators, denominators, strict=True)]
+    return f"{median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 import transformers
 
-from benchmarks.rounds import run_interleaved
+from benchmarks.rounds import describe_ratio, run_interleaved
 from benchmarks.workloads import CROWD
 from manyrail import LLM, SamplingParams
 
@@ -97,14 +97,9 @@ def main() -> None:
 
 
 def _report(name: str, num_tokens: int, seconds: dict[str, list[float]]) -> None:
-    pairs = zip(seconds["backend"], seconds["generate"], strict=True)
-    ratios = [theirs / ours for ours, theirs in pairs]
+    ratio = describe_ratio(seconds["generate"], seconds["backend"])
     speeds = ", ".join(f"{who} {num_tokens / median(each):.0f}" for who, each in seconds.items())
-    print(
-        f"{name}: {median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f}); "
-        f"output tokens/s: {speeds}",
-        flush=True,
-    )
+    print(f"{name}: {ratio}; output tokens/s: {speeds}", flush=True)
 
 
 if __name__ == "__main__":

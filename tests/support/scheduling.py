@@ -123,8 +123,17 @@ class Harness:
         self._adapter_in_slot, self._adapter_slot_of_row = {-1: None}, {}
 
     def add(
-        self, prompt, max_tokens=1, priority=0, salt="", adapter=None, breakpoints=(), **sampling
+        self,
+        prompt,
+        max_tokens=1,
+        priority=0,
+        salt="",
+        adapter=None,
+        breakpoints=(),
+        images=None,
+        **sampling,
     ):
+        """`images` are the request's fields for them."""
         request_id = len(self.requests)
         request = Request(
             request_id=request_id,
@@ -135,6 +144,7 @@ class Harness:
             cache_salt=salt,
             adapter=adapter and Adapter("they all have one name", "", adapter),
             cache_breakpoints=breakpoints,
+            **images or {},
         )
         self.scheduler.add(request)
         self.requests[request_id], self.outputs[request_id] = request, []

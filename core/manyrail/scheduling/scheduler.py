@@ -229,7 +229,9 @@ class TokenBudgetScheduler(Scheduler):
             num_fitting = self._kv_cache.num_fitting_tokens(sequence, num_tokens)
             if num_fitting >= min_tokens:
                 return num_fitting
-            if self._draining or self._kv_cache.will_free_blocks(self._running):
+            if self._draining or self._kv_cache.will_free_blocks(
+                self._running, sequence, min_tokens
+            ):
                 return 0  # the steps in flight will free some
             victim = self._running[-1]
             self._preempt(victim)

@@ -153,8 +153,12 @@ class KVCacheManager:
         """Like `allocate_slots`, for the recurrent layers, if there are any."""
         return self._states.allocate(sequence, num_tokens) if self._states else None
 
-    def will_free_blocks(self, running: list[Sequence]) -> bool:
-        """Whether the steps in flight will slide a window past a block in each exhausted group."""
+    def will_free_blocks(self, running: list[Sequence], needy: Sequence, num_tokens: int) -> bool:
+        """Whether the steps in flight will slide a window past a block, wherever one is lacking.
+
+        That is in each group that has no room for so many more tokens of the `needy` sequence.
+        """
+        num_blocks = ceil_div(needy.num_computed_tokens + num_tokens, self.block_size)
 
         def slides_past_a_block(group: CacheGroup, sequence: Sequence) -> bool:
             before = group.first_visible_block(sequence.num_committed_tokens)
@@ -162,8 +166,8 @@ class KVCacheManager:
 
         return all(
             any(slides_past_a_block(group, sequence) for sequence in running)
-            for group in self._groups
-            if not group.pool.num_free
+            for group, table in zip(self._groups, needy.block_tables, strict=True)
+            if len(table) + group.pool.num_free < num_blocks
         )
 
     def commit(self, sequence: Sequence, num_tokens: int) -> list[bytes]:
