@@ -39,7 +39,8 @@ def test_every_field_and_method_is_given(name):
     if fields_of(cls) and cls is not sdk.Capabilities:  # that one has a table instead
         assert (name, ", ".join(fields_of(cls))) in CALLS
         return
-    members = {*vars(cls), *getattr(cls, "__annotations__", ())}
+    bases = [base for base in cls.__mro__ if base.__module__.startswith("manyrail.")]
+    members = {member for base in bases for member in (*vars(base), *inspect.get_annotations(base))}
     assert {member for member in members if not member.startswith("_")} - NAMED == set()
 
 

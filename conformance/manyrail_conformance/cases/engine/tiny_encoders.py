@@ -6,10 +6,10 @@ from dataclasses import replace
 from pathlib import Path
 
 import torch
-from manyrail.sdk.images import ImageSpan, ImageTile
 from torch import Tensor
 
 from manyrail.engine.core import EngineCore
+from manyrail.sdk.images import ImageSpan, ImageTile
 from manyrail.sdk.scheduling import Request
 from manyrail.sdk.step import PoolingSpec
 from manyrail_conformance.cases.engine.encoder_checkpoints import (
