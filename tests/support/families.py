@@ -348,9 +348,9 @@ FAMILIES |= MULTI_STREAM_FAMILIES
 def small_config(name, **text_changes):
     """The content of `config.json`, for float32 weights."""
     family = FAMILIES[name]
-    config = _merged(family.published, family.tower_sizes or {})
+    config = merged(family.published, family.tower_sizes or {})
     text = config.get("text_config", config)
-    text |= _merged(_merged(text, family.text_sizes), text_changes)
+    text |= merged(merged(text, family.text_sizes), text_changes)
     for level in (config, text):
         level.pop("quantization_config", None)
         level |= {key: "float32" for key in ("dtype", "torch_dtype") if key in level}
@@ -363,6 +363,10 @@ def family_model(name, **text_changes):
     values = small_config(name, **text_changes)
     if not name.startswith("lfm2"):  # other published files that are silent are untied
         values.setdefault("tie_word_embeddings", False)
+    return model_with_config(values)
+
+
+def model_with_config(values):
     model = _auto_class(values).from_config(_parsed(values))
     generator = torch.Generator().manual_seed(0)
     for key, tensor in model.eval().requires_grad_(False).state_dict().items():
@@ -381,11 +385,16 @@ def family_model(name, **text_changes):
 def write_family(folder, name, model=None, **text_changes):
     """A checkpoint as its authors lay it out. The tensors that nothing may use hold NaN."""
     write_checkpoint(folder, model=model or family_model(name, **text_changes))
-    (folder / "config.json").write_text(json.dumps(small_config(name, **text_changes)))
+    return lay_out_as_published(folder, name, small_config(name, **text_changes))
+
+
+def lay_out_as_published(folder, name, values):
+    (folder / "config.json").write_text(json.dumps(values))
     (folder / "generation_config.json").unlink(missing_ok=True)
     path = folder / "model.safetensors"
     tensors = dict(_as_published(name, *saved) for saved in load_file(path).items())
-    tensors |= {key: torch.full((4, 4), torch.nan) for key in FAMILIES[name].unused}
+    unused = FAMILIES[name].unused if name in FAMILIES else ()
+    tensors |= {key: torch.full((4, 4), torch.nan) for key in unused}
     save_file(tensors, path, {"format": "pt"})
     return folder
 
@@ -432,10 +441,10 @@ def _spread(key, tensor):
     return 0.17 if tensor.ndim > 1 else 0.3
 
 
-def _merged(values, changes):
+def merged(values, changes):
     """A deep copy, in which a dict of changes changes only the keys that it names."""
-    merged = copy.deepcopy(values)
+    result = copy.deepcopy(values)
     for key, change in changes.items():
-        is_nested = isinstance(change, dict) and isinstance(merged.get(key), dict)
-        merged[key] = _merged(merged[key], change) if is_nested else copy.deepcopy(change)
-    return merged
+        is_nested = isinstance(change, dict) and isinstance(result.get(key), dict)
+        result[key] = merged(result[key], change) if is_nested else copy.deepcopy(change)
+    return result
