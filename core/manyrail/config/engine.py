@@ -75,6 +75,10 @@ class EngineSettings:
     mm_processor_kwargs: dict[str, Any] | None = setting(
         None, 'Options of the image processor, such as {"max_pixels": 1048576}.'
     )
+    max_image_bytes: int = setting(20 << 20, "The largest image file.", low=1)
+    max_image_pixels: int = setting(  # Pillow opens nothing above the upper bound
+        1 << 26, "The most pixels in an image, before resizing.", low=1, high=178_956_970
+    )
 
     platform: str | None = setting(None, "By default the best usable; see `manyrail platforms`.")
     platform_options: dict[str, Any] = setting({}, "A plugin's option, such as cpu.threads=4.")

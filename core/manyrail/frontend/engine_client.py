@@ -97,6 +97,7 @@ class EngineClient:
                 self.plugins,
                 smallest.max_model_len,
                 smallest.takes_snapshots,
+                smallest.no_images_reason,
             )
         except BaseException:
             self.replicas.close()

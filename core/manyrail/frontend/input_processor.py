@@ -3,7 +3,7 @@
 import itertools
 import random
 import secrets
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,6 +12,7 @@ from manyrail.config.engine import EngineSettings
 from manyrail.discovery import Plugins
 from manyrail.engine.parallel_sampling import expand_samples
 from manyrail.frontend.cache_breakpoints import find_cache_breakpoints
+from manyrail.frontend.multimodal import MultimodalProcessor, PreparedImage
 from manyrail.frontend.output_processor import RequestState
 from manyrail.frontend.params import PromptDict, SamplingParams
 from manyrail.frontend.prompt_tokenizer import PromptTokenizer
@@ -44,6 +45,7 @@ class _TokenizedPrompt:
     text: str | None
     token_ids: list[int]
     cache_salt: str
+    images: Sequence[PreparedImage]
 
 
 class InputProcessor:
@@ -59,6 +61,7 @@ class InputProcessor:
         plugins: Plugins,
         max_model_len: int,
         takes_snapshots: bool = False,
+        no_images_reason: str = "it has no vision tower",
     ) -> None:
         self._settings = settings
         self._model_metadata = model_metadata
@@ -73,6 +76,9 @@ class InputProcessor:
             max_logit_bias_or_stop_tokens=settings.max_token_rules,
         )
         self.prompt_tokenizer = PromptTokenizer(model_metadata, max_model_len)
+        self.multimodal = MultimodalProcessor(
+            settings, model_metadata, max_model_len, no_images_reason
+        )
         self.validate_lora_request = LoRAValidator(settings, model_metadata.model_config)
         self._check_structured_outputs = StructuredOutputValidator(settings, model_metadata)
         self._check_logits_processors = LogitsProcessorValidator(plugins.processors)
@@ -93,9 +99,12 @@ class InputProcessor:
         priority: object = 0,
         lora_request: object = None,
         num_turns_after_query: int = 0,
+        chat_images: Sequence[PreparedImage] = (),
     ) -> RequestState:
         """Processes one prompt. See `process_batch`."""
-        states = self.process_batch([prompt], params, priority, lora_request, num_turns_after_query)
+        states = self.process_batch(
+            [prompt], params, priority, lora_request, num_turns_after_query, chat_images
+        )
         return states[0]
 
     def process_batch(
@@ -105,11 +114,13 @@ class InputProcessor:
         priority: object = 0,
         lora_request: object = None,
         num_turns_after_query: int = 0,
+        chat_images: Sequence[PreparedImage] = (),
     ) -> list[RequestState]:
         """Processes prompts that share their parameters, and returns a state for each.
 
         A state's `requests` are ready for the engine core: one for each of its `n` completions.
-        `num_turns_after_query` is for chats: see `find_cache_breakpoints`.
+        `num_turns_after_query` is for chats: see `find_cache_breakpoints`. `chat_images` are those
+        that a chat's prompt has written out already.
         """
         # Validate what the prompts share, once.
         if params is None:
@@ -123,7 +134,10 @@ class InputProcessor:
         # Tokenize each prompt, and build its engine requests.
         request_states = []
         for raw_prompt in prompts:
-            prompt = self._parse_and_tokenize(raw_prompt)
+            prompt = self._parse_and_tokenize(raw_prompt, chat_images)
+            image_spans, image_tiles = self.multimodal.locate(
+                prompt.token_ids, prompt.images, prompt.cache_salt
+            )
             seed = self._seed_rng.getrandbits(64) if params.seed is None else params.seed
             parent_request = Request(
                 request_id=-1,  # `expand_samples` gives each of the n copies its own
@@ -134,6 +148,8 @@ class InputProcessor:
                 cache_salt=self._resolve_cache_salt(prompt.cache_salt, params.n),
                 adapter=adapter,
                 cache_breakpoints=self._cache_breakpoints(prompt.token_ids, num_turns_after_query),
+                image_spans=image_spans,
+                image_tiles=image_tiles,
             )
             request_ids = [next(self._request_ids) for _ in range(params.n)]
             requests = expand_samples(parent_request, request_ids)
@@ -222,7 +238,9 @@ class InputProcessor:
             raise RequestError("priority needs scheduling_policy to be 'priority'", "priority")
         return priority
 
-    def _parse_and_tokenize(self, prompt: object) -> _TokenizedPrompt:
+    def _parse_and_tokenize(
+        self, prompt: object, chat_images: Sequence[PreparedImage] = ()
+    ) -> _TokenizedPrompt:
         """Validates a string or a `PromptDict`, and tokenizes it unless it has token ids."""
         fields = {"prompt": prompt} if isinstance(prompt, str) else prompt
         if not isinstance(fields, Mapping) or not fields.keys() & {"prompt", "prompt_token_ids"}:
@@ -231,11 +249,16 @@ class InputProcessor:
             if key not in PromptDict.__annotations__:
                 raise RequestError(f"{key!r} is not supported in a prompt", "prompt")
 
+        cache_salt = check_cache_salt(fields.get("cache_salt"))
+        data = fields.get("multi_modal_data")
+        images = [] if data is None else self.multimodal.prepare_data(data)
+
         text = fields.get("prompt")
         token_ids = fields.get("prompt_token_ids")
         if token_ids is None:
             text = check_text("prompt", text)
-            tokenized = self.prompt_tokenizer.tokenize_prompt(text, add_special_tokens=True)
+            expanded = self.multimodal.expand_text(text, images) if images else text
+            tokenized = self.prompt_tokenizer.tokenize_prompt(expanded, add_special_tokens=True)
             token_ids = tokenized["prompt_token_ids"]
         elif text is not None:
             text = check_text("prompt", text)
@@ -243,7 +266,12 @@ class InputProcessor:
         token_ids = check_token_ids("prompt", token_ids, self._limits.vocab_size)
         if not token_ids:
             raise RequestError("the prompt has no tokens", "prompt")
-        return _TokenizedPrompt(text, token_ids, check_cache_salt(fields.get("cache_salt")))
+        if images and fields.get("prompt_token_ids") is not None:
+            token_ids = self.multimodal.expand_token_ids(token_ids, images)
+        # Bare token ids may be any at all, as a benchmark's or a model's own are.
+        if text is not None and not (images or chat_images):
+            self.multimodal.check_no_placeholder(token_ids)
+        return _TokenizedPrompt(text, token_ids, cache_salt, images or chat_images)
 
     def _resolve_max_tokens(self, num_prompt_tokens: int, params: SamplingParams) -> int:
         """Caps `max_tokens` at the end of the context. Raises if the prompt leaves too little."""

@@ -63,7 +63,12 @@ class LLM:
         self._core: EngineCore | None = core
         info = core.info
         self._input_processor = InputProcessor(
-            engine_settings, self._model_metadata, plugins, info.max_model_len, info.takes_snapshots
+            engine_settings,
+            self._model_metadata,
+            plugins,
+            info.max_model_len,
+            info.takes_snapshots,
+            info.no_images_reason,
         )
         self._chat_processor = ChatProcessor(
             engine_settings, self._model_metadata, plugins, self._input_processor
@@ -78,12 +83,13 @@ class LLM:
         use_tqdm: bool = True,
         lora_request: LoRARequest | Sequence[LoRARequest | None] | None = None,
         priority: int | Sequence[int] | None = None,
+        multi_modal_data: Mapping[str, Any] | Sequence[Mapping[str, Any] | None] | None = None,
     ) -> list[RequestOutput]:
         """Generates completions for a batch of prompts, and returns them in the same order.
 
-        `sampling_params`, `lora_request` and `priority` are each a single value for all prompts,
-        or a list with one per prompt. Without `sampling_params`, the model's generation config
-        applies. If any prompt is rejected, none runs.
+        `sampling_params`, `lora_request`, `priority` and `multi_modal_data` are each a single value
+        for all prompts, or a list with one per prompt. Without `sampling_params`, the model's
+        generation config applies. If any prompt is rejected, none runs.
         """
 
         def process(inputs: _RequestInputs) -> RequestState:
@@ -91,7 +97,10 @@ class LLM:
                 inputs.prompt, inputs.params, inputs.priority, inputs.lora_request
             )
 
-        batch = _zip_inputs(_as_prompt_list(prompts), sampling_params, priority, lora_request)
+        prompt_list = _as_prompt_list(prompts)
+        all_data = _broadcast("multi_modal_data", multi_modal_data, len(prompt_list))
+        prompt_list = list(map(_with_multi_modal_data, prompt_list, all_data))
+        batch = _zip_inputs(prompt_list, sampling_params, priority, lora_request)
         request_states = _process_each(batch, process, noun="prompt")
         return self._run_engine(request_states, use_tqdm)
 
@@ -227,6 +236,16 @@ def _as_prompt_list(prompts: object) -> list[object]:
     if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
         return [prompts]
     return list(prompts)
+
+
+def _with_multi_modal_data(prompt: object, data: object) -> object:
+    name = "multi_modal_data"
+    fields = {"prompt": prompt} if isinstance(prompt, str) else prompt
+    if data is None or not isinstance(fields, Mapping):
+        return prompt
+    if fields.get(name) is not None:
+        raise RequestError(f"give {name} in the prompt or as a keyword, not both", name)
+    return {**fields, name: data}
 
 
 def _as_conversation_list(messages: object) -> Sequence[object]:

@@ -1,5 +1,6 @@
 """The inputs of a request: its prompt, sampling parameters and LoRA adapter."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, TypedDict
 
@@ -63,6 +64,8 @@ class PromptDict(TypedDict, total=False):
     prompt_token_ids: list[int]
     cache_salt: str | None
     """Requests share prefix cache blocks only if they have the same salt."""
+    multi_modal_data: Mapping[str, Any] | None
+    """`{"image": ...}`, with one image or a list. The prompt has a placeholder for each."""
 
 
 Prompt = str | PromptDict
