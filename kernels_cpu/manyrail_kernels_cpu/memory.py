@@ -1,6 +1,6 @@
 """Allocators on anonymous memory maps: pages are committed on first use, and freed on release."""
 
-import contextlib
+import ctypes
 import math
 import mmap
 import weakref
@@ -13,16 +13,25 @@ from manyrail_kernels_cpu.arithmetic import round_up
 
 _SLAB_BYTES = 64 << 20
 _ALIGNMENT = 64
+_LIBC = ctypes.CDLL(None)
 
 
 def mmap_tensor(shape: tuple[int, ...], dtype: torch.dtype, huge_pages: bool = False) -> Tensor:
     """A tensor of zeros that costs nothing until it is written."""
     num_bytes = math.prod(shape) * dtype.itemsize
     memory = mmap.mmap(-1, num_bytes, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    if huge_pages and hasattr(mmap, "MADV_HUGEPAGE"):
-        with contextlib.suppress(OSError):  # only a hint, which some kernels are built without
-            memory.madvise(mmap.MADV_HUGEPAGE)
-    return torch.frombuffer(memory, dtype=dtype).view(shape)
+    tensor = torch.frombuffer(memory, dtype=dtype).view(shape)
+    if huge_pages:
+        request_huge_pages(tensor)
+    return tensor
+
+
+def request_huge_pages(tensor: Tensor) -> None:
+    """Asks for huge pages where a tensor's memory is not yet committed. It is only a hint."""
+    if hasattr(mmap, "MADV_HUGEPAGE"):
+        padding = -tensor.data_ptr() % mmap.PAGESIZE
+        start = ctypes.c_void_p(tensor.data_ptr() + padding)
+        _LIBC.madvise(start, ctypes.c_size_t(max(tensor.nbytes - padding, 0)), mmap.MADV_HUGEPAGE)
 
 
 class WeightArena:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from manyrail.sdk import OpContext, Unsupported
-from manyrail_kernels_cpu.memory import WeightArena
+from manyrail_kernels_cpu.memory import WeightArena, request_huge_pages
 
 # Numbered as in csrc/vec.h.
 DTYPE_CODES = {
@@ -24,6 +24,8 @@ SCALE_CODES: dict[torch.dtype | None, int] = {torch.uint8: 11, None: 12}  # a by
 SCALE_CODES.update(DTYPE_CODES.items())
 
 _CPU = torch.device("cpu")  # torch would parse a string in every call
+# malloc may map a large block anew each time, and small pages fault for as long as a GEMM runs.
+_LARGE_OUTPUT_BYTES = 4 << 20
 
 StridedRows = tuple[int, int, int]
 """The three arguments in which a kernel takes a matrix: its address, row count and row stride."""
@@ -92,7 +94,10 @@ def checked_data_ptr(x: Tensor, dtype: torch.dtype, *shape: int) -> int:
 
 def empty_float32(*shape: int) -> Tensor:
     """An uninitialized float32 CPU tensor, whatever torch's default dtype and device are."""
-    return torch.empty(shape, dtype=torch.float32, device=_CPU)
+    tensor = torch.empty(shape, dtype=torch.float32, device=_CPU)
+    if tensor.nbytes >= _LARGE_OUTPUT_BYTES:
+        request_huge_pages(tensor)
+    return tensor
 
 
 def empty_int32(*shape: int) -> Tensor:
