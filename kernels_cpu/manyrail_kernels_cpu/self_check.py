@@ -10,6 +10,7 @@ from torch import Tensor
 from manyrail import sdk
 from manyrail_kernels_cpu.arithmetic import ceil_div
 from manyrail_kernels_cpu.attention import Attention
+from manyrail_kernels_cpu.encoder_attention import EncoderAttention
 from manyrail_kernels_cpu.matrix import PackedMatrix
 from manyrail_kernels_cpu.native import NativeRuntime
 
@@ -35,6 +36,7 @@ def find_faults(isa: str, trusted_isa: str) -> Iterator[str]:
         "bfloat16 linear": _bfloat16_linear,
         "int8 linear": _int8_linear,
         "attention": _attention,
+        "encoder attention": _encoder_attention,
     }
     for name, build in ops.items():
         run = build(context)
@@ -115,5 +117,21 @@ def _attention(context: sdk.OpContext) -> _LastTokens:
         )
         attention.plan(batch, sdk.AttentionBatch(*map(torch.from_numpy, batch)))
         return attention.attend(0, queries[-num_tokens:])
+
+    return attend
+
+
+def _encoder_attention(context: sdk.OpContext) -> _LastTokens:
+    spec = sdk.EncoderAttentionSpec(num_heads=1, num_kv_heads=1, head_size=72, scale=2**-8)
+    attention = EncoderAttention(context, spec)
+    queries, keys = _integers(16, 2, _NUM_TOKENS, 1, spec.head_size)  # for exact scores, as above
+    values = _uniform(_NUM_TOKENS, 1, spec.head_size)
+
+    def attend(num_tokens: int) -> Tensor:
+        # Each of the smaller batches starts a sequence.
+        sizes = [size for size in (0, *_SMALLER_BATCHES, _NUM_TOKENS) if size <= num_tokens]
+        starts = np.array([num_tokens - size for size in reversed(sizes)], np.int32)
+        sequences = sdk.PackedSequences(starts, torch.from_numpy(starts))
+        return attention(queries[-num_tokens:], keys[-num_tokens:], values[-num_tokens:], sequences)
 
     return attend
