@@ -26,7 +26,9 @@ class ActivationFunction(ctypes.Structure):
     )
 
 
-def activation_function(spec: sdk.ActivationSpec | None) -> ActivationFunction:
+def activation_function(spec: sdk.ActivationSpec | sdk.Ungated | None) -> ActivationFunction:
+    if isinstance(spec, sdk.Ungated):
+        return activation_function(spec.kind)
     if isinstance(spec, sdk.ClampedSwiglu):
         kind = _KINDS.index("clamped_swiglu")
         return ActivationFunction(kind, spec.alpha, spec.limit, spec.up_offset)

@@ -64,7 +64,7 @@ class GatedMlp(sdk.GatedMlp, sdk.QuantizedGatedMlp):  # type: ignore[misc]
     """Two GEMMs, with the activation fused into the first one's epilogue."""
 
     invariant = capturable = True
-    features = (*LAYOUT_FEATURES, *ACTIVATION_FEATURES)
+    features = (*LAYOUT_FEATURES, *ACTIVATION_FEATURES, "ungated")
     streams_weights = True
 
     def __init__(
@@ -72,7 +72,7 @@ class GatedMlp(sdk.GatedMlp, sdk.QuantizedGatedMlp):  # type: ignore[misc]
         context: sdk.OpContext,
         gate_up: Weights,
         down: Weights,
-        activation: sdk.ActivationSpec,
+        activation: sdk.ActivationSpec | sdk.Ungated,
     ) -> None:
         self._gate_up = PackedMatrix(context, gate_up, activation)
         self._down = PackedMatrix(context, down)

@@ -61,21 +61,21 @@ class PackedMatrix:
     """A weight matrix, packed once at load for the GEMM kernels.
 
     With an `activation` f, they are an MLP's merged gate and up projection, and `multiply` returns
-    `f(x @ W_gate) * (x @ W_up)`, or `f(x @ W_up)` if f is never gated.
+    `f(x @ W_gate) * (x @ W_up)`, or `f(x @ W_up)` if f is not gated.
     """
 
     def __init__(
         self,
         context: sdk.OpContext,
         weights: Weights,
-        activation: sdk.ActivationSpec | None = None,
+        activation: sdk.ActivationSpec | sdk.Ungated | None = None,
     ) -> None:
         self._runtime = get_runtime(context)
         matrix = weights.weight if isinstance(weights, sdk.LinearWeights) else weights
         num_rows, self.in_features = matrix.shape
         if self.in_features == 0:
             raise sdk.Unsupported("a matrix with no input features")
-        gated = activation is not None and not isinstance(activation, sdk.SquaredRelu)
+        gated = activation is not None and not isinstance(activation, sdk.SquaredRelu | sdk.Ungated)
         self.out_features = num_rows // 2 if gated else num_rows
         self._num_rows = num_rows
         self._bias = Float32Vector(weights.bias, num_rows)

@@ -27,7 +27,7 @@ class Without(CpuPlatform):
         ("llama", None, sdk.AddNorm),
         ("llama", None, sdk.Rope),
         ("llama", "int8", sdk.QuantizedGatedMlp),
-        ("gpt2", None, sdk.Activation),
+        ("gpt2", None, sdk.GatedMlp),
         ("gemma2", None, sdk.Norm),
         ("qwen3-moe", None, sdk.Route),
         ("qwen3-moe", "int4", sdk.QuantizedExperts),

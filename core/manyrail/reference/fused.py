@@ -56,11 +56,10 @@ class GatedMlp(sdk.GatedMlp):
         context: sdk.OpContext,
         gate_up: sdk.LinearWeights,
         down: sdk.LinearWeights,
-        activation: sdk.ActivationSpec,
+        activation: sdk.ActivationSpec | sdk.Ungated,
     ) -> None:
         self._gate_up = context.build(sdk.Linear, gate_up)
-        gated = not isinstance(activation, sdk.SquaredRelu)
-        self._activation = context.build(sdk.Activation, activation, gated=gated)
+        self._activation = _build_activation(context, activation)
         self._down = context.build(sdk.Linear, down)
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -78,11 +77,10 @@ class QuantizedGatedMlp(sdk.QuantizedGatedMlp):
         context: sdk.OpContext,
         gate_up: sdk.QuantizedWeights,
         down: sdk.QuantizedWeights,
-        activation: sdk.ActivationSpec,
+        activation: sdk.ActivationSpec | sdk.Ungated,
     ) -> None:
         self._gate_up = context.build(sdk.QuantizedLinear, gate_up)
-        gated = not isinstance(activation, sdk.SquaredRelu)
-        self._activation = context.build(sdk.Activation, activation, gated=gated)
+        self._activation = _build_activation(context, activation)
         self._down = context.build(sdk.QuantizedLinear, down)
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -117,3 +115,13 @@ class TiedEmbedding(sdk.TiedEmbedding):
 
     def project(self, x: Tensor) -> Tensor:
         return self._lm_head(x)
+
+
+def _build_activation(
+    context: sdk.OpContext, activation: sdk.ActivationSpec | sdk.Ungated
+) -> sdk.Activation:
+    """The step between an MLP's two projections."""
+    if isinstance(activation, sdk.Ungated):
+        return context.build(sdk.Activation, activation.kind, gated=False)
+    gated = not isinstance(activation, sdk.SquaredRelu)
+    return context.build(sdk.Activation, activation, gated=gated)

@@ -54,6 +54,7 @@ from manyrail.sdk.ops import (
     Rope,
     SquaredRelu,
     TiedEmbedding,
+    Ungated,
 )
 from manyrail.sdk.platform import Capabilities, Capture, Memory, Platform
 from manyrail.sdk.pooling import GatedPool, GatedPoolSpec
@@ -196,6 +197,7 @@ __all__ = [
     "TokenMasks",
     "ToolParser",
     "Translation",
+    "Ungated",
     "Unsupported",
     "hookimpl",
     "host_memory",

@@ -40,6 +40,7 @@ Feature = Literal[
     "sqrt_softplus",
     "up_offset",
     "bidirectional",
+    "ungated",
 ]
 """A part of a contract that a kernel gets only if it lists it in `Op.features`."""
 

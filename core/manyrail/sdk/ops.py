@@ -39,7 +39,19 @@ class SquaredRelu:
 ActivationSpec = ActivationKind | ClampedSwiglu | SquaredRelu
 
 
-def activation_features(activation: ActivationSpec) -> set[Feature]:
+@dataclass(frozen=True)
+class Ungated:
+    """The activation of an MLP with no gate, `down(f(up(x)))`: its `gate_up` is its up projection.
+
+    Only `GatedMlp` and `QuantizedGatedMlp` take it. It needs the feature `ungated`.
+    """
+
+    kind: ActivationKind
+
+
+def activation_features(activation: ActivationSpec | Ungated) -> set[Feature]:
+    if isinstance(activation, Ungated):
+        return {"ungated", *activation_features(activation.kind)}
     if isinstance(activation, ClampedSwiglu):
         return {"clamped_swiglu"} if activation.up_offset == 1 else {"clamped_swiglu", "up_offset"}
     if isinstance(activation, SquaredRelu):
@@ -210,13 +222,13 @@ class GatedMlp(Op):
         context: OpContext,
         gate_up: LinearWeights,
         down: LinearWeights,
-        activation: ActivationSpec,
+        activation: ActivationSpec | Ungated,
     ) -> None:
         """`gate_up` holds the gate's rows, then the up projection's."""
 
     @staticmethod
     def required_features(
-        gate_up: LinearWeights, down: LinearWeights, activation: ActivationSpec
+        gate_up: LinearWeights, down: LinearWeights, activation: ActivationSpec | Ungated
     ) -> set[Feature]:
         return activation_features(activation)
 

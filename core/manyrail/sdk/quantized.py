@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, ClassVar, Literal
 
 from manyrail.sdk.op import Feature, Op, OpContext
-from manyrail.sdk.ops import ActivationSpec, activation_features
+from manyrail.sdk.ops import ActivationSpec, Ungated, activation_features
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -165,12 +165,12 @@ class QuantizedGatedMlp(Op):
         context: OpContext,
         gate_up: QuantizedWeights,
         down: QuantizedWeights,
-        activation: ActivationSpec,
+        activation: ActivationSpec | Ungated,
     ) -> None: ...
 
     @staticmethod
     def required_features(
-        gate_up: QuantizedWeights, down: QuantizedWeights, activation: ActivationSpec
+        gate_up: QuantizedWeights, down: QuantizedWeights, activation: ActivationSpec | Ungated
     ) -> set[Feature]:
         return layout_features(gate_up) | layout_features(down) | activation_features(activation)
 

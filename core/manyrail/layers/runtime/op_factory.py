@@ -48,11 +48,13 @@ class OpFactory:
     ) -> Layer:
         """Builds an MLP. `gate_up` has two projections where they could not be merged into one."""
         permutes_inputs = gate_up[0].input_order is not None or down.input_order is not None
-        has_fused_op = gated or isinstance(activation, sdk.SquaredRelu)
         is_uniform = gate_up[0].is_dense == down.is_dense
-        if has_fused_op and len(gate_up) == 1 and is_uniform and not permutes_inputs:
+        if len(gate_up) == 1 and is_uniform and not permutes_inputs:
             contract: Any = sdk.GatedMlp if down.is_dense else sdk.QuantizedGatedMlp
-            mlp: Layer = self._build_op(contract, gate_up[0].weights, down.weights, activation)
+            spec: sdk.ActivationSpec | sdk.Ungated = activation
+            if isinstance(activation, str) and not gated:  # the others imply whether they are gated
+                spec = sdk.Ungated(activation)
+            mlp: Layer = self._build_op(contract, gate_up[0].weights, down.weights, spec)
             return mlp
         gate_up_proj = self.linear(gate_up)
         down_proj = self._single_linear(down)
