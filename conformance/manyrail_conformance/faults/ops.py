@@ -369,6 +369,28 @@ class SwappedHalves(sdk.GatedMlp):
         return self._fallback(x)
 
 
+@caught_by("ops/gated_mlp/values/ungated_gelu-72x101/bfloat16")
+class GatesItself(sdk.GatedMlp):
+    """An MLP with no gate runs as a gated one, whose gate is its up projection."""
+
+    features = frozenset({"ungated"})
+
+    def __init__(
+        self,
+        context: sdk.OpContext,
+        up: sdk.LinearWeights,
+        down: sdk.LinearWeights,
+        activation: sdk.ActivationSpec | sdk.Ungated,
+    ) -> None:
+        if not isinstance(activation, sdk.Ungated) or up.bias is None:
+            raise sdk.Unsupported("only an MLP with biases and no gate")
+        twice = sdk.LinearWeights(up.weight.repeat(2, 1), up.bias.repeat(2))
+        self._fallback = context.fallback(sdk.GatedMlp, twice, down, activation.kind)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self._fallback(x)
+
+
 @caught_by("ops/embedding/values/70001x100")
 class ShortIds(sdk.Embedding):
     """Token ids are cut to 16 bits."""

@@ -15,6 +15,8 @@ from manyrail_conformance.cases.ops.activations import (
     OFFSET_SWIGLU,
     SQUARED_RELU,
     TIGHT_SWIGLU,
+    UNGATED_GELU,
+    MlpActivation,
     activate,
     activation_name,
     gate_up_features,
@@ -114,6 +116,14 @@ def variants(capabilities: sdk.Capabilities) -> dict[type[sdk.Op], list[OpVarian
             ).with_all_checks(),
             _large("squared_relu-576x1536", _gated_mlp, SQUARED_RELU, 576, 1536, bias=False),
             _large("squared_relu-64x96-nan", _with_nan, _gated_mlp, SQUARED_RELU, 64, 96, False),
+            *(
+                _large(f"ungated_{kind}-72x101", _gated_mlp, sdk.Ungated(kind), 72, 101, True)
+                for kind in get_args(sdk.ActivationKind)
+            ),
+            _large("ungated_gelu-32x24", _gated_mlp, UNGATED_GELU, 32, 24, True)
+            .once_in_quick()
+            .with_all_checks(),
+            _large("ungated_gelu-384x1536", _gated_mlp, UNGATED_GELU, 384, 1536, bias=True),
         ],
         sdk.BatchedLinear: [
             _large("3x37x72", _batched_linear, 3, 37, 72).once_in_quick(),
@@ -323,7 +333,7 @@ def _narrow_sigmoid(factory: TensorFactory, width: int) -> OpSetup:
 
 def _gated_mlp(
     factory: TensorFactory,
-    kind: sdk.ActivationSpec,
+    kind: MlpActivation,
     hidden_size: int,
     intermediate_size: int,
     bias: bool,

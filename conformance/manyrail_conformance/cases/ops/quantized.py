@@ -13,6 +13,8 @@ from manyrail_conformance.cases.ops.activations import (
     OFFSET_SWIGLU,
     SQUARED_RELU,
     TIGHT_SWIGLU,
+    UNGATED_GELU,
+    MlpActivation,
     activation_name,
     gate_up_features,
     gated_mlp,
@@ -87,7 +89,7 @@ def _mlp(
     down_quant: QuantFormat,
     hidden_size: int,
     intermediate_size: int,
-    kind: sdk.ActivationSpec = "silu",
+    kind: MlpActivation = "silu",
     inputs: InputGenerator = random_inputs,
 ) -> OpVariant:
     def setup(factory: TensorFactory) -> OpSetup:
@@ -249,6 +251,8 @@ def _mlp_variants() -> list[OpVariant]:
         _mlp(gate_up, down, 202, 101, SQUARED_RELU).with_all_checks(),
         _mlp(INT4.rounded, INT8.rounded, 96, 160, SQUARED_RELU, exact_inputs),
         _mlp(NVFP4, FP8, 80, 112, SQUARED_RELU),
+        _mlp(gate_up, down, 202, 101, UNGATED_GELU).with_all_checks(),
+        _mlp(INT4.rounded, INT8.rounded, 96, 160, sdk.Ungated("gelu_tanh")),
         _mlp(Q4_K.rounded, Q6_K.rounded, 512, 256).with_all_checks(),
         _mlp(Q5_K.rounded, IQ4_XS, 288, 330, inputs=exact_inputs),
         _mlp(Q6_K, Q4_K, 330, 288),
