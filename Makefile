@@ -14,7 +14,7 @@ KERNEL_SOURCES := $(wildcard kernels_cpu/manyrail_kernels_cpu/csrc/*)
 # Every child process would otherwise compile our modules again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install run test lint lanes check check-all bench bench-peers bench-server bench-conversation bench-cores bench-perplexity model-matrix clean
+.PHONY: install run test lint lanes check check-all bench bench-peers bench-server bench-conversation bench-cores bench-perplexity bench-embeddings model-matrix clean
 
 install: .venv/.installed
 
@@ -93,8 +93,12 @@ bench-perplexity: install
 	PYTHON=$(BIN)/python benchmarks/build_llama_cpp.sh $(PEERS)/llama.cpp $(MODEL)
 	$(BIN)/python -m benchmarks.perplexity $(PEERS)/llama.cpp --model $(MODEL)
 
+bench-embeddings: install
+	$(BIN)/python -m pip install --quiet onnx==1.24.0 onnxruntime==1.32.0
+	$(BIN)/python -m benchmarks.embeddings $(PEERS)/llama.cpp $(BENCH_FLAGS)
+
 bench-%: install
-	$(BIN)/python -m benchmarks.$*
+	$(BIN)/python -m benchmarks.$* $(BENCH_FLAGS)
 
 model-matrix: install
 	$(BIN)/python -m tests.transformers_backend.matrix $(MATRIX_FLAGS)
