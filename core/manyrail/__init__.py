@@ -11,6 +11,15 @@ if TYPE_CHECKING:
     from manyrail.frontend.llm import LLM
     from manyrail.frontend.outputs import CompletionOutput, Logprob, RequestOutput
     from manyrail.frontend.params import LoRARequest, SamplingParams, StructuredOutputsParams
+    from manyrail.frontend.pooling.outputs import (
+        ClassificationOutput,
+        ClassificationRequestOutput,
+        EmbeddingOutput,
+        EmbeddingRequestOutput,
+        ScoringOutput,
+        ScoringRequestOutput,
+    )
+    from manyrail.frontend.pooling.params import PoolingParams
     from manyrail.sdk.errors import (
         CheckpointError,
         EngineError,
@@ -25,15 +34,22 @@ __all__ = [
     "LLM",
     "AsyncLLM",
     "CheckpointError",
+    "ClassificationOutput",
+    "ClassificationRequestOutput",
     "CompletionOutput",
+    "EmbeddingOutput",
+    "EmbeddingRequestOutput",
     "EngineError",
     "LoRARequest",
     "Logprob",
     "ManyrailError",
     "PlatformError",
+    "PoolingParams",
     "RequestError",
     "RequestOutput",
     "SamplingParams",
+    "ScoringOutput",
+    "ScoringRequestOutput",
     "SettingsError",
     "StructuredOutputsParams",
 ]
@@ -47,6 +63,13 @@ _MODULE_BY_NAME = {
     "LoRARequest": "manyrail.frontend.params",
     "SamplingParams": "manyrail.frontend.params",
     "StructuredOutputsParams": "manyrail.frontend.params",
+    "PoolingParams": "manyrail.frontend.pooling.params",
+    "ClassificationOutput": "manyrail.frontend.pooling.outputs",
+    "ClassificationRequestOutput": "manyrail.frontend.pooling.outputs",
+    "EmbeddingOutput": "manyrail.frontend.pooling.outputs",
+    "EmbeddingRequestOutput": "manyrail.frontend.pooling.outputs",
+    "ScoringOutput": "manyrail.frontend.pooling.outputs",
+    "ScoringRequestOutput": "manyrail.frontend.pooling.outputs",
     "CheckpointError": "manyrail.sdk.errors",
     "EngineError": "manyrail.sdk.errors",
     "ManyrailError": "manyrail.sdk.errors",

@@ -3,14 +3,22 @@
 import asyncio
 import copy
 import os
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any, Self, Unpack
 
 from manyrail.config.engine import EngineSettings
 from manyrail.frontend.engine_client import EngineClient, RequestOutputStream
 from manyrail.frontend.outputs import RequestOutput
 from manyrail.frontend.params import LoRARequest, Prompt, SamplingParams
+from manyrail.frontend.pooling.job import PoolingJob
+from manyrail.frontend.pooling.outputs import (
+    ClassificationRequestOutput,
+    EmbeddingRequestOutput,
+    ScoringRequestOutput,
+)
+from manyrail.frontend.pooling.params import PoolingInputs, PoolingOptions
+from manyrail.frontend.pooling.tasks import require_task
 from manyrail.utils.logs import ensure_logging
 
 
@@ -40,6 +48,7 @@ class AsyncLLM:
         `request_id` only labels the outputs and identifies the request to `abort`. It need not
         be unique.
         """
+        require_task(self._client.model_metadata.model_config, "generate")
         state = await asyncio.to_thread(
             self._client.input_processor.process_inputs,
             prompt,
@@ -56,6 +65,33 @@ class AsyncLLM:
                     yield _snapshot(state.output)
             finally:
                 del self._request_id_by_stream[stream]
+
+    async def embed(
+        self, prompts: PoolingInputs, **options: Unpack[PoolingOptions]
+    ) -> list[EmbeddingRequestOutput]:
+        """Like `LLM.embed`. Cancelling the task aborts it."""
+        job = await self._run_job(
+            self._client.pooling_processor.process_texts, "embed", prompts, options
+        )
+        return await asyncio.to_thread(job.embeddings)
+
+    async def classify(
+        self, prompts: PoolingInputs, **options: Unpack[PoolingOptions]
+    ) -> list[ClassificationRequestOutput]:
+        """Like `LLM.classify`."""
+        job = await self._run_job(
+            self._client.pooling_processor.process_texts, "classify", prompts, options
+        )
+        return await asyncio.to_thread(job.classifications)
+
+    async def score(
+        self, data_1: PoolingInputs, data_2: PoolingInputs, **options: Unpack[PoolingOptions]
+    ) -> list[ScoringRequestOutput]:
+        """Like `LLM.score`."""
+        job = await self._run_job(
+            self._client.pooling_processor.process_pairs, data_1, data_2, options
+        )
+        return await asyncio.to_thread(job.scores)
 
     async def abort(self, request_id: str) -> None:
         """Aborts every running request with this id. Its last finish reason is "abort"."""
@@ -82,6 +118,13 @@ class AsyncLLM:
 
     async def __aexit__(self, *_exception: object) -> None:
         await asyncio.to_thread(self.close)
+
+    async def _run_job(self, new_job: Callable[..., PoolingJob], *args: object) -> PoolingJob:
+        job = await asyncio.to_thread(new_job, *args)
+        if job.request_states:
+            with self._client.submit(job.request_states, streaming=False) as stream:
+                await stream.wait_until_finished()
+        return job
 
 
 def _snapshot(output: RequestOutput) -> RequestOutput:

@@ -12,6 +12,7 @@ from manyrail.discovery import discover
 from manyrail.engine import core_messages
 from manyrail.frontend.input_processor import InputProcessor
 from manyrail.frontend.output_processor import ProcessedUpdate, RequestState
+from manyrail.frontend.pooling.processor import PoolingProcessor
 from manyrail.frontend.validation.parsers import check_parsers
 from manyrail.planning.info import EngineInfo
 from manyrail.replicas.pool import ReplicaFailure, ReplicaPool
@@ -98,6 +99,9 @@ class EngineClient:
                 smallest.max_model_len,
                 smallest.takes_snapshots,
                 smallest.no_images_reason,
+            )
+            self.pooling_processor = PoolingProcessor(
+                settings, self.model_metadata, self.input_processor, smallest.max_model_len
             )
         except BaseException:
             self.replicas.close()

@@ -127,7 +127,7 @@ class InputProcessor:
             params = self.make_sampling_params()
         params = self._check_params(params)
         sampling_spec = self._build_sampling_spec(params)
-        checked_priority = self._check_priority(priority)
+        checked_priority = self.check_priority(priority)
         _check_some_token_is_allowed(sampling_spec)
         adapter = self.validate_lora_request(lora_request)
 
@@ -232,7 +232,7 @@ class InputProcessor:
                 sequences.append(check_token_ids("bad_words", token_ids, self._limits.vocab_size))
         return sequences
 
-    def _check_priority(self, value: object) -> int:
+    def check_priority(self, value: object) -> int:
         priority = check_integer("priority", value)
         if priority != 0 and self._settings.scheduling_policy == "fcfs":
             raise RequestError("priority needs scheduling_policy to be 'priority'", "priority")

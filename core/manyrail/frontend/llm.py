@@ -7,7 +7,7 @@ import os
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, Unpack
 
 from tqdm.auto import tqdm
 
@@ -19,6 +19,15 @@ from manyrail.frontend.input_processor import InputProcessor
 from manyrail.frontend.output_processor import RequestState
 from manyrail.frontend.outputs import RequestOutput
 from manyrail.frontend.params import LoRARequest, Prompt, SamplingParams
+from manyrail.frontend.pooling.job import PoolingJob
+from manyrail.frontend.pooling.outputs import (
+    ClassificationRequestOutput,
+    EmbeddingRequestOutput,
+    ScoringRequestOutput,
+)
+from manyrail.frontend.pooling.params import PoolingInputs, PoolingOptions
+from manyrail.frontend.pooling.processor import PoolingProcessor
+from manyrail.frontend.pooling.tasks import require_task
 from manyrail.frontend.validation.parsers import check_parsers
 from manyrail.sdk.errors import EngineError, RequestError, SettingsError
 from manyrail.text.chat.messages import Message
@@ -73,6 +82,9 @@ class LLM:
         self._chat_processor = ChatProcessor(
             engine_settings, self._model_metadata, plugins, self._input_processor
         )
+        self._pooling_processor = PoolingProcessor(
+            engine_settings, self._model_metadata, self._input_processor, info.max_model_len
+        )
         self._lock = threading.Lock()
 
     def generate(
@@ -91,6 +103,7 @@ class LLM:
         for all prompts, or a list with one per prompt. Without `sampling_params`, the model's
         generation config applies. If any prompt is rejected, none runs.
         """
+        require_task(self._model_metadata.model_config, "generate")
 
         def process(inputs: _RequestInputs) -> RequestState:
             return self._input_processor.process_inputs(
@@ -125,6 +138,7 @@ class LLM:
         With a `tool_choice`, as in OpenAI's API, tool calls are parsed into each output's
         `tool_calls`. Without one, `tools` are only rendered into the prompt.
         """
+        require_task(self._model_metadata.model_config, "generate")
         options = ChatOptions(
             template=self._model_metadata.get_chat_template(chat_template),
             tools=tools,
@@ -148,6 +162,35 @@ class LLM:
         batch = _zip_inputs(conversations, sampling_params, priority, lora_request)
         request_states = _process_each(batch, process, noun="conversation")
         return self._run_engine(request_states, use_tqdm)
+
+    def embed(
+        self, prompts: PoolingInputs, *, use_tqdm: bool = True, **options: Unpack[PoolingOptions]
+    ) -> list[EmbeddingRequestOutput]:
+        """Returns an embedding for each input, in order. If any input is rejected, none runs."""
+        job = self._pooling_processor.process_texts("embed", prompts, options)
+        return self._run_job(job, use_tqdm).embeddings()
+
+    def classify(
+        self, prompts: PoolingInputs, *, use_tqdm: bool = True, **options: Unpack[PoolingOptions]
+    ) -> list[ClassificationRequestOutput]:
+        """Returns the probabilities of the classes for each input. Otherwise like `embed`."""
+        job = self._pooling_processor.process_texts("classify", prompts, options)
+        return self._run_job(job, use_tqdm).classifications()
+
+    def score(
+        self,
+        data_1: PoolingInputs,
+        data_2: PoolingInputs,
+        *,
+        use_tqdm: bool = True,
+        **options: Unpack[PoolingOptions],
+    ) -> list[ScoringRequestOutput]:
+        """Scores each document in `data_2` against the one query in `data_1`, or against its own.
+
+        A reranker reads the two together. An embedding model gives their cosine similarity.
+        """
+        job = self._pooling_processor.process_pairs(data_1, data_2, options)
+        return self._run_job(job, use_tqdm).scores()
 
     def get_default_sampling_params(self) -> SamplingParams:
         """Returns the sampling parameters of the model's generation config."""
@@ -189,8 +232,12 @@ class LLM:
             raise EngineError("this LLM has been closed")
         return self._core
 
+    def _run_job(self, job: PoolingJob, use_tqdm: bool) -> PoolingJob:
+        self._run_engine(job.request_states, use_tqdm, activity="Pooling")
+        return job
+
     def _run_engine(
-        self, request_states: list[RequestState], use_tqdm: bool
+        self, request_states: list[RequestState], use_tqdm: bool, activity: str = "Generating"
     ) -> list[RequestOutput]:
         """Adds the requests to the engine core, and steps it until all have finished."""
         with self._lock:
@@ -203,7 +250,7 @@ class LLM:
                         core.add_request(request)
                 with tqdm(
                     total=len(state_by_id),
-                    desc="Generating",
+                    desc=activity,
                     unit="seq",
                     disable=None if use_tqdm else True,  # None: shown only on a terminal
                 ) as progress_bar:

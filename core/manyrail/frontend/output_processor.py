@@ -103,6 +103,8 @@ class RequestState:
         """With `use_compact_logprobs`: the logprobs of each completion."""
         self.compact_prompt_logprobs: CompactLogprobs | None = None
         """With `use_compact_logprobs`: those of each prompt token but the first, once known."""
+        self.pooled = b""
+        """A pooling model's float32 vector, once the request has finished."""
 
     @property
     def request_ids(self) -> list[int]:
@@ -192,8 +194,9 @@ class RequestState:
         metrics.last_token_time = update.time
 
     def _record_prefill_results(self, update: RequestUpdate) -> None:
-        """Stores the prefix cache hits and prompt logprobs, which come with the first token."""
+        """Stores what comes with the prompt's end: cache hits, prompt logprobs or a vector."""
         self.output.num_cached_tokens = update.num_cached_tokens
+        self.pooled = update.pooled
         if self.params.prompt_logprobs is None:
             return
         if self.compact_logprobs is None:

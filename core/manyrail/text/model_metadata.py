@@ -77,9 +77,10 @@ def load_model_metadata(
     model_config = read_model_config(
         source, plugins, settings.model_impl, settings.trust_remote_code
     )
-    eos_ids = eos_token_ids(source)
+    generates = model_config.pooling is None
+    eos_ids = eos_token_ids(source) if generates else set()
     defaults = {}
-    generation_source = _generation_config_source(settings, source)
+    generation_source = _generation_config_source(settings, source) if generates else None
     if generation_source is not None:
         defaults = sampling_defaults(generation_source)
         eos_ids |= eos_token_ids(generation_source, (GENERATION_CONFIG,))

@@ -12,13 +12,20 @@ class Tokenizer:
     """Wraps a Hugging Face `tokenizers.Tokenizer`, the `backend`.
 
     `special_tokens` maps names such as "eos_token" to the text that the model's config gives them.
+    `has_token_types` is whether the model is told which text of a pair each token is from.
     """
 
-    def __init__(self, backend: tokenizers.Tokenizer, special_tokens: dict[str, str]) -> None:
+    def __init__(
+        self,
+        backend: tokenizers.Tokenizer,
+        special_tokens: dict[str, str],
+        has_token_types: bool = False,
+    ) -> None:
         backend.no_truncation()  # some files carry these over from training
         backend.no_padding()
         self.backend = backend
         self.special_tokens = special_tokens
+        self.has_token_types = has_token_types
         added_tokens = backend.get_added_tokens_decoder()
         # Probe the decoder instead of checking its type: ByteLevel may be one step of a Sequence.
         decoder = backend.decoder

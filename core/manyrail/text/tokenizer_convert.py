@@ -32,6 +32,7 @@ def convert(
         "pipeline": backend.to_str(),
         "special_tokens": tokenizer.special_tokens_map,
         "split_special_tokens": bool(tokenizer.split_special_tokens),
+        "has_token_types": "token_type_ids" in tokenizer.model_input_names,
     }
 
 

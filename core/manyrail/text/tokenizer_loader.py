@@ -39,7 +39,7 @@ def load_tokenizer(source: ModelSource, trust_remote_code: bool = False) -> Toke
     }
     backend = tokenizers.Tokenizer.from_str(converted["pipeline"])
     backend.encode_special_tokens = converted["split_special_tokens"]  # not part of the pipeline
-    return Tokenizer(backend, special_tokens)
+    return Tokenizer(backend, special_tokens, converted["has_token_types"])
 
 
 def _has_remote_code(source: ModelSource) -> bool:
