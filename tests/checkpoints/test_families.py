@@ -203,7 +203,7 @@ def test_a_config_saved_on_windows(describe, encoding):
     ("changes", "reason"),
     [
         ({"model_type": "mamba", "architectures": ["MambaForCausalLM"]}, "MambaForCausalLM"),
-        ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
+        ({"architectures": ["LlamaForTokenClassification"]}, "LlamaForTokenClassification"),
         ({"quantization_config": {"quant_method": "bitsandbytes"}}, "bitsandbytes"),
         ({"rope_scaling": FACTORS | {"type": "longrope", "long_factor": [1]}}, "must list 8"),
         ({"rope_scaling": FACTORS | {"type": "longrope", "long_mscale": 2}}, "long_mscale"),

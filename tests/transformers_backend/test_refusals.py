@@ -14,7 +14,11 @@ from tests.transformers_backend.small_models import SETTINGS, small_config, writ
     ("model_type", "overrides", "reason"),
     [
         ("bloom", {}, "no layer calls transformers' attention interface"),  # ALiBi
-        ("bert", {"is_decoder": False}, "its attention is not causal"),
+        (
+            "bert",
+            {"is_decoder": False, "architectures": ["BertLMHeadModel"]},
+            "its attention is not causal",
+        ),
         ("jamba", {}, "layers of the type linear_attention"),
         ("falcon", {"alibi": True}, "its own attention mask"),
         ("doge", {}, "its own attention mask"),

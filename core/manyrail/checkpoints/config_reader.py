@@ -68,7 +68,7 @@ class ConfigReader:
             raise CheckpointError(f"{key} must be at most {at_most}, not {int(value)}")
         return int(value)
 
-    def count(self, key: str, default: int) -> int:
+    def count(self, key: str, default: int | None = None) -> int:
         """Reads an integer that may be zero."""
         return 0 if self.get(key, default) == 0 else self.size(key, default)
 

@@ -46,6 +46,8 @@ def open_weights(
         weights = GgufWeights(source, dtype)
     else:
         files = TensorFiles(source, load_format, model.translation, with_mtp)
+        for folder in model.pooling.head_folders if model.pooling else ():
+            files.add_subfolder(source, folder)
         weights = (
             QuantizedCheckpoint(files, dtype, stored) if stored else StoredWeights(files, dtype)
         )

@@ -9,6 +9,7 @@ from typing import Literal
 from manyrail.sdk.model import PoolingHead
 
 PoolingMode = Literal["cls", "last", "mean", "max", "mean_sqrt_len"]
+ScoreActivation = Literal["identity", "sigmoid", "softmax"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,9 +22,11 @@ class PoolingConfig:
     """Their vectors are concatenated."""
     new_head: Callable[[], PoolingHead]
     output_size: int
+    head_folders: tuple[str, ...] = ()
+    """The subfolders with weights of the head, whose names there follow `FOLDER/`."""
     normalize: bool = False
     """Whether an embedding is scaled to unit length."""
-    activation: Literal["identity", "sigmoid", "softmax"] = "identity"
+    activation: ScoreActivation = "identity"
     """What turns a classifier's logits into scores."""
     labels: tuple[str, ...] = ()
 
@@ -34,8 +37,13 @@ class PoolingConfig:
     default_prompt_name: str | None = None
     pools_prompt: bool = True
     """Whether the tokens of such a prompt are pooled too."""
+    pad_token_id: int | None = None
+    """A decoder's classifier reads the last token that is not this one."""
+    needs_pair_template: bool = False
+    """Whether the checkpoint says that its chat template is the `pair_template`."""
     pair_template: str | None = None
     """A chat template for a query and a document, where the tokenizer's own pair is not used.
 
     It gets messages with the roles "query" and "document", after any instruction as "system".
+    It is found when the tokenizer loads.
     """

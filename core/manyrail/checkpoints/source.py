@@ -3,16 +3,21 @@
 import json
 import os
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeGuard, TypeVar
 
 from manyrail.checkpoints.gguf.locating import choose_file, is_gguf, split_file_names
+from manyrail.sdk import Unsupported
 from manyrail.sdk.errors import CheckpointError
 
 if TYPE_CHECKING:
     from manyrail.checkpoints.gguf.file import GgufFile
+
+_Json = TypeVar("_Json")
 
 VOCABULARY_FILES = (
     "tokenizer.json",
@@ -20,6 +25,8 @@ VOCABULARY_FILES = (
     "vocab.json",
     "tekken.json",
     "tiktoken.model",
+    "vocab.txt",
+    "sentencepiece.bpe.model",
 )
 QUANTIZATION_FILES = (
     "hf_quant_config.json",
@@ -29,12 +36,20 @@ QUANTIZATION_FILES = (
     "quant_config.json",
     "quantization_config.json",
 )
+# sentence-transformers' files. Its first releases named the last after the family.
+MODULES_FILE = "modules.json"
+SENTENCE_CONFIG_FILE = "config_sentence_transformers.json"
+TRANSFORMER_CONFIG_FILES = tuple(
+    f"sentence_{name}_config.json"
+    for name in ("bert", "roberta", "distilbert", "camembert", "xlm-roberta")
+)
 # Every model has one of these, and so has a repository with nothing but a tokenizer.
 _MAIN_FILES = ("config.json", "tokenizer_config.json", *VOCABULARY_FILES)
 # The hub is asked for files by name, so whatever is read from `folder` has to be listed here.
 _SMALL_FILES = (
     *_MAIN_FILES,
     *QUANTIZATION_FILES,
+    MODULES_FILE,
     "generation_config.json",
     "model.safetensors.index.json",
     "pytorch_model.bin.index.json",
@@ -49,6 +64,10 @@ _SMALL_FILES = (
 )
 # OWNER/REPO/FILE.gguf, or OWNER/REPO:TYPE with a type such as Q4_K_M.
 _HUB_GGUF = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:/(.+\.gguf)|:([\w.-]+))")
+
+
+class ModelFileError(CheckpointError):
+    """An error whose message names the file at fault."""
 
 
 @dataclass(frozen=True)
@@ -101,10 +120,20 @@ class ModelSource:
         """Returns the file that `read_json` reads for this name, for error messages."""
         return self.gguf or self.folder / name
 
+    @contextmanager
+    def naming(self, name: str) -> Iterator[None]:
+        """Puts a file's path before any error about its content, unless it names a file."""
+        try:
+            yield
+        except ModelFileError:
+            raise
+        except (CheckpointError, Unsupported, TypeError, OverflowError) as error:
+            raise ModelFileError(f"{self.path_of(name)}: {error}") from None
+
     def missing_file_error(self, what: str) -> CheckpointError:
         """Returns the error for a model that is missing a file, with advice where there is any."""
         if self.hub_failure is not None:
-            return CheckpointError(
+            return ModelFileError(
                 f"the hub could not be asked ({self.hub_failure}), "
                 f"and the cached copy of {self.repo_id} has no {what}"
             )
@@ -113,7 +142,7 @@ class ModelSource:
             advice = _gguf_advice(self.repo_id)
         elif files := sorted(self.folder.glob("*.gguf")):
             advice = f"; for a GGUF model, name the file, such as {files[0]}"
-        return CheckpointError(f"{self.repo_id or self.folder} has no {what}{advice}")
+        return ModelFileError(f"{self.repo_id or self.folder} has no {what}{advice}")
 
     def fetch(self, name: str) -> Path | None:
         """Returns a file of the model, downloading it if needed; None if it has no such file."""
@@ -132,16 +161,28 @@ class ModelSource:
             from manyrail.checkpoints.gguf.config import read_json
 
             return read_json(self.gguf_file, name)
+        return self._read_json_file(name, dict, "object")
+
+    def read_json_list(self, name: str) -> list[Any] | None:
+        """Reads a JSON file that holds an array. None if it is absent."""
+        return None if self.gguf else self._read_json_file(name, list, "array")
+
+    def _read_json_file(self, name: str, kind: type[_Json], kind_name: str) -> _Json | None:
         path = self.folder / name
         if not path.is_file():
             return None
         try:
             content = json.loads(path.read_bytes())  # detects UTF-16 and byte-order marks
         except (OSError, ValueError, RecursionError) as error:
-            raise CheckpointError(f"cannot read {path}: {error}") from error
-        if not isinstance(content, dict):
-            raise CheckpointError(f"{path} must hold a JSON object")
+            raise ModelFileError(f"cannot read {path}: {error}") from error
+        if not isinstance(content, kind):
+            raise ModelFileError(f"{path} must hold a JSON {kind_name}")
         return content
+
+
+def is_inside_folder(name: object) -> TypeGuard[str]:
+    """Whether a path that a model's file gives stays inside the model's folder."""
+    return isinstance(name, str) and not Path(name).is_absolute() and ".." not in Path(name).parts
 
 
 def _download_small_files(repo_id: str, revision: str | None, with_code: bool) -> ModelSource:
@@ -153,8 +194,21 @@ def _download_small_files(repo_id: str, revision: str | None, with_code: bool) -
     source = ModelSource(snapshot.folder, repo_id, hub_failure=snapshot.hub_failure)
     if source.hub_failure is None:
         hub.fetch_small_files(repo_id, source.folder, _SMALL_FILES)
-        hub.fetch_small_files(repo_id, source.folder, _files_named_by_tokenizer(source, with_code))
+        named = [*_files_named_by_tokenizer(source, with_code), *_files_of_modules(source)]
+        hub.fetch_small_files(repo_id, source.folder, named)
     return source
+
+
+def _files_of_modules(source: ModelSource) -> list[str]:
+    """Returns the configs that go with a `modules.json`. Damage is for its reader to report."""
+    modules = None
+    with suppress(CheckpointError):
+        modules = source.read_json_list(MODULES_FILE)
+    if not modules:
+        return []
+    folders = [module.get("path") for module in modules if isinstance(module, dict)]
+    configs = [str(Path(folder, "config.json")) for folder in folders if is_inside_folder(folder)]
+    return [SENTENCE_CONFIG_FILE, *TRANSFORMER_CONFIG_FILES, *configs]
 
 
 def _files_named_by_tokenizer(source: ModelSource, with_code: bool) -> list[str]:

@@ -11,7 +11,7 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from manyrail.checkpoints.source import ModelSource
+from manyrail.checkpoints.source import ModelSource, is_inside_folder
 from manyrail.sdk import Translation
 from manyrail.sdk.errors import CheckpointError
 
@@ -39,6 +39,7 @@ class TensorFiles:
         translation = translation or Translation({})
         self._convert = translation.convert
         self._current_file: _OpenFile | None = None
+        self._names_in_file: dict[str, str] = {}  # of the tensors in subfolders
         wanted = [name for kind, name in _FILE_NAMES.items() if load_format in ("auto", kind)]
         for name in wanted:
             if paths := self._locate(source, name, load_format):
@@ -48,6 +49,19 @@ class TensorFiles:
                 self._stored_names = _stored_names_by_new_name(paths, translation)
                 return
         raise source.missing_file_error(f"weights: looked for {' and '.join(wanted)}")
+
+    def add_subfolder(self, source: ModelSource, folder: str) -> None:
+        """Adds the tensors of a module that has its own file, each as `FOLDER/NAME`."""
+        names = [f"{folder}/{name}" for name in _FILE_NAMES.values()]
+        present = [name for name in names if (source.folder / name).is_file()]
+        path = next(filter(None, map(source.fetch, present or names)), None)
+        if path is None:
+            raise source.missing_file_error(" or ".join(names))
+        for name_in_file in self._tensors_in(path):
+            name = f"{folder}/{name_in_file}"
+            self._paths[name] = path
+            self._stored_names[name] = name
+            self._names_in_file[name] = name_in_file
 
     def names(self) -> list[str]:
         return list(self._stored_names)
@@ -60,10 +74,12 @@ class TensorFiles:
         path = self._paths[stored]
         with _wrap_read_errors(path, f"{stored} from "):
             file = self._open_file(path)
-            tensor = file.read(stored)
+            tensor = file.read(self._names_in_file.get(stored, stored))
             if file.bytes_until_reopen < 0:
                 self._current_file = None
-            return self._convert(name, tensor) if self._convert else tensor
+            if self._convert is None or name in self._names_in_file:
+                return tensor
+            return self._convert(name, tensor)
 
     def _locate(self, source: ModelSource, name: str, load_format: str) -> dict[str, Path]:
         """Returns each tensor's file, downloading the files if needed. Empty if there are none."""
@@ -72,7 +88,7 @@ class TensorFiles:
             path = _fetch_unsharded(source, name, load_format)
             return self._tensors_in(path) if path else {}
         weight_map = index.get("weight_map")
-        if not isinstance(weight_map, dict) or not all(map(_is_inside_folder, weight_map.values())):
+        if not isinstance(weight_map, dict) or not all(map(is_inside_folder, weight_map.values())):
             raise CheckpointError(f"{source.folder / name}.index.json has no valid weight_map")
         paths = {}
         for shard in sorted(set(weight_map.values())):
@@ -151,12 +167,6 @@ def _stored_names_by_new_name(names: Iterable[str], translation: Translation) ->
         if new is not None and stored.setdefault(new, name) != name:
             raise CheckpointError(f"{stored[new]} and {name} would both be {new}")
     return stored
-
-
-def _is_inside_folder(shard: object) -> bool:
-    return (
-        isinstance(shard, str) and not Path(shard).is_absolute() and ".." not in Path(shard).parts
-    )
 
 
 @contextmanager

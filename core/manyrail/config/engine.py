@@ -11,6 +11,7 @@ from manyrail.config.yaml_file import merge_config_file
 from manyrail.sdk.errors import SettingsError
 
 ModelImpl = Literal["auto", "manyrail", "transformers"]
+Runner = Literal["auto", "generate", "pooling"]
 
 _DTYPE_ALIASES = {
     "half": "float16",
@@ -40,6 +41,9 @@ class EngineSettings:
     trust_remote_code: bool = setting(False, "Run the code that comes with a model or tokenizer.")
     model_impl: ModelImpl = setting(
         "auto", "Whose model code runs; `auto` is ours if we have the family, else transformers'."
+    )
+    runner: Runner = setting(
+        "auto", "Whether the model generates text or pools; `auto` goes by its files."
     )
     skip_tokenizer_init: bool = setting(False, "Load no tokenizer, and work in token ids.")
     chat_template: str | None = setting(None, "A Jinja template, or its file.")

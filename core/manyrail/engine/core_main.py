@@ -103,7 +103,7 @@ def _load_engine_core(sockets: EngineSockets, replica_index: int) -> "EngineCore
     plugins = discover()
     settings = start.settings
     model_config = read_model_config(
-        source, plugins, settings.model_impl, settings.trust_remote_code
+        source, plugins, settings.model_impl, settings.trust_remote_code, settings.runner
     )
     core = EngineCore(settings, source, model_config, plugins, replica_index)
     gc.freeze()  # or each full collection would walk all of torch's objects during a step

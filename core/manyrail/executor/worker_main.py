@@ -141,7 +141,7 @@ class WorkerProc:
         plugins = discover()
         settings = command.settings
         model_config = read_model_config(
-            source, plugins, settings.model_impl, settings.trust_remote_code
+            source, plugins, settings.model_impl, settings.trust_remote_code, settings.runner
         )
         self._worker = Worker(settings, source, model_config, plugins, command.placement)
         self._is_output_rank = self._rank == settings.num_ranks - 1

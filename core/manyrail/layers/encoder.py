@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from manyrail import sdk
+from manyrail.checkpoints.pooling_config import PoolingMode
 from manyrail.layers.attention import AttentionConfig
 from manyrail.layers.linear import ColumnParallelLinear, RowParallelLinear
 from manyrail.layers.norm import AddNorm, NormConfig
 from manyrail.layers.sharding import Heads
+from manyrail.sdk.model import EncoderModel
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -92,6 +95,26 @@ class PostNormEncoderLayer(sdk.Module):
         attended = self.self_attn(hidden_states, sequences)
         hidden_states, _ = self.post_attention_layernorm(attended, hidden_states)
         return self.post_feedforward_layernorm(self.mlp(hidden_states), hidden_states)[0]
+
+
+class Encoder(EncoderModel):
+    """A family of text encoders, and the head that its sequence classifiers have."""
+
+    classifier_pooling: PoolingMode = "cls"
+    unused_modules: Sequence[str] = ()
+    """Paths that the checkpoint may have parameters under: buffers, and every kind of head."""
+
+    @abstractmethod
+    def classifier_layers(self, num_labels: int) -> dict[str, sdk.Module]:
+        """What turns the pooled vector into logits, in order, by path."""
+
+    def load(self, builder: LayerBuilder, path: str) -> None:
+        for child_path, child in self.children():
+            child.load(builder, child_path)
+            if child in self.layers:
+                builder.on_layer_loaded()
+        for unused in self.unused_modules:
+            builder.weights.skip(unused)
 
 
 def run_pre_norm_layers(

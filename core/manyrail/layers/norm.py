@@ -26,9 +26,10 @@ class NormConfig:
     size: int
     eps: float
     kind: NormKind = "rms"
-    """A LayerNorm has a bias."""
     weight: NormWeight = "plain"
     """A zero-centered norm scales by `1 + weight`."""
+    bias: bool = True
+    """Whether a LayerNorm has one. An RMSNorm never does."""
 
     def __post_init__(self) -> None:
         if self.kind not in get_args(NormKind):
@@ -58,7 +59,7 @@ class NormConfig:
         if self.weight == "zero_centered":
             weight = weight.float() + 1  # 16 bits would round most of a small weight away
         bias = None
-        if self.kind == "layer":
+        if self.kind == "layer" and self.bias:
             bias = builder.weights.load(f"{path}.bias", self.size)[features]
         return sdk.NormWeights(self.kind, self.eps, weight, bias)
 

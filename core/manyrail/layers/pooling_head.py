@@ -3,27 +3,29 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any
 
 from manyrail import sdk
+from manyrail.checkpoints.sentence_modules import DenseActivation
 from manyrail.layers.activation import Activation
 from manyrail.sdk.model import PoolingHead
 
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from manyrail.layers.decoder import Decoder
     from manyrail.layers.runtime.builder import LayerBuilder
 
 
 class Dense(sdk.Module):
-    """A linear layer and any activation, which every rank holds whole."""
+    """A linear layer and any activation, which every rank holds whole and unquantized."""
 
     def __init__(
         self,
         input_size: int,
         output_size: int,
         bias: bool = True,
-        activation: sdk.ActivationKind | Literal["tanh"] | None = None,
+        activation: DenseActivation = None,
     ) -> None:
         self.input_size = input_size
         self.output_size = output_size
@@ -31,8 +33,9 @@ class Dense(sdk.Module):
         self.activation = activation
 
     def load(self, builder: LayerBuilder, path: str) -> None:
-        weights = builder.load_linear(path, self.output_size, self.input_size, self.bias)
-        self._linear = builder.ops.linear([weights])
+        weight = builder.weights.load(f"{path}.weight", self.output_size, self.input_size)
+        bias = builder.weights.load(f"{path}.bias", self.output_size) if self.bias else None
+        self._linear = builder.dense_linear(weight, bias)
         self._activate: Callable[[Tensor], Tensor] = lambda x: x
         if self.activation == "tanh":
             soft_cap = builder.soft_cap
@@ -43,6 +46,38 @@ class Dense(sdk.Module):
 
     def __call__(self, x: Tensor) -> Tensor:
         return self._activate(self._linear(x))
+
+
+class LogitScore(sdk.Module):
+    """A language model's logit for one token, less any other's: one row of a linear layer."""
+
+    def __init__(self, decoder: Decoder, true_token_id: int, false_token_id: int | None) -> None:
+        self.shape = (decoder.vocab_size, decoder.hidden_size)
+        self.is_tied = decoder.tie_word_embeddings
+        self.true_token_id = true_token_id
+        self.false_token_id = false_token_id
+
+    def load(self, builder: LayerBuilder, path: str) -> None:
+        if self.is_tied and not builder.weights.has(f"{path}.weight"):
+            path = "embed_tokens"
+        table = builder.weights.load(f"{path}.weight", *self.shape)
+        row = table[self.true_token_id].float().clone()  # a view would keep the table alive
+        if self.false_token_id is not None:
+            row -= table[self.false_token_id]
+        self._linear = builder.dense_linear(row[None])
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self._linear(x)
+
+
+class Truncate(sdk.Module):
+    """Keeps the first features, as a Matryoshka embedding allows."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return x[:, : self.size].contiguous()
 
 
 class SequentialHead(PoolingHead):

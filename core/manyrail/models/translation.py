@@ -18,7 +18,7 @@ TEXT_MODEL_NAMES = ((r"\blanguage_model\.", ""),)
 """`Model.renames` for a family whose text model transformers saves under its wrapper's names."""
 
 _LANGUAGE_MODEL = re.compile(r"(^|(?<=^model\.))(language|text)_model\.")
-_TEXT_ONLY_NAME = re.compile(r"(model\.)?(lm_head|embed_tokens|layers|norm|mtp)\.")
+_TEXT_ONLY_NAME = re.compile(r"(model\.)?(lm_head|embed_tokens|layers|norm|mtp|score)\.")
 
 
 def without_towers(values: Mapping[str, Any]) -> sdk.Translation:

@@ -1,7 +1,8 @@
 """Loads what the frontend needs of a model: everything but the weights. Imports no torch."""
 
 import os
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -23,6 +24,8 @@ from manyrail.text.tools.detection import detect_formats
 
 if TYPE_CHECKING:
     from manyrail.text.grammar.compiler import Vocabulary
+
+_PAIR_ROLES = ("query", "document")
 
 
 @dataclass(frozen=True)
@@ -75,7 +78,7 @@ def load_model_metadata(
     settings: EngineSettings, source: ModelSource, plugins: Plugins
 ) -> ModelMetadata:
     model_config = read_model_config(
-        source, plugins, settings.model_impl, settings.trust_remote_code
+        source, plugins, settings.model_impl, settings.trust_remote_code, settings.runner
     )
     generates = model_config.pooling is None
     eos_ids = eos_token_ids(source) if generates else set()
@@ -97,6 +100,7 @@ def load_model_metadata(
             )
         tokenizer = load_tokenizer(tokenizer_source, settings.trust_remote_code)
         template = _load_chat_template(settings, tokenizer_source, tokenizer)
+        model_config = _with_pair_template(model_config, settings, template)
         tokenizer_config = tokenizer_source.read_json("tokenizer_config.json") or {}
         response_template = tokenizer_config.get("response_template")
         if tokenizer.eos_token_id is not None:
@@ -134,6 +138,23 @@ def _load_chat_template(
     except RequestError as error:
         raise SettingsError(str(error)) from None
     return template
+
+
+def _with_pair_template(
+    model: ModelConfig, settings: EngineSettings, template: ChatTemplate | None
+) -> ModelConfig:
+    """A classifier often inherits a chat model's template, which knows no query or document."""
+    pooling = model.pooling
+    if pooling is None or pooling.task != "classify":
+        return model
+    if template is None:
+        if pooling.needs_pair_template:
+            raise SettingsError("this cross-encoder's chat template is missing; set chat_template")
+        return model
+    has_roles = all(re.search(f"['\"]{role}['\"]", template.source) for role in _PAIR_ROLES)
+    if has_roles or pooling.needs_pair_template or settings.chat_template is not None:
+        return replace(model, pooling=replace(pooling, pair_template=template.source))
+    return model
 
 
 def _generation_config_source(settings: EngineSettings, model: ModelSource) -> ModelSource | None:

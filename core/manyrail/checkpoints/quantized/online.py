@@ -12,6 +12,7 @@ from manyrail.sdk.errors import CheckpointError
 
 _KEPT_DENSE = (
     "embed_positions",
+    "embed_token_types",
     "gate",  # a router is tiny, and its errors change experts
     "router",
     "shared_expert_gate",

@@ -156,6 +156,10 @@ class LayerBuilder:
             projection = projection.with_bias(full_bias[rows])
         return projection
 
+    def dense_linear(self, weight: Tensor, bias: Tensor | None = None) -> Layer:
+        """A linear layer of these host tensors, which is never quantized."""
+        return self.ops.linear([Projection(sdk.LinearWeights(weight, bias))])
+
     def load_float32(self, name: str, split: Split, *shape: int) -> Tensor:
         """Loads this rank's rows of a small parameter of shape `[split.size, *shape]`."""
         return self.weights.load_float32(name, split.size, *shape)[list(split.rows(self.shard))]
