@@ -139,7 +139,7 @@ def test_a_template_that_knows_the_developer_role_gets_it():
         ("Hi", {}, "must be a list"),
         ([{"content": "Hi"}], {}, r"messages\[0\] must be an object with a role"),
         ([USER | {"content": 5}], {}, "text or a list of parts"),
-        ([USER | {"content": [{"type": "image_url"}]}], {}, "'image_url'; only text"),
+        ([USER | {"content": [{"type": "input_audio"}]}], {}, "'input_audio'; only text"),
         ([USER | {"tool_calls": [{}]}], {}, "without a function's name"),
         ([USER, USER | {"role": "hidden"}], {}, r"no place for messages\[1\] \(role 'hidden'\)"),
         ([USER], {"source": CHAT_TEMPLATE, "tools": [TOOL]}, "no place for tools"),

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import base64
 import contextlib
+import mimetypes
+import shlex
 import sys
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Annotated
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-from manyrail.sdk.errors import ManyrailError
+from manyrail.sdk.errors import ManyrailError, SettingsError
 from manyrail.utils.encoding import decode_lines
 from manyrail.utils.terminal import printable
 
@@ -27,6 +31,9 @@ def chat(
     ] = None,
     system_prompt: Annotated[str | None, Option(help="Opens the conversation.")] = None,
     quick: Annotated[str | None, Option("--quick", "-q", help="Ask this, and exit.")] = None,
+    image: Annotated[
+        list[str] | None, Option(metavar="PATH_OR_URL", help="Goes with the first message.")
+    ] = None,
 ) -> None:
     """Chat with a running server."""
     import asyncio
@@ -36,6 +43,8 @@ def chat(
     address = ServerAddress.parse(url, api_key)
     model_name = model_name or asyncio.run(_first_model(address))
     conversation = _Conversation(address, model_name, system_prompt)
+    for location in image or ():
+        conversation.attach(location)
     if quick is not None:
         asyncio.run(conversation.ask(quick))
         return
@@ -43,17 +52,28 @@ def chat(
     is_interactive = sys.stdin.isatty()
     lines = _typed_lines(model_name) if is_interactive else _piped_lines()
     for line in lines:
-        if line.strip() == "/clear":
+        try:
+            _run_line(conversation, line)
+        except (KeyboardInterrupt, ManyrailError) as error:
+            if not is_interactive:  # a script's later lines depend on this reply
+                raise
+            _print_to_stderr(f"Error: {error}" if isinstance(error, ManyrailError) else "[stopped]")
+
+
+def _run_line(conversation: _Conversation, line: str) -> None:
+    import asyncio
+
+    match line.strip().split(maxsplit=1):
+        case []:
+            pass
+        case ["/clear"]:
             conversation.clear()
-        elif line.strip():
-            try:
-                asyncio.run(conversation.ask(line))
-            except (KeyboardInterrupt, ManyrailError) as error:
-                if not is_interactive:  # a script's later lines depend on this reply
-                    raise
-                _print_to_stderr(
-                    f"Error: {error}" if isinstance(error, ManyrailError) else "[stopped]"
-                )
+        case ["/image"]:
+            raise SettingsError("/image needs a path or a URL")
+        case ["/image", location]:
+            conversation.attach(location)
+        case _:
+            asyncio.run(conversation.ask(line))
 
 
 class _Conversation:
@@ -65,10 +85,16 @@ class _Conversation:
         self._system_messages = (
             [{"role": "system", "content": system_prompt}] if system_prompt else []
         )
-        self._history: list[dict[str, str]] = []
+        self._history: list[dict[str, Any]] = []
+        self._attached: list[dict[str, Any]] = []
 
     def clear(self) -> None:
         self._history.clear()
+        self._attached.clear()
+
+    def attach(self, location: str) -> None:
+        """Adds an image to the next message."""
+        self._attached.append({"type": "image_url", "image_url": {"url": _image_url(location)}})
 
     async def ask(self, text: str) -> None:
         """Sends a message, and prints the reply as it streams in.
@@ -78,7 +104,9 @@ class _Conversation:
         """
         from manyrail.bench.client import connect
 
-        question = {"role": "user", "content": text}
+        content = [*self._attached, {"type": "text", "text": text}] if self._attached else text
+        self._attached.clear()
+        question = {"role": "user", "content": content}
         messages = [*self._system_messages, *self._history, question]
         body = {"model": self._model_name, "messages": messages}
         answer = ""
@@ -99,6 +127,21 @@ class _Conversation:
             _print_to_stderr("[cut off at the length limit]")
 
 
+def _image_url(location: str) -> str:
+    """A URL is for the server to fetch. A file is read here, as the server may be elsewhere."""
+    if location.lower().startswith(("http://", "https://", "data:", "file://")):
+        return location
+    try:
+        path = Path(location).expanduser()
+        if not path.exists():  # a terminal quotes or escapes the path of a file dragged into it
+            path = Path(" ".join(shlex.split(location))).expanduser()
+        content = path.read_bytes()
+    except (OSError, RuntimeError, ValueError) as error:
+        raise SettingsError(f"cannot read the image {location}: {error}") from None
+    media_type = mimetypes.guess_type(path)[0] or "application/octet-stream"
+    return f"data:{media_type};base64,{base64.b64encode(content).decode()}"
+
+
 async def _first_model(address: ServerAddress) -> str:
     from manyrail.bench.client import connect
 
@@ -111,7 +154,8 @@ def _typed_lines(model_name: str) -> Iterator[str]:
         import readline  # noqa: F401  (gives `input` line editing and recall)
 
     _print_to_stderr(
-        f"Chatting with {model_name}. Ctrl-C stops a reply, /clear starts over, Ctrl-D leaves."
+        f"Chatting with {model_name}. Ctrl-C stops a reply, /clear starts over, Ctrl-D leaves.\n"
+        "/image PATH_OR_URL adds an image to the next message."
     )
     while True:
         try:

@@ -1,5 +1,6 @@
 """The engine's settings. Each is a keyword, a flag and a YAML key. Imports no torch."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -13,6 +14,7 @@ from manyrail.sdk.errors import SettingsError
 ModelImpl = Literal["auto", "manyrail", "transformers"]
 Runner = Literal["auto", "generate", "pooling"]
 
+_HOST = re.compile(r"[\w.-]+|\[?[\da-fA-F]*(:[\da-fA-F.]*){2,}\]?")  # a name, IPv4 or IPv6
 _DTYPE_ALIASES = {
     "half": "float16",
     "float": "float32",
@@ -83,6 +85,13 @@ class EngineSettings:
     max_image_pixels: int = setting(  # Pillow opens nothing above the upper bound
         1 << 26, "The most pixels in an image, before resizing.", low=1, high=178_956_970
     )
+    allowed_media_domains: tuple[str, ...] = setting(
+        (), "Fetch images from these hosts alone, public or not; by default from any public one."
+    )
+    allowed_local_media_path: str | None = setting(
+        None, "A folder whose images a request may name; by default no file is read."
+    )
+    media_fetch_timeout: float = setting(10.0, "Seconds to fetch an image in.", low=0.001)
 
     platform: str | None = setting(None, "By default the best usable; see `manyrail platforms`.")
     platform_options: dict[str, Any] = setting({}, "A plugin's option, such as cpu.threads=4.")
@@ -163,6 +172,11 @@ class EngineSettings:
             raise SettingsError(f"the uni executor has one rank, but {self.num_ranks} are needed")
         if self.ray_address is not None and backend in ("uni", "mp"):
             raise SettingsError(f"ray_address is for the ray executor, not for {backend}")
+        for host in self.allowed_media_domains:
+            if not _HOST.fullmatch(host):
+                raise SettingsError(
+                    f"allowed_media_domains takes hosts such as images.example.com, not {host!r}"
+                )
 
     @property
     def num_mtp_drafts(self) -> int:

@@ -10,6 +10,7 @@ from manyrail.config.engine import EngineSettings
 from manyrail.discovery import Plugins
 from manyrail.frontend.cache_breakpoints import count_turns_after_query
 from manyrail.frontend.input_processor import InputProcessor
+from manyrail.frontend.multimodal import PreparedImage
 from manyrail.frontend.output_processor import RequestState
 from manyrail.frontend.params import PromptDict, SamplingParams, StructuredOutputsParams
 from manyrail.frontend.validation.fields import raise_invalid
@@ -17,6 +18,7 @@ from manyrail.frontend.validation.parsers import check_parsers
 from manyrail.frontend.validation.structured_output import error_under_field
 from manyrail.sdk.errors import RequestError
 from manyrail.text.chat.control_token_filter import ChatInputs, ControlTokenFilter
+from manyrail.text.chat.image_parts import has_images, image_markers, without_markers
 from manyrail.text.chat.messages import ChatMessages, Message
 from manyrail.text.chat.template import ChatTemplate, sanitize_template_kwargs, sanitize_tools
 from manyrail.text.control_tokens import ChatPrompt
@@ -57,6 +59,7 @@ class RenderedPrompt:
     continued_message: str | None
     """The final message's content, under `continue_final_message`."""
     num_turns_after_query: int
+    images: Sequence[PreparedImage]
 
 
 class ChatProcessor:
@@ -81,9 +84,18 @@ class ChatProcessor:
             self._create_control_token_filter
         )
 
-    def render(self, messages: Sequence[Message], options: ChatOptions) -> RenderedPrompt:
-        """Validates the messages and tools, and applies the chat template."""
+    def render(
+        self,
+        messages: Sequence[Message],
+        options: ChatOptions,
+        images: Sequence[PreparedImage] = (),
+    ) -> RenderedPrompt:
+        """Validates the messages and tools, and applies the chat template.
+
+        `images` are those of the messages' image parts, from an `ImageLoader`.
+        """
         conversation = options.template.normalize(messages)
+        assert len(images) == len(image_markers(conversation)), "the images must be loaded first"
         inputs = ChatInputs(
             conversation,
             sanitize_tools(options.tools),
@@ -104,10 +116,13 @@ class ChatProcessor:
         # The filter keeps special tokens that a user typed from being tokenized as special.
         control_token_filter = self._get_control_token_filter(options.template.source)
         prompt = control_token_filter.render(inputs, apply_template)
-        continued = conversation[-1]["content"] if options.continue_final_message else None
-        ended = conversation[:-1] if options.continue_final_message else conversation
+        if images:
+            prompt = self._write_out_images(prompt, conversation, images)
+        is_continued = options.continue_final_message
+        continued = without_markers(conversation[-1]["content"]) if is_continued else None
+        ended = conversation[:-1] if is_continued else conversation
         num_turns = count_turns_after_query(ended)
-        return RenderedPrompt(prompt, tool_choice, formats, continued, num_turns)
+        return RenderedPrompt(prompt, tool_choice, formats, continued, num_turns, images)
 
     def process_inputs(
         self,
@@ -134,6 +149,7 @@ class ChatProcessor:
             priority=priority,
             lora_request=lora_request,
             num_turns_after_query=rendered.num_turns_after_query,
+            chat_images=rendered.images,
         )
         if reply_format.tool_parser is None and reply_format.reasoning is None:
             return build_request(prompt, params)
@@ -157,6 +173,24 @@ class ChatProcessor:
         make_parser = functools.partial(reply_format.create_parser, has_grammar=grammar is not None)
         state.use_output_parser(make_parser, self._token_ids(reply_format.markers).values())
         return state
+
+    def _write_out_images(
+        self, prompt: ChatPrompt, conversation: ChatMessages, images: Sequence[PreparedImage]
+    ) -> ChatPrompt:
+        placeholder = self._input_processor.multimodal.placeholder
+        num_placeholders = prompt.count(placeholder)
+        if num_placeholders != len(images):
+            places = ", ".join(
+                f"messages[{index}] (role {message['role']!r:.40})"
+                for index, message in enumerate(conversation)
+                if has_images(message["content"])
+            )
+            raise RequestError(
+                f"the chat template has a place for {num_placeholders} of the {len(images)} "
+                f"images in {places}",
+                "messages",
+            )
+        return prompt.with_images(placeholder, [image.text for image in images])
 
     def _find_model_formats(self, template_source: str) -> ModelFormats:
         tokenizer = self._model_metadata.require_tokenizer("messages")

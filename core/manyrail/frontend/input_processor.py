@@ -12,6 +12,7 @@ from manyrail.config.engine import EngineSettings
 from manyrail.discovery import Plugins
 from manyrail.engine.parallel_sampling import expand_samples
 from manyrail.frontend.cache_breakpoints import find_cache_breakpoints
+from manyrail.frontend.image_loader import ImageLoader
 from manyrail.frontend.multimodal import MultimodalProcessor, PreparedImage
 from manyrail.frontend.output_processor import RequestState
 from manyrail.frontend.params import PromptDict, SamplingParams
@@ -79,6 +80,7 @@ class InputProcessor:
         self.multimodal = MultimodalProcessor(
             settings, model_metadata, max_model_len, no_images_reason
         )
+        self.image_loader = ImageLoader(settings, self.multimodal)
         self.validate_lora_request = LoRAValidator(settings, model_metadata.model_config)
         self._check_structured_outputs = StructuredOutputValidator(settings, model_metadata)
         self._check_logits_processors = LogitsProcessorValidator(plugins.processors)

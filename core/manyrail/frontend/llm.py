@@ -30,6 +30,7 @@ from manyrail.frontend.pooling.processor import PoolingProcessor
 from manyrail.frontend.pooling.tasks import require_task
 from manyrail.frontend.validation.parsers import check_parsers
 from manyrail.sdk.errors import EngineError, RequestError, SettingsError
+from manyrail.text.chat.image_parts import find_image_parts
 from manyrail.text.chat.messages import Message
 from manyrail.text.model_metadata import load_model_metadata, open_model
 from manyrail.utils.logs import ensure_logging
@@ -150,7 +151,9 @@ class LLM:
         )
 
         def process(inputs: _RequestInputs) -> RequestState:
-            rendered = self._chat_processor.render(inputs.prompt, options)
+            parts = find_image_parts(inputs.prompt)
+            images = self._input_processor.image_loader.load_blocking(parts)
+            rendered = self._chat_processor.render(inputs.prompt, options, images)
             prompt = self._input_processor.prompt_tokenizer.tokenize_prompt(
                 rendered.prompt, add_special_tokens=False, param="messages"
             )

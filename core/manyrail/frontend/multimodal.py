@@ -54,6 +54,10 @@ class MultimodalProcessor:
             self._image_processor = tower.processor
 
     @property
+    def takes_images(self) -> bool:
+        return self._image_processor is not None
+
+    @property
     def placeholder(self) -> str:
         return self._processor.placeholder
 
@@ -69,20 +73,14 @@ class MultimodalProcessor:
                 param,
             )
 
-    def open(self, image: object) -> Image.Image:
+    def check(self, image: object) -> None:
         """Checks a file's bytes, a PIL image or an array against the limits, without decoding."""
-        if isinstance(image, bytes):
-            check_num_bytes(len(image), self._settings.max_image_bytes)
-        elif isinstance(image, np.ndarray) and _is_pixel_array(image):
-            image = Image.fromarray(image)
-        elif not isinstance(image, Image.Image):
-            expected = "a PIL image, a file's bytes, or a uint8 array of [height, width, channels]"
-            raise_invalid("an image", expected, image)
-        return open_image(image, self._settings.max_image_pixels)
+        open_image(self._as_source(image), self._settings.max_image_pixels)
 
-    def prepare(self, opened: Image.Image, earlier: Sequence[PreparedImage]) -> PreparedImage:
+    def prepare(self, image: object, earlier: Sequence[PreparedImage]) -> PreparedImage:
         """Decodes and resizes an image. Raises if the context cannot hold it after `earlier`."""
-        text, tiles = self._processor(decode_image(opened))
+        rgb = decode_image(self._as_source(image), self._settings.max_image_pixels)
+        text, tiles = self._processor(rgb)
         prepared = PreparedImage(text, tiles, list(map(_hash_tile, tiles)))
         num_tokens = sum(tile.num_tokens for each in (*earlier, prepared) for tile in each.tiles)
         if num_tokens > self._max_model_len:
@@ -105,11 +103,11 @@ class MultimodalProcessor:
         places = [f"{_FIELD}.image[{index}]" for index in range(len(images))]
         for where, image in zip(places, images, strict=True):
             with errors_about(where):
-                self.open(image)  # every header is checked before any slow work
+                self.check(image)  # every header is checked before any slow work
         prepared: list[PreparedImage] = []
         for where, image in zip(places, images, strict=True):
             with errors_about(where):
-                prepared.append(self.prepare(self.open(image), prepared))
+                prepared.append(self.prepare(image, prepared))
         return prepared
 
     def expand_text(self, text: str, images: Sequence[PreparedImage]) -> str:
@@ -139,7 +137,7 @@ class MultimodalProcessor:
     def check_no_placeholder(self, token_ids: list[int]) -> None:
         """Raises if a prompt that came without images has a place for one."""
         tokenizer = self._model_metadata.tokenizer
-        if self._image_processor is not None and tokenizer is not None:
+        if self.takes_images and tokenizer is not None:
             placeholder_id = tokenizer.backend.token_to_id(self.placeholder)
             self._check_num_placeholders(token_ids.count(placeholder_id), 0)
 
@@ -184,6 +182,16 @@ class MultimodalProcessor:
     def _image_token(self) -> str:
         backend = self._model_metadata.require_tokenizer(_FIELD).backend
         return str(backend.id_to_token(self._processor.image_token_id))
+
+    def _as_source(self, image: object) -> bytes | Image.Image:
+        if isinstance(image, bytes):
+            check_num_bytes(len(image), self._settings.max_image_bytes)
+        elif isinstance(image, np.ndarray) and _is_pixel_array(image):
+            return Image.fromarray(image)
+        elif not isinstance(image, Image.Image):
+            expected = "a PIL image, a file's bytes, or a uint8 array of [height, width, channels]"
+            raise_invalid("an image", expected, image)
+        return image
 
     def _has_all_image_tokens(self, token_ids: list[int], images: Sequence[PreparedImage]) -> bool:
         num_expected = sum(image.text.count(self._image_token) for image in images)

@@ -46,6 +46,8 @@ class PromptTokenizer:
         # One extra token shows whether anything was cut off.
         token_ids = tokenizer_slices.encode_tail(encode_span, len(text), truncate_to + 1)
         if len(token_ids) > truncate_to:
+            if isinstance(prompt, ChatPrompt):
+                _check_images_are_kept(prompt, truncate_to)
             return {"prompt_token_ids": token_ids[1:]}
         return {"prompt": text, "prompt_token_ids": token_ids}
 
@@ -78,3 +80,20 @@ class PromptTokenizer:
                     f"but the maximum context length is {self._max_model_len} tokens",
                     param,
                 )
+
+
+def _check_images_are_kept(prompt: ChatPrompt, truncate_to: int) -> None:
+    offset = prompt.images_start
+    if offset is None:
+        return
+
+    def encode_span(start: int, end: int) -> list[int]:
+        return prompt.encode(offset + start, offset + end, add_special_tokens=False)
+
+    tail = tokenizer_slices.encode_tail(encode_span, len(prompt.text) - offset, truncate_to + 1)
+    if len(tail) > truncate_to:
+        raise RequestError(
+            f"keeping only the last {truncate_to} tokens would cut an image; leave the image out, "
+            "or keep more",
+            "truncate_prompt_tokens",
+        )

@@ -1,6 +1,8 @@
 """Decodes an image to the upright RGB pixels that a viewer would show."""
 
+import contextlib
 import io
+import threading
 
 import numpy as np
 from PIL import ExifTags, Image
@@ -20,6 +22,8 @@ _TRANSPOSE_BY_ORIENTATION = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
+# Pillow reads a file on first use, and a program may give one image to requests in many threads.
+_SHARED_IMAGE_LOCK = threading.Lock()
 
 
 def open_image(image: bytes | Image.Image, max_pixels: int) -> Image.Image:
@@ -34,16 +38,18 @@ def open_image(image: bytes | Image.Image, max_pixels: int) -> Image.Image:
     return image
 
 
-def decode_image(image: Image.Image) -> Image.Image:
+def decode_image(source: bytes | Image.Image, max_pixels: int) -> Image.Image:
     """Returns the pixels in RGB, turned as EXIF says, with white behind any transparency."""
+    image = open_image(source, max_pixels)
     if image.mode in ("I", "F"):
         raise RequestError(f"an image of mode {image.mode} has no set range; convert it to RGB")
     try:
-        image.load()
+        with _SHARED_IMAGE_LOCK if image is source else contextlib.nullcontext():
+            image.load()
+            transpose = _read_transpose(image)
         rgb = _to_rgb(image)
     except Exception:  # Pillow's decoders raise errors of many types
         raise RequestError("the image is broken or cut short") from None
-    transpose = _read_transpose(image)
     return rgb if transpose is None else rgb.transpose(transpose)
 
 

@@ -2,8 +2,9 @@
 
 from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import asynccontextmanager
+from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from fastapi import FastAPI, Request, Response
 from fastapi.middleware.cors import CORSMiddleware
@@ -32,6 +33,9 @@ from manyrail.server.transport import (
     send_json,
     send_sse,
 )
+from manyrail.text.chat.image_parts import ImagePart
+
+T = TypeVar("T")
 
 _MAX_FULL_SIZE_BODIES = 32  # all bodies in memory may total this many times max_body_bytes
 
@@ -44,7 +48,7 @@ def create_app(
     app = FastAPI(openapi_url=None)
 
     for path, handler in state.serving.routes.items():
-        endpoint = _GenerationEndpoint(state, handler)
+        endpoint = _GenerationEndpoint(state, path, handler)
         app.router.add_route(path, endpoint, ["POST"])  # type: ignore[arg-type]
     _add_model_and_tokenizer_routes(app, state)
     _add_admin_routes(app, state, metrics)
@@ -67,6 +71,25 @@ def create_app(
     return app
 
 
+@dataclass(frozen=True)
+class _Admitted:
+    """A request's body, and its shares of the server's capacity."""
+
+    body: bytes
+    sequences: Reservation
+    """Of one sequence, to resize once the need is known."""
+    memory: Reservation
+    """Of the body's bytes, and then of its images'."""
+
+
+@dataclass(frozen=True)
+class _Deferred:
+    """What a request has to wait for, before its handler can run."""
+
+    image_parts: list[ImagePart]
+    needs_grammar: bool
+
+
 class _AppState:
     """What all routes share: the engine client, capacity limits and thread pools."""
 
@@ -75,7 +98,8 @@ class _AppState:
         self.settings = settings
         self.serving = OpenAIServing(client, settings)
         max_sequences = settings.capacity(client.info.max_num_seqs)
-        max_total_body_bytes = _MAX_FULL_SIZE_BODIES * settings.max_body_bytes
+        self._max_body_bytes = settings.body_limit(client.input_processor.multimodal.takes_images)
+        max_total_body_bytes = _MAX_FULL_SIZE_BODIES * self._max_body_bytes
         self._sequence_limiter = CapacityLimiter(max_sequences, "sequences")
         self._body_limiter = CapacityLimiter(max_total_body_bytes, "bytes of requests")
         self.preprocess_pool = RequestThreadPool("preprocess", settings.max_json_depth)
@@ -83,22 +107,43 @@ class _AppState:
         self.grammar_pool = RequestThreadPool("grammar", settings.max_json_depth)
 
     @asynccontextmanager
-    async def admit(self, request: Request) -> AsyncIterator[tuple[bytes, Reservation]]:
-        """Reserves capacity for a request, or raises a 429, and reads its body.
-
-        Yields the body and a reservation of one sequence, to resize once the need is known.
-        """
+    async def admit(self, request: Request) -> AsyncIterator[_Admitted]:
+        """Reserves capacity for a request, or raises a 429, and reads its body."""
         with (
             self._sequence_limiter.reserve() as sequence_reservation,
             self._body_limiter.reserve() as body_reservation,
         ):
             body = await read_body(
                 request,
-                max_bytes=self.settings.max_body_bytes,
+                max_bytes=self._max_body_bytes,
                 idle_timeout_seconds=self.settings.client_timeout,
                 on_bytes_read=body_reservation.resize,
             )
-            yield body, sequence_reservation
+            yield _Admitted(body, sequence_reservation, body_reservation)
+
+    async def preprocess(
+        self, path: str, handler: Callable[..., T], admitted: _Admitted, compiles_grammars: bool
+    ) -> T:
+        """Parses, validates and tokenizes a request in a thread, once its images are loaded."""
+
+        def handle_or_defer(request_json: object) -> T | _Deferred:
+            image_parts = self.serving.find_images(path, request_json)
+            needs_grammar = compiles_grammars and may_need_grammar(request_json)
+            if image_parts or needs_grammar:
+                return _Deferred(image_parts, needs_grammar)
+            return handler(request_json)
+
+        result = await self.preprocess_pool.run(handle_or_defer, admitted.body)
+        if not isinstance(result, _Deferred):
+            return result
+        # It may wait long, for a host or a grammar thread. Parsed JSON would take memory that no
+        # limit counts, so it waits as bytes, and is parsed again.
+        if result.image_parts:
+            loader = self.client.input_processor.image_loader
+            images = await loader.load(result.image_parts, admitted.memory.grow)
+            handler = partial(handler, images=images)
+        pool = self.grammar_pool if result.needs_grammar else self.preprocess_pool
+        return await pool.run(handler, admitted.body)
 
 
 class _GenerationEndpoint:
@@ -108,20 +153,22 @@ class _GenerationEndpoint:
     of the response is sent, and abort its engine requests however it ends.
     """
 
-    def __init__(self, state: _AppState, handler: GenerationHandler) -> None:
+    def __init__(self, state: _AppState, path: str, handler: GenerationHandler) -> None:
         self._state = state
+        self._path = path
         self._handler = handler
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async with self._state.admit(Request(scope, receive)) as (body, reservation):
-            await cancel_on_disconnect(receive, self._generate(scope, body, reservation, send))
+        async with self._state.admit(Request(scope, receive)) as admitted:
+            await cancel_on_disconnect(receive, self._generate(scope, admitted, send))
 
-    async def _generate(
-        self, scope: Scope, body: bytes, reservation: Reservation, send: Send
-    ) -> None:
+    async def _generate(self, scope: Scope, admitted: _Admitted, send: Send) -> None:
         """Runs one request, from its body to the last byte of its response."""
-        builder = await self._preprocess(body, self._cache_tenant(scope))
-        reservation.resize(builder.num_sequences)
+        handler = partial(self._handler, tenant=self._cache_tenant(scope))
+        builder = await self._state.preprocess(
+            self._path, handler, admitted, compiles_grammars=True
+        )
+        admitted.sequences.resize(builder.num_sequences)
 
         streaming = builder.body.stream
         with self._state.client.submit(builder.request_states, streaming) as stream:
@@ -130,20 +177,6 @@ class _GenerationEndpoint:
                 return
             await stream.wait_until_finished()
         await send_json(send, builder.lazy_full_response())
-
-    async def _preprocess(self, body: bytes, tenant: int | None) -> ResponseBuilder[Any]:
-        """Parses, validates and tokenizes a request in a thread."""
-        handler = partial(self._handler, tenant=tenant)
-
-        def handle_unless_grammar(request_json: object) -> ResponseBuilder[Any] | None:
-            return None if may_need_grammar(request_json) else handler(request_json)
-
-        builder = await self._state.preprocess_pool.run(handle_unless_grammar, body)
-        if builder is not None:
-            return builder
-        # It may wait long for a grammar thread. Parsed JSON would take memory that no limit counts,
-        # so it waits as bytes, and is parsed again.
-        return await self._state.grammar_pool.run(handler, body)
 
     def _cache_tenant(self, scope: Scope) -> int | None:
         """Returns the index of the request's API key if each key has its own prefix cache."""
@@ -165,11 +198,13 @@ async def _stream_chunks(
 def _add_model_and_tokenizer_routes(app: FastAPI, state: _AppState) -> None:
     serving = state.serving
 
-    async def run_handler(request: Request, handler: Callable[[object], object]) -> Response:
-        async with state.admit(request) as (body, _):
-            return await state.preprocess_pool.run(
-                lambda request_json: json_response(handler(request_json)), body
-            )
+    async def run_handler(request: Request, path: str, handler: Callable[..., object]) -> Response:
+        def respond(request_json: object, **images: object) -> Response:
+            return json_response(handler(request_json, **images))
+
+        async with state.admit(request) as admitted:
+            responding = state.preprocess(path, respond, admitted, compiles_grammars=False)
+            return await cancel_on_disconnect(request.receive, responding) or Response()
 
     @app.get("/v1/models")
     async def list_models() -> Response:
@@ -182,11 +217,11 @@ def _add_model_and_tokenizer_routes(app: FastAPI, state: _AppState) -> None:
 
     @app.post("/tokenize")
     async def tokenize(request: Request) -> Response:
-        return await run_handler(request, serving.tokenize)
+        return await run_handler(request, "/tokenize", serving.tokenize)
 
     @app.post("/detokenize")
     async def detokenize(request: Request) -> Response:
-        return await run_handler(request, serving.detokenize)
+        return await run_handler(request, "/detokenize", serving.detokenize)
 
 
 def _add_admin_routes(app: FastAPI, state: _AppState, metrics: PrometheusMetrics) -> None:

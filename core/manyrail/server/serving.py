@@ -2,10 +2,12 @@
 
 import hashlib
 import time
+from collections.abc import Sequence
 from typing import Any, Protocol
 
 from manyrail.frontend.chat import ChatOptions, ChatProcessor, RenderedPrompt
 from manyrail.frontend.engine_client import EngineClient
+from manyrail.frontend.multimodal import PreparedImage
 from manyrail.frontend.output_processor import RequestState
 from manyrail.frontend.params import LoRARequest, PromptDict
 from manyrail.frontend.validation.fields import check_cache_salt, check_integer, check_token_ids
@@ -24,9 +26,11 @@ from manyrail.server.protocol import (
 from manyrail.server.response import ResponseBuilder
 from manyrail.server.settings import ServerSettings
 from manyrail.server.structured_output import parse_structured_output
+from manyrail.text.chat.image_parts import ImagePart, find_image_parts
 from manyrail.text.control_tokens import ChatPrompt
 
 _DEFAULT_COMPLETION_MAX_TOKENS = 16
+_ROUTES_WITH_IMAGES = ("/v1/chat/completions", "/tokenize")
 
 
 class GenerationHandler(Protocol):
@@ -60,6 +64,15 @@ class OpenAIServing:
             "/v1/chat/completions": self.create_chat_completion,
         }
 
+    def find_images(self, path: str, request_json: object) -> list[ImagePart]:
+        """Returns a request's images. The caller loads them, and gives its handler `images`."""
+        if path not in _ROUTES_WITH_IMAGES or not isinstance(request_json, dict):
+            return []
+        parts = find_image_parts(request_json.get("messages"))
+        if parts:  # nothing is fetched for a request that is plainly wrong
+            self.resolve_model_name(ChatFields.from_json(request_json).model)
+        return parts
+
     def create_completion(
         self, request_json: object, tenant: int | None = None
     ) -> CompletionResponseBuilder:
@@ -87,7 +100,7 @@ class OpenAIServing:
         )
 
     def create_chat_completion(
-        self, request_json: object, tenant: int | None = None
+        self, request_json: object, tenant: int | None = None, images: Sequence[PreparedImage] = ()
     ) -> ChatResponseBuilder:
         """Handles `/v1/chat/completions`."""
         body = ChatCompletionRequest.from_json(request_json)
@@ -105,14 +118,16 @@ class OpenAIServing:
         max_tokens = sampling_kwargs.setdefault("max_tokens", default_max_tokens)
 
         self._check_num_sequences(1, body)
-        rendered = self._render_chat(body)
+        rendered = self._render_chat(body, images)
         truncate_to = self._resolve_truncation(body.truncate_prompt_tokens, max_tokens)
         prompt = self._tokenize_prompt(rendered.prompt, body, truncate_to, param="messages")
 
         request_states = self._build_requests(body, [prompt], sampling_kwargs, tenant, rendered)
         return ChatResponseBuilder(body, model_name, request_states, self._model_metadata.tokenizer)
 
-    def tokenize(self, request_json: object) -> dict[str, Any]:
+    def tokenize(
+        self, request_json: object, images: Sequence[PreparedImage] = ()
+    ) -> dict[str, Any]:
         """Handles `/tokenize`."""
         body = TokenizeRequest.from_json(request_json)
         self.resolve_model_name(body.model)
@@ -120,7 +135,7 @@ class OpenAIServing:
             raise RequestError("give either prompt or messages", "prompt")
 
         is_chat = body.prompt is None
-        prompt = self._render_chat(body).prompt if is_chat else body.prompt
+        prompt = self._render_chat(body, images).prompt if is_chat else body.prompt
         if "add_special_tokens" in body.model_fields_set:
             add_special_tokens = body.add_special_tokens
         else:
@@ -206,7 +221,7 @@ class OpenAIServing:
             )
         return request_states
 
-    def _render_chat(self, body: ChatFields) -> RenderedPrompt:
+    def _render_chat(self, body: ChatFields, images: Sequence[PreparedImage]) -> RenderedPrompt:
         options = ChatOptions(
             template=self._model_metadata.get_chat_template(),
             tools=body.tools,
@@ -216,7 +231,7 @@ class OpenAIServing:
             continue_final_message=body.continue_final_message,
             chat_template_kwargs=body.merged_template_kwargs(),
         )
-        return self._chat_processor.render(body.messages, options)
+        return self._chat_processor.render(body.messages, options, images)
 
     def _tokenize_prompt(
         self,

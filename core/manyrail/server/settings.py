@@ -40,7 +40,9 @@ class ServerSettings:
         False, "No effect: cached tokens are always shown."
     )
 
-    max_body_bytes: int = setting(8 << 20, "The largest request body.", low=1)
+    max_body_bytes: int | None = setting(
+        None, "The largest request body; by default 8M, or 32M if the model takes images.", low=1
+    )
     max_reply_logprobs: int = setting(4_000_000, "The most logprobs in one reply.", low=0)
     max_json_depth: int = setting(64, "The deepest nesting in a request.", low=2, high=512)
     max_queue_length: int = setting(4096, "Sequences that may wait for their turn.", low=0)
@@ -57,6 +59,10 @@ class ServerSettings:
     def model_names(self) -> list[str]:
         """Returns every valid value of a request's `model`, with the default first."""
         return [*self.served_model_name, *(module.name for module in self.lora_modules)]
+
+    def body_limit(self, takes_images: bool) -> int:
+        """Returns `max_body_bytes`, whose default has room for a large photo in base64."""
+        return self.max_body_bytes or (32 << 20 if takes_images else 8 << 20)
 
     def capacity(self, max_num_seqs: int) -> int:
         """Returns the most sequences that the server holds at once, running or waiting."""

@@ -5,7 +5,7 @@ import json
 import re
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Iterator
 from itertools import chain
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 from starlette.requests import ClientDisconnect, Request
@@ -14,6 +14,8 @@ from starlette.types import Receive, Send
 
 from manyrail.server import streaming_json
 from manyrail.server.errors import ApiError, as_api_error
+
+T = TypeVar("T")
 
 _SLICE_BYTES = 1 << 16
 _NOT_ASCII = re.compile(r"[^\0-\x7f]+")
@@ -62,8 +64,11 @@ async def read_body(
     return bytes(body)
 
 
-async def cancel_on_disconnect(receive: Receive, handler: Coroutine[Any, Any, None]) -> None:
-    """Runs `handler`, and cancels it if the client disconnects. The body must have been read."""
+async def cancel_on_disconnect(receive: Receive, handler: Coroutine[Any, Any, T]) -> T | None:
+    """Runs `handler`, or cancels it and returns None if the client disconnects.
+
+    The body must have been read.
+    """
     handler_task = asyncio.ensure_future(handler)
     disconnect_task = asyncio.ensure_future(receive())  # the only message left is the disconnect
     try:
@@ -72,8 +77,7 @@ async def cancel_on_disconnect(receive: Receive, handler: Coroutine[Any, Any, No
         disconnect_task.cancel()
         handler_task.cancel()
         await asyncio.wait([handler_task])
-    if not handler_task.cancelled():
-        handler_task.result()  # raises its exception, if any
+    return None if handler_task.cancelled() else handler_task.result()
 
 
 async def send_json(send: Send, content: object) -> None:

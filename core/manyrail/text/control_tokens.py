@@ -4,7 +4,7 @@ import bisect
 import itertools
 import re
 import secrets
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -121,6 +121,32 @@ class ChatPrompt:
     text: str
     spans: list[tuple[int, int]]
     control_tokens: ControlTokens
+    images_start: int | None = None
+    """Where the first image begins in the text, if there is one."""
+
+    def count(self, token: str) -> int:
+        """How often the template wrote this control token."""
+        return sum(self.text[start:end] == token for start, end in self.spans)
+
+    def with_images(self, placeholder: str, image_texts: Sequence[str]) -> "ChatPrompt":
+        """Replaces each `placeholder` that the template wrote by the next image's text."""
+        texts = iter(image_texts)
+        segments = [""]
+        images_start = None
+        position = 0
+        for start, end in self.spans:
+            segments[-1] += self.text[position:start]
+            written = self.text[start:end]
+            if written == placeholder:
+                written = next(texts)
+                images_start = start if images_start is None else images_start
+            leading_text, *rest = self.control_tokens.pattern.split(written)
+            segments[-1] += leading_text
+            segments += rest
+            position = end
+        segments[-1] += self.text[position:]
+        text = "".join(segments)
+        return ChatPrompt(text, token_spans(segments), self.control_tokens, images_start)
 
     def encode(self, start: int, end: int, add_special_tokens: bool) -> list[int]:
         """Tokenizes `text[start:end]`."""
@@ -129,6 +155,17 @@ class ChatPrompt:
         boundaries = [start, *itertools.chain.from_iterable(self.spans[first:last]), end]
         segments = [self.text[left:right] for left, right in itertools.pairwise(boundaries)]
         return self.control_tokens.encode(segments, add_special_tokens)
+
+
+def token_spans(segments: list[str]) -> list[tuple[int, int]]:
+    """Returns the offsets of the control tokens, which are the segments at odd indices."""
+    spans = []
+    position = 0
+    for text, token in zip(segments[::2], segments[1::2], strict=False):
+        position += len(text)
+        spans.append((position, position + len(token)))
+        position += len(token)
+    return spans
 
 
 def compile_any_of(words: Iterable[str]) -> re.Pattern[str]:

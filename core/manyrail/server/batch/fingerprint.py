@@ -21,6 +21,7 @@ from manyrail.frontend.params import LoRARequest
 from manyrail.models.transformers.model import BackendModelConfig
 from manyrail.sdk.errors import CheckpointError, RequestError
 from manyrail.server.settings import ServerSettings
+from manyrail.text.chat.image_parts import names_images
 from manyrail.text.chat.template import read_user_template
 
 # Settings that cannot change a response. Any other one is hashed, so a new one is safe by default.
@@ -56,6 +57,12 @@ _IGNORED_SETTINGS = {
     "ray_address",
     "rank_timeout",
     "step_timeout",
+    "limit_mm_per_prompt",
+    "max_image_bytes",
+    "max_image_pixels",
+    "allowed_media_domains",
+    "allowed_local_media_path",
+    "media_fetch_timeout",
 }
 # Settings that are hashed by what they lead to, such as a file's content, and not by their value.
 _INDIRECT_SETTINGS = {
@@ -70,6 +77,7 @@ _INDIRECT_SETTINGS = {
 }
 # Files are chosen by name, since a model's folder may also hold logs, or these very results.
 _CONFIG_FILES = ("config.json", "generation_config.json", "*quant*_config.json")
+_IMAGE_PROCESSOR_FILES = ["preprocessor_config.json", "processor_config.json"]
 _TOKENIZER_FILES = (
     "config.json",
     "tokenizer*",
@@ -108,6 +116,12 @@ class Fingerprinter:
             for lora_id, module in enumerate(settings.lora_modules, 1)
         }
         self._model_digest = _digest(_describe_model(client))
+        takes_images = client.input_processor.multimodal.takes_images
+        # Apart, so that text keeps the responses that were stored before these files were read.
+        image_files = [
+            client.source.read_json(name) for name in _IMAGE_PROCESSOR_FILES if takes_images
+        ]
+        self._image_model_digest = _digest([self._model_digest, image_files])
         self._settings_digest = _digest(_describe_settings(client))
 
     def fingerprint(
@@ -120,7 +134,7 @@ class Fingerprinter:
         adapter = request_states[0].requests[0].adapter  # its files may change in mid-run
         return Fingerprint(
             request=_digest_request(url, body),
-            model=self._model_digest,
+            model=self._model_digest_for(body),
             adapter=adapter.digest if adapter else None,
             settings=self._settings_digest,
             max_model_len=max_model_len if hit_max_model_len else None,
@@ -131,7 +145,7 @@ class Fingerprinter:
         if not isinstance(body, dict) or stored.request != _digest_request(url, body):
             return "another request"
         name = body.get("model") or self._model_names[0]
-        if stored.model != self._model_digest or name not in self._model_names:
+        if stored.model != self._model_digest_for(body) or name not in self._model_names:
             return "another model"
         try:
             adapter = self._client.input_processor.validate_lora_request(self._adapters.get(name))
@@ -144,6 +158,11 @@ class Fingerprinter:
         if stored.max_model_len not in (None, self._client.info.max_model_len):
             return "another context length"
         return None
+
+    def _model_digest_for(self, body: Mapping[str, Any]) -> str:
+        return (
+            self._image_model_digest if names_images(body.get("messages")) else self._model_digest
+        )
 
 
 def _longest_sequence_len(output: RequestOutput) -> int:

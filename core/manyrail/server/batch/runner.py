@@ -17,9 +17,11 @@ from manyrail.config.engine import EngineSettings
 from manyrail.frontend.engine_client import EngineClient
 from manyrail.sdk.errors import EngineError, RequestError, SettingsError
 from manyrail.server.batch.fingerprint import Fingerprint, Fingerprinter
+from manyrail.server.batch.image_budget import ImageBudget
 from manyrail.server.batch.input_file import BatchLine, CustomId, check_is_json_lines, read_lines
 from manyrail.server.batch.results import ResultsFile, StoredRow
 from manyrail.server.errors import as_api_error
+from manyrail.server.response import ResponseBuilder
 from manyrail.server.serving import OpenAIServing
 from manyrail.server.settings import ServerSettings
 
@@ -91,6 +93,7 @@ class _BatchRun:
         self._client = client
         self._service = OpenAIServing(client, settings)
         self._fingerprinter = Fingerprinter(client, settings)
+        self._image_budget = ImageBudget(client.input_processor.image_loader)
         self._results = results
         self._finished_ids: set[CustomId | None] = set()
         self.summary = BatchSummary()
@@ -152,6 +155,7 @@ class _BatchRun:
         return f"for {mismatch}" if mismatch else None
 
     async def _run_lines(self, lines: Iterator[BatchLine], on_done: Callable[[], object]) -> None:
+        await self._image_budget.wait_for_room()
         for line in lines:
             try:
                 response, fingerprint = await self._run_line(line)
@@ -165,6 +169,7 @@ class _BatchRun:
                 self._results.add_response(line, response, fingerprint)
                 self.summary.succeeded += 1
             on_done()
+            await self._image_budget.wait_for_room()
 
     async def _run_line(self, line: BatchLine) -> tuple[dict[str, Any], Fingerprint]:
         routes = self._service.routes
@@ -172,11 +177,16 @@ class _BatchRun:
             raise RequestError(line.error)
         if line.url not in routes:
             raise RequestError(f"url must be {' or '.join(routes)}, not {line.url!r:.80}", "url")
-        reply = await asyncio.to_thread(routes[line.url], line.body)
-        if reply.body.stream:
-            raise RequestError("a batch cannot stream", "stream")
-        with self._client.submit(reply.request_states, streaming=False) as stream:
-            await stream.wait_until_finished()
+        handler: Callable[..., ResponseBuilder[Any]] = routes[line.url]
+        image_parts = self._service.find_images(line.url, line.body)
+        async with self._image_budget.load(image_parts) as images:
+            if images:
+                handler = partial(handler, images=images)
+            reply = await asyncio.to_thread(handler, line.body)
+            if reply.body.stream:
+                raise RequestError("a batch cannot stream", "stream")
+            with self._client.submit(reply.request_states, streaming=False) as stream:
+                await stream.wait_until_finished()
         assert isinstance(line.body, dict)  # the route refuses anything else
         response = reply.full_response()
         return response, self._fingerprinter.fingerprint(line.url, line.body, reply.request_states)

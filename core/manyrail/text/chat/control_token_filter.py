@@ -15,7 +15,7 @@ from typing import Any
 from manyrail.sdk.errors import RequestError
 from manyrail.text.chat.messages import REASONING_KEYS, ChatMessages
 from manyrail.text.chat.template import ChatTemplate
-from manyrail.text.control_tokens import ChatPrompt, ControlTokens, compile_any_of
+from manyrail.text.control_tokens import ChatPrompt, ControlTokens, compile_any_of, token_spans
 from manyrail.text.tokenizer import Tokenizer
 from manyrail.text.tools.reasoning import THINK
 
@@ -108,7 +108,7 @@ class ControlTokenFilter:
             if safe_segments[1::2] != segments[1::2]:  # the client's text formed a control token
                 segments = safe_segments
                 text = "".join(safe_segments)
-        return ChatPrompt(text, _token_spans(segments), self._control_tokens)
+        return ChatPrompt(text, token_spans(segments), self._control_tokens)
 
     def _split_and_strip_sentinels(self, text: str) -> list[str]:
         """Splits a rendering into alternating text and control tokens, without the sentinels."""
@@ -237,14 +237,3 @@ def _is_delimiter(character: str) -> bool:
 
 def _substrings(text: str) -> set[str]:
     return {text[start:end] for end in range(len(text) + 1) for start in range(end)}
-
-
-def _token_spans(segments: list[str]) -> list[tuple[int, int]]:
-    """Returns the offsets of the control tokens, which are the segments at odd indices."""
-    spans = []
-    position = 0
-    for text, token in zip(segments[::2], segments[1::2], strict=False):
-        position += len(text)
-        spans.append((position, position + len(token)))
-        position += len(token)
-    return spans

@@ -6,11 +6,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from manyrail.sdk.errors import RequestError
+from manyrail.text.chat.image_parts import is_image_part, join_parts
 
 Message = Mapping[str, Any]
 """A message as a client sends it."""
 ChatMessages = list[dict[str, Any]]
-"""Normalized messages: `content` is always text, and no value is None."""
+"""Normalized messages: `content` is text, with markers for any images, and no value is None."""
 
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")  # each template reads one
 
@@ -28,19 +29,19 @@ def normalize_messages(messages: Sequence[Message], keep_developer: bool) -> Cha
     if not isinstance(messages, list | tuple) or not messages:
         raise RequestError("messages must be a list of at least one message", "messages")
     return [
-        _normalize_message(message, f"messages[{index}]", keep_developer)
-        for index, message in enumerate(messages)
+        _normalize_message(message, index, keep_developer) for index, message in enumerate(messages)
     ]
 
 
-def _normalize_message(message: object, where: str, keep_developer: bool) -> dict[str, Any]:
+def _normalize_message(message: object, index: int, keep_developer: bool) -> dict[str, Any]:
+    where = f"messages[{index}]"
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise RequestError(f"{where} must be an object with a role", "messages")
     # Templates test whether a key is there, so a null must not be.
     result = {key: value for key, value in message.items() if value is not None}
     if result["role"] == "developer" and not keep_developer:
         result["role"] = "system"
-    result["content"] = _content_to_text(result.get("content", ""), where)
+    result["content"] = _content_to_text(result.get("content", ""), index)
     reasoning_keys = [key for key in REASONING_KEYS if key in result]
     if reasoning_keys:
         result |= dict.fromkeys(REASONING_KEYS, result[reasoning_keys[0]])
@@ -53,11 +54,15 @@ def _normalize_message(message: object, where: str, keep_developer: bool) -> dic
     return result
 
 
-def _content_to_text(content: object, where: str) -> str:
+def _content_to_text(content: object, message_index: int) -> str:
+    where = f"messages[{message_index}]"
     if isinstance(content, str):
         return content
     if not isinstance(content, list | tuple):
         raise RequestError(f"{where}.content must be text or a list of parts", "messages")
+    if any(map(is_image_part, content)):
+        texts = [None if is_image_part(part) else _part_to_text(part, where) for part in content]
+        return join_parts(texts, message_index)
     return "\n".join(_part_to_text(part, where) for part in content)
 
 
@@ -71,7 +76,8 @@ def _part_to_text(part: object, where: str) -> str:
         or kind not in _TEXT_KEY_BY_PART_TYPE
     ):
         raise RequestError(
-            f"{where} has a part of type {kind!r:.40}; only text is supported", "messages"
+            f"{where} has a part of type {kind!r:.40}; only text and images are supported",
+            "messages",
         )
     text = part.get(_TEXT_KEY_BY_PART_TYPE[kind])
     if not isinstance(text, str):

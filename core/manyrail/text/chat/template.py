@@ -5,7 +5,7 @@ import os
 import re
 import secrets
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from jinja2 import nodes
 from manyrail.checkpoints.source import ModelSource
 from manyrail.sdk.errors import CheckpointError, RequestError, SettingsError
 from manyrail.text.chat.history import render_with_message_fallbacks
+from manyrail.text.chat.image_parts import has_images, image_markers, split_parts
 from manyrail.text.chat.messages import REASONING_KEYS, ChatMessages, Message, normalize_messages
 from manyrail.text.chat.sandbox import new_environment, to_plain_data
 from manyrail.utils.encoding import decode_text
@@ -115,13 +116,17 @@ class ChatTemplate:
         context["tools"] = sanitize_tools(tools) or None
         context["add_generation_prompt"] = add_generation_prompt
 
-        def render_conversation(conversation: ChatMessages) -> str:
-            self._check_nothing_is_dropped(conversation, context)
-            if continue_final_message:
-                return self._run_to_final_message(conversation, context)
-            return self._run(conversation, context)
-
         conversation = self.normalize(messages)
+
+        def render_conversation(rewritten: ChatMessages) -> str:
+            # Images are matched to their placeholders by order.
+            if image_markers(rewritten) != image_markers(conversation):
+                raise RequestError("the chat template would reorder the images", "messages")
+            self._check_nothing_is_dropped(rewritten, context)
+            if continue_final_message:
+                return self._run_to_final_message(rewritten, context)
+            return self._run(rewritten, context)
+
         try:
             return render_with_message_fallbacks(conversation, render_conversation)
         except RequestError as error:
@@ -161,6 +166,20 @@ class ChatTemplate:
         except RequestError:
             return False
         return True
+
+    @cached_property
+    def _needs_parts(self) -> bool:
+        """Whether it shows even plain text only if that comes as a list of parts."""
+        text = _random_sentinel()
+
+        def shows(content: object) -> bool:
+            messages = [{"role": "user", "content": content}]
+            try:
+                return text in self.compile().render(**self._special_tokens, messages=messages)
+            except Exception:
+                return False
+
+        return not shows(text) and shows(split_parts(text))
 
     def _parse(self) -> nodes.Template:
         def replace_with_no_op(tag: re.Match[str]) -> str:
@@ -212,8 +231,14 @@ class ChatTemplate:
 
     def _run(self, conversation: ChatMessages, context: dict[str, Any]) -> str:
         template = self.compile()
+        messages = [
+            message | {"content": split_parts(message["content"])}
+            if self._needs_parts or has_images(message["content"])
+            else message
+            for message in conversation
+        ]
         try:
-            return template.render(context | {"messages": conversation})
+            return template.render(context | {"messages": messages})
         except Exception as error:  # a template is a program, and can fail in any way
             raise RequestError(f"the chat template failed: {error}", "messages") from None
 
