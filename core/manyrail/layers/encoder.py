@@ -11,7 +11,7 @@ from manyrail.checkpoints.pooling_config import PoolingMode
 from manyrail.layers.attention import AttentionConfig
 from manyrail.layers.linear import ColumnParallelLinear, RowParallelLinear
 from manyrail.layers.norm import AddNorm, NormConfig
-from manyrail.layers.sharding import Heads
+from manyrail.layers.sharding import Heads, Shard
 from manyrail.sdk.model import EncoderModel
 
 if TYPE_CHECKING:
@@ -21,6 +21,18 @@ if TYPE_CHECKING:
     from manyrail.layers.runtime.builder import LayerBuilder
 
     Rotate = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]  # RoPE, at the batch's positions
+
+
+def encoder_attention_spec(
+    config: AttentionConfig, shard: Shard, max_distance: int | None = None
+) -> sdk.EncoderAttentionSpec:
+    return sdk.EncoderAttentionSpec(
+        num_heads=len(config.query_heads.local_heads(shard)),
+        num_kv_heads=len(config.key_heads.local_heads(shard)),
+        head_size=config.head_size,
+        scale=config.scale,
+        max_distance=max_distance,
+    )
 
 
 class EncoderSelfAttention(sdk.Module):
@@ -37,14 +49,7 @@ class EncoderSelfAttention(sdk.Module):
 
     def load(self, builder: LayerBuilder, path: str) -> None:
         super().load(builder, path)
-        config = self.config
-        spec = sdk.EncoderAttentionSpec(
-            num_heads=len(config.query_heads.local_heads(builder.shard)),
-            num_kv_heads=len(config.key_heads.local_heads(builder.shard)),
-            head_size=config.head_size,
-            scale=config.scale,
-            max_distance=self.max_distance,
-        )
+        spec = encoder_attention_spec(self.config, builder.shard, self.max_distance)
         self._kernel = builder.build_op(sdk.EncoderAttention, spec, self.relative_bias(builder))
 
     def relative_bias(self, builder: LayerBuilder) -> Tensor | None:

@@ -37,6 +37,12 @@ def group_neighbours(features: Tensor, num_columns: int, size: int) -> Tensor:
     return squares.reshape(-1, size * size, num_features)
 
 
+def average_pool(features: Tensor, num_columns: int, size: int) -> Tensor:
+    """The mean of each square, in float32. It adds in one order, whatever the threads."""
+    first, *others = group_neighbours(features, num_columns, size).float().unbind(1)
+    return sum(others, first) / size**2
+
+
 class PatchEmbedding(sdk.Module):
     """A convolution whose stride is its size, which is a linear layer on each patch."""
 

@@ -30,7 +30,7 @@ class Gemma3(Gemma):
         layers = []
         for layer_type in layer_types(config, lambda index: (index + 1) % period > 0):
             attention = AttentionConfig.read(_with_rope_of(config, layer_type)).with_qk_norm(norm)
-            attention = replace(attention, scale=scale)
+            attention = replace(attention, scale=scale, bidirectional_images=True)
             if layer_type == SLIDING_ATTENTION:
                 attention = attention.with_window(window)
             layers.append(SandwichDecoderLayer(SelfAttention(attention), Mlp(mlp), norm, norm))

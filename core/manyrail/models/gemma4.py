@@ -127,12 +127,21 @@ class PerLayerEmbeddings(sdk.Module):
         vocab_size = config.size("vocab_size_per_layer_input", 262_144)
         if vocab_size < config.size("vocab_size"):
             raise CheckpointError("vocab_size_per_layer_input must be at least vocab_size")
+        self.pad_token_id = config.count("pad_token_id", 0)
+        if self.pad_token_id >= vocab_size:
+            raise CheckpointError(f"pad_token_id must be below {vocab_size}")
         self.table = Embedding(vocab_size, config.num_layers * size)
         self.projection = ColumnParallelLinear(norm.size, Replicated(config.num_layers * size))
         self.norm = Norm(norm.over(size))
 
+    def load(self, builder: LayerBuilder, path: str) -> None:
+        super().load(builder, path)
+        self._step_images = builder.step_images
+
     def compute(self, input_ids: Tensor, embeddings: Tensor) -> None:
         """Sets `inputs`, `[tokens, layers, size]`, for this step's layers to read."""
+        if images := self._step_images.tokens:
+            input_ids = input_ids.masked_fill(images.is_image, self.pad_token_id)
         looked_up = self.table(input_ids) * self.size**0.5
         projected = self.projection(embeddings) * embeddings.shape[1] ** -0.5
         projected = self.norm(projected.unflatten(1, (-1, self.size)))
@@ -220,14 +229,16 @@ class Gemma4(Gemma):
     def __init__(self, config: ConfigReader) -> None:
         config.expect("use_bidirectional_attention", False, "vision")
         config = config.with_defaults(**_DEFAULTS)
+        is_unified = config.get("model_type") == "gemma4_unified_text"
+        if is_unified:
+            config = config.with_defaults(use_bidirectional_attention="vision")
         norm = NormConfig.read(config)
         mlp = read_geglu(config)
         layers = [_layer(config, self_attn, mlp, norm) for self_attn in _attentions(config, norm)]
         super().__init__(config, layers, norm)
 
         self.per_layer_embeddings = None
-        default_size = 0 if config.get("model_type") == "gemma4_unified_text" else 256
-        input_size = config.count("hidden_size_per_layer_input", default_size)
+        input_size = config.count("hidden_size_per_layer_input", 0 if is_unified else 256)
         if input_size:
             self.per_layer_embeddings = PerLayerEmbeddings(config, input_size, norm)
             for index, layer in enumerate(layers):
@@ -275,6 +286,8 @@ def _attentions(config: ConfigReader, norm: NormConfig) -> list[Attention]:
         attention = AttentionConfig.read(_layer_config(config, index, is_global), layer_type)
         window = None if is_global else config.size("sliding_window")
         attention = replace(attention.with_qk_norm(norm), scale=1.0, sliding_window=window)
+        if not is_global and config.get("use_bidirectional_attention") == "vision":
+            attention = replace(attention, bidirectional_images=True)
         k_eq_v = is_global and config.flag("attention_k_eq_v")
         latest_by_type[layer_type] = Gemma4Attention(attention, k_eq_v)
         attentions.append(latest_by_type[layer_type])

@@ -6,12 +6,17 @@ from typing import Any
 from manyrail import sdk
 from manyrail.checkpoints.source import ModelSource
 from manyrail.models.vision.config import TowerConfig
+from manyrail.models.vision.gemma3 import Gemma3Tower
+from manyrail.models.vision.gemma4 import Gemma4Tower, Gemma4UnifiedTower
 from manyrail.models.vision.idefics3 import Idefics3Tower
 from manyrail.models.vision.tower import Tower
 from manyrail.sdk.errors import CheckpointError, SettingsError
 
 TOWERS: tuple[type[Tower], ...] = (
-    Idefics3Tower,  #
+    Gemma3Tower,
+    Gemma4Tower,
+    Gemma4UnifiedTower,
+    Idefics3Tower,
 )
 
 

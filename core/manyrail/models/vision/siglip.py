@@ -18,6 +18,7 @@ from manyrail.layers.patches import NUM_CHANNELS, PatchEmbedding, cut_patches
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from manyrail.layers.runtime.builder import LayerBuilder
     from manyrail.layers.runtime.uploader import Uploader
 
 SIGLIP_NAMES = (
@@ -61,6 +62,11 @@ class Siglip(sdk.Module):
             for _ in range(config.num_layers)
         ]
         self.post_layernorm = AddNorm(norm)
+        self.activation_size = 4 * self.hidden_size
+
+    def load(self, builder: LayerBuilder, path: str) -> None:
+        super().load(builder, path)
+        builder.weights.skip(f"{path}.head")  # which pools an image to one vector
 
     def __call__(self, pixels: np.ndarray, upload: Uploader) -> Tensor:
         """Takes normalized pixels, and returns `[grid_size * grid_size, hidden_size]`."""
