@@ -143,7 +143,7 @@ class InputProcessor:
             seed = self._seed_rng.getrandbits(64) if params.seed is None else params.seed
             parent_request = Request(
                 request_id=-1,  # `expand_samples` gives each of the n copies its own
-                prompt_token_ids=prompt.token_ids,
+                prompt_token_ids=self.multimodal.within_vocabulary(prompt.token_ids, image_spans),
                 max_tokens=self._resolve_max_tokens(len(prompt.token_ids), params),
                 sampling=replace(sampling_spec, seed=seed),
                 priority=checked_priority,
@@ -265,7 +265,10 @@ class InputProcessor:
         elif text is not None:
             text = check_text("prompt", text)
 
-        token_ids = check_token_ids("prompt", token_ids, self._limits.vocab_size)
+        vocab_size = (
+            self.multimodal.vocab_size if images or chat_images else self._limits.vocab_size
+        )
+        token_ids = check_token_ids("prompt", token_ids, vocab_size)
         if not token_ids:
             raise RequestError("the prompt has no tokens", "prompt")
         if images and fields.get("prompt_token_ids") is not None:

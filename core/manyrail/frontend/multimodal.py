@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image
 
 from manyrail.config.engine import EngineSettings
-from manyrail.frontend.validation.fields import raise_invalid
+from manyrail.frontend.validation.fields import check_token_ids, raise_invalid
 from manyrail.media.decoding import decode_image, open_image
 from manyrail.media.errors import check_num_bytes, errors_about
 from manyrail.sdk.errors import RequestError
@@ -60,6 +60,21 @@ class MultimodalProcessor:
     @property
     def placeholder(self) -> str:
         return self._processor.placeholder
+
+    @property
+    def vocab_size(self) -> int:
+        """That of a prompt with images, whose image token the language model may lack."""
+        model_config = self._model_metadata.model_config
+        return max(model_config.vocab_size, self._processor.image_token_id + 1)
+
+    def within_vocabulary(self, token_ids: list[int], spans: Sequence[ImageSpan]) -> list[int]:
+        """Puts token 0 for an image token that has neither an embedding nor a logit."""
+        vocab_size = self._model_metadata.model_config.vocab_size
+        if not spans or self._processor.image_token_id < vocab_size:
+            return token_ids
+        image_token_id = self._processor.image_token_id
+        token_ids = [0 if each == image_token_id else each for each in token_ids]
+        return check_token_ids("prompt", token_ids, vocab_size)
 
     def check_count(self, num_images: int, param: str) -> None:
         """Raises unless the engine takes a request with so many images."""

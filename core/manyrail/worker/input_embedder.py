@@ -52,7 +52,6 @@ class InputEmbedder:
             self._outputs[digest] = self._loaded.tower.forward(tile, self._uploader)
 
     def _find_pieces(self, plan: StepPlan, query_starts: np.ndarray) -> list[_Piece]:
-        image_token_id = self._loaded.tower.processor.image_token_id
         pieces = []
         for index, chunk in enumerate(plan.chunks):
             sequence = self._sequences[chunk.row]
@@ -61,7 +60,8 @@ class InputEmbedder:
             for span in overlapping(sequence.image_spans, chunk.start, chunk.end):
                 start = max(span.start, chunk.start)
                 end = min(span.end, chunk.end)
-                is_image = np.array(sequence.token_ids[span.start : end]) == image_token_id
+                token_ids = np.array(sequence.token_ids[span.start : end])
+                is_image = token_ids == token_ids[0]  # a span starts with an image token
                 feature_rows = np.where(is_image, is_image.cumsum() - 1, -1)
                 offsets = np.arange(start, end) - span.start
                 first = query_starts.item(index) + start - chunk.start
