@@ -21,7 +21,7 @@ from tests.support.compare import load_oracle
 
 SIZES = {"hidden_size": 96, "intermediate_size": 64}
 OPTIONS = {"qwen3-moe": {"moe_intermediate_size": 32}}
-LAYERS = r".*layers\.\d+\.(self_attn|mlp|block_sparse_moe)\..*(_proj|w[123])"
+LAYERS = r"(?!.*vision).*layers\.\d+\.(self_attn|mlp|block_sparse_moe)\..*(_proj|w[123])"
 
 
 def integers(outputs, inputs, groups):
@@ -71,7 +71,7 @@ def quantize(dense, make, modules=LAYERS, config=None):
     folder = shutil.copytree(dense, dense.with_name("quantized"))
     decoded, tensors = load_file(folder / "model.safetensors"), {}
     for name, tensor in decoded.items():
-        if "vision" not in name and re.fullmatch(modules, module := name.removesuffix(".weight")):
+        if re.fullmatch(modules, module := name.removesuffix(".weight")):
             params, weight = make(*tensor.shape)
             decoded[name] = weight.contiguous()
             tensors |= {f"{module}.{param}": x.contiguous() for param, x in params.items()}
