@@ -46,6 +46,10 @@ class InputEmbedder:
         if pieces := self._find_pieces(plan, inputs.query_starts):
             self._loaded.step_images.tokens = self._lay_out(pieces, plan, inputs.layout.num_tokens)
 
+    def finish(self) -> None:
+        """Follows the model's pass. An MTP head shares its embedding, but not its tokens."""
+        self._loaded.step_images.tokens = None
+
     def _encode(self, plan: EncoderPlan) -> None:
         self._outputs = {digest: self._outputs[digest] for digest in plan.kept}
         for digest, tile in plan.tiles.items():

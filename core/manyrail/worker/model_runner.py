@@ -141,6 +141,8 @@ class ModelRunner:
                 prompt_logprobs = compute_prompt_logprobs(model, hidden, indices, num_top)
             if uploads.logits_indices:
                 hidden = model.last_token_hidden_states(hidden, uploads.logits_indices[0])
+        if self._input_embedder:
+            self._input_embedder.finish()
         return ForwardOutput(
             chunks=plan.chunks,
             sample_positions=sample_positions,
