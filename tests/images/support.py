@@ -233,6 +233,16 @@ def write_image_family(folder, family, model=None):
 def write_processor(folder, family):
     """The tokenizer, the chat template and the processors' configs."""
     _tokenizer(family).save_pretrained(folder)
+    return _write_processor_configs(folder, family)
+
+
+def write_configs(folder, family):
+    """Enough to make a tower and its processor, without weights or a tokenizer."""
+    (folder / "config.json").write_text(json.dumps(family.config))
+    return _write_processor_configs(folder, family)
+
+
+def _write_processor_configs(folder, family):
     (folder / "preprocessor_config.json").write_text(json.dumps(family.preprocessor_config))
     if family.processor_config:
         (folder / "processor_config.json").write_text(json.dumps(family.processor_config))
@@ -272,7 +282,7 @@ class ImageOracle:
         return self.processor(text=[prompt["prompt"]], images=[images], return_tensors="pt")
 
     def logprobs(self, prompt):
-        return self.model(**self.inputs(prompt)).logits[0].log_softmax(-1)
+        return self.model(**self.inputs(prompt)).logits[0].float().log_softmax(-1)
 
     def assert_matches(self, prompt, result):
         """`result` is greedy, and has the logprobs of its prompt and of its output."""

@@ -8,6 +8,7 @@ from manyrail.checkpoints.config_reader import FULL_ATTENTION, SLIDING_ATTENTION
 from manyrail.sdk.errors import CheckpointError
 
 _ORIGINAL_MAX_KEY = "original_max_position_embeddings"
+_MROPE_KEY = "mrope_section"
 
 
 @dataclass(frozen=True)
@@ -129,11 +130,13 @@ class RopeConfig:
         share = rope.number("partial_rotary_factor", config.get("partial_rotary_factor", 1))
         rotary_dim = int(head_size * min(share, 2))  # bounded, so that it cannot overflow
         if _rope_type(rope) == "proportional":
-            scaling = ProportionalScaling(rope.number("factor", 1), rotary_dim // 2)
-            return cls(head_size, head_size, theta, scaling)
+            proportional = ProportionalScaling(rope.number("factor", 1), rotary_dim // 2)
+            return cls(head_size, head_size, theta, proportional)
         if rotary_dim != head_size and not partial:
             raise CheckpointError(f"a partial_rotary_factor of {share} is not supported here")
-        return cls(head_size, rotary_dim, theta, _read_scaling(config, rope, rotary_dim // 2))
+        scaling = _read_scaling(config, rope, rotary_dim // 2)
+        axes = _read_mrope_axes(config, rotary_dim // 2)
+        return cls(head_size, rotary_dim, theta, scaling, mrope_axes=axes)
 
     @property
     def feature_order(self) -> tuple[int, ...] | None:
@@ -186,6 +189,29 @@ def rope_parameters(config: ConfigReader, layer_type: str | None = None) -> Conf
     if rope.get(FULL_ATTENTION) or rope.get(SLIDING_ATTENTION):
         raise CheckpointError("rope_parameters for each type of layer are not supported here")
     return rope
+
+
+def with_mrope(config: ConfigReader, default_section: list[int]) -> ConfigReader:
+    """Makes `RopeConfig.read` heed `mrope_section`, which families without M-RoPE ignore."""
+    rope = rope_parameters(config)
+    rope.expect("mrope_interleaved", True)
+    return config.with_values(mrope_section=rope.get(_MROPE_KEY, default_section))
+
+
+def _read_mrope_axes(config: ConfigReader, num_pairs: int) -> tuple[MropeAxis, ...]:
+    """The axes take turns, until rows and columns have had their sections. Time has the rest."""
+    section = config.get(_MROPE_KEY)
+    if section is None:
+        return ()
+    if not isinstance(section, list) or [type(size) for size in section] != [int] * 3:
+        raise CheckpointError(f"{_MROPE_KEY} must list 3 whole numbers, not {section!r}")
+    _, num_row_pairs, num_column_pairs = section
+    axes: list[MropeAxis] = ["time"] * num_pairs
+    for pair in range(1, num_pairs, 3)[:num_row_pairs]:
+        axes[pair] = "row"
+    for pair in range(2, num_pairs, 3)[:num_column_pairs]:
+        axes[pair] = "column"
+    return tuple(axes)
 
 
 def _rope_type(rope: ConfigReader) -> object:

@@ -1,7 +1,4 @@
-"""Qwen3.5 and later: Gated DeltaNet in three layers of four, and gated attention in the fourth.
-
-On text, the three axes of M-RoPE have one position, so it is RoPE over a part of each head.
-"""
+"""Qwen3.5 and later: Gated DeltaNet in three layers of four, and gated attention in the fourth."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -9,6 +6,7 @@ from typing import ClassVar
 
 from manyrail import sdk
 from manyrail.checkpoints.config_reader import FULL_ATTENTION, LINEAR_ATTENTION, ConfigReader
+from manyrail.checkpoints.rope_config import with_mrope
 from manyrail.layers.attention import AttentionConfig, GatedAttention
 from manyrail.layers.decoder import Decoder, DecoderLayer
 from manyrail.layers.gated_delta_net import GatedDeltaNet, GatedDeltaNetConfig
@@ -31,6 +29,7 @@ _MOE_DEFAULTS = {
     "moe_intermediate_size": 512,
     "shared_expert_intermediate_size": 512,
 }
+_MROPE_SECTION = [11, 11, 10]
 _MTP_PATHS = MtpPaths("mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp.fc", "mtp.norm")
 
 
@@ -64,6 +63,8 @@ class Qwen35(Decoder):
     def __init__(self, config: ConfigReader) -> None:
         config = config.with_defaults(**_DEFAULTS)
         config.expect("attn_output_gate", True)
+        if self.multimodal_types:
+            config = with_mrope(config, _MROPE_SECTION)
         norm = replace(NormConfig.read(config), weight="zero_centered")
         attention = AttentionConfig.read(config, partial_rope=True).with_qk_norm(norm)
         delta_net = GatedDeltaNetConfig.read(config)

@@ -3,6 +3,7 @@
 import pytest
 
 from manyrail_simulated.stream import stream
+from tests.images.support import IMAGE_FAMILIES, ImageOracle, picture, write_image_family
 from tests.models.support import NUM_GENERATED, PROMPTS, SCORED, engine
 from tests.support.compare import TOLERANCE, difference, greedy, run
 from tests.support.families import load_family_oracle, write_family
@@ -50,3 +51,16 @@ def test_an_mtp_head_waits_only_for_its_drafts(tmp_path, name, monkeypatch):
         monkeypatch.setattr(stream, "wait", waits.append)
         assert_same_with_mixed_verdicts(llm, expected, PROMPTS, params)
     assert set(waits) == {"a download"}
+
+
+@pytest.mark.parametrize("name", ["idefics3", "qwen3-vl", "ministral-3"])
+def test_images_match_transformers_and_wait_only_for_results(tmp_path, name, monkeypatch):
+    family = IMAGE_FAMILIES[name]
+    folder = write_image_family(tmp_path, family)
+    prompt = family.prompt("{} or {}?", picture(50, 30), picture(3, 21))
+    waits = []
+    with engine(folder, platform="simulated", max_num_batched_tokens=24) as llm:
+        monkeypatch.setattr(stream, "wait", waits.append)
+        [result] = run(llm, prompt, SCORED)
+    assert set(waits) == {"a download"}
+    ImageOracle.load(folder, family).assert_matches(prompt, result)

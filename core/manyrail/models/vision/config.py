@@ -8,11 +8,18 @@ import numpy as np
 from PIL import Image
 
 from manyrail.checkpoints.config_reader import ConfigReader
+from manyrail.checkpoints.rope_config import rope_parameters
 from manyrail.checkpoints.source import ModelSource
 from manyrail.config.parsing import unknown_name_error
 from manyrail.layers.patches import NUM_CHANNELS, pixels_of
 from manyrail.sdk.errors import CheckpointError
 from manyrail.sdk.images import ImageTile
+
+CLIP_STATISTICS = {
+    "image_mean": [0.48145466, 0.4578275, 0.40821073],
+    "image_std": [0.26862954, 0.26130258, 0.27577711],
+}
+"""The defaults of some processors."""
 
 
 @dataclass(frozen=True)
@@ -25,6 +32,8 @@ class TowerConfig:
     text_hidden_size: int
     processor: ConfigReader
     """The processor's and the image processor's keys together, with the user's over them."""
+    options: ConfigReader
+    """The user's alone."""
     tokenizer: ConfigReader
 
     @classmethod
@@ -46,12 +55,15 @@ class TowerConfig:
         image_processor = nested or source.read_json("preprocessor_config.json")
         if not image_processor:
             raise CheckpointError("the checkpoint has no preprocessor_config.json")
+        stored = {**processor.values, **image_processor}
+        overridden = {name: _override(name, stored.get(name), options[name]) for name in options}
         model = ConfigReader(values)
         return cls(
             model=model,
             vision=model.section("vision_config"),
             text_hidden_size=text_hidden_size,
-            processor=ConfigReader({**processor.values, **image_processor, **options}),
+            processor=ConfigReader(stored | overridden),
+            options=ConfigReader(dict(options)),
             tokenizer=ConfigReader(source.read_json("tokenizer_config.json") or {}),
         )
 
@@ -85,6 +97,13 @@ def read_resampling(processor: ConfigReader, default: Image.Resampling) -> Image
     return Image.Resampling(processor.get("resample", default))
 
 
+def read_axial_theta(vision: ConfigReader) -> float:
+    """The base of a tower's `AxialRope`."""
+    rope = rope_parameters(vision)
+    rope.expect("rope_type", "axial", "default")
+    return rope.number("rope_theta", vision.get("rope_theta", 10_000.0))
+
+
 def new_tile(image: Image.Image, patch_size: int, num_tokens: int, num_columns: int) -> ImageTile:
     return ImageTile(
         height=image.height,
@@ -94,6 +113,16 @@ def new_tile(image: Image.Image, patch_size: int, num_tokens: int, num_columns: 
         num_tokens=num_tokens,
         num_columns=num_columns,
     )
+
+
+def _override(name: str, stored: object, option: object) -> object:
+    """An option such as `size` changes only the keys that it names."""
+    if not (isinstance(stored, dict) and isinstance(option, dict)):
+        return option
+    for key in option:
+        if key not in stored:
+            raise unknown_name_error(f"key of {name} in mm_processor_kwargs", key, stored)
+    return stored | option
 
 
 def _per_channel(processor: ConfigReader, key: str) -> np.ndarray:

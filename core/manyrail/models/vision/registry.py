@@ -9,6 +9,8 @@ from manyrail.models.vision.config import TowerConfig
 from manyrail.models.vision.gemma3 import Gemma3Tower
 from manyrail.models.vision.gemma4 import Gemma4Tower, Gemma4UnifiedTower
 from manyrail.models.vision.idefics3 import Idefics3Tower
+from manyrail.models.vision.pixtral import PixtralTower
+from manyrail.models.vision.qwen3_vl import Qwen3VlTower, Qwen35Tower
 from manyrail.models.vision.tower import Tower
 from manyrail.sdk.errors import CheckpointError, SettingsError
 
@@ -17,6 +19,9 @@ TOWERS: tuple[type[Tower], ...] = (
     Gemma4Tower,
     Gemma4UnifiedTower,
     Idefics3Tower,
+    PixtralTower,
+    Qwen35Tower,
+    Qwen3VlTower,
 )
 
 
