@@ -67,7 +67,10 @@ def _prepare_dataset(
     It loads no weights, so a mistake in a flag shows at once.
     """
     engine = EngineSettings.from_values(engine_args)
-    tokenizer = load_model_metadata(engine, open_model(engine), discover()).tokenizer
+    model_metadata = load_model_metadata(engine, open_model(engine), discover())
+    if model_metadata.model_config.pooling:
+        raise SettingsError(f"bench measures generation, but {engine.model} is a pooling model")
+    tokenizer = model_metadata.tokenizer
     if tokenizer is None:
         raise SettingsError("prompts need a tokenizer; leave out --skip-tokenizer-init")
     seed = resolve_seed(engine.seed)

@@ -20,6 +20,7 @@ from manyrail.server.errors import ApiError, as_api_error
 from manyrail.server.limits import CapacityLimiter, Reservation
 from manyrail.server.metrics import PrometheusMetrics
 from manyrail.server.origin_check import OriginCheckMiddleware
+from manyrail.server.pooling.serving import PoolingHandler, PoolingServing
 from manyrail.server.response import ResponseBuilder
 from manyrail.server.serving import GenerationHandler, OpenAIServing
 from manyrail.server.settings import ServerSettings
@@ -31,6 +32,7 @@ from manyrail.server.transport import (
     json_response,
     read_body,
     send_json,
+    send_json_from_thread,
     send_sse,
 )
 from manyrail.text.chat.image_parts import ImagePart
@@ -50,6 +52,9 @@ def create_app(
     for path, handler in state.serving.routes.items():
         endpoint = _GenerationEndpoint(state, path, handler)
         app.router.add_route(path, endpoint, ["POST"])  # type: ignore[arg-type]
+    for path, pooling_handler in state.pooling.routes.items():
+        pooling_endpoint = _PoolingEndpoint(state, pooling_handler)
+        app.router.add_route(path, pooling_endpoint, ["POST"])  # type: ignore[arg-type]
     _add_model_and_tokenizer_routes(app, state)
     _add_admin_routes(app, state, metrics)
 
@@ -97,6 +102,7 @@ class _AppState:
         self.client = client
         self.settings = settings
         self.serving = OpenAIServing(client, settings)
+        self.pooling = PoolingServing(client, settings, self.serving.resolve_model_name)
         max_sequences = settings.capacity(client.info.max_num_seqs)
         self._max_body_bytes = settings.body_limit(client.input_processor.multimodal.takes_images)
         max_total_body_bytes = _MAX_FULL_SIZE_BODIES * self._max_body_bytes
@@ -120,6 +126,12 @@ class _AppState:
                 on_bytes_read=body_reservation.resize,
             )
             yield _Admitted(body, sequence_reservation, body_reservation)
+
+    def cache_tenant(self, scope: Scope) -> int | None:
+        """Returns the index of the request's API key if each key has its own prefix cache."""
+        if self.settings.share_prefix_cache_across_keys or len(self.settings.api_key) < 2:
+            return None
+        return api_key_index(scope)
 
     async def preprocess(
         self, path: str, handler: Callable[..., T], admitted: _Admitted, compiles_grammars: bool
@@ -164,7 +176,7 @@ class _GenerationEndpoint:
 
     async def _generate(self, scope: Scope, admitted: _Admitted, send: Send) -> None:
         """Runs one request, from its body to the last byte of its response."""
-        handler = partial(self._handler, tenant=self._cache_tenant(scope))
+        handler = partial(self._handler, tenant=self._state.cache_tenant(scope))
         builder = await self._state.preprocess(
             self._path, handler, admitted, compiles_grammars=True
         )
@@ -178,12 +190,25 @@ class _GenerationEndpoint:
             await stream.wait_until_finished()
         await send_json(send, builder.lazy_full_response())
 
-    def _cache_tenant(self, scope: Scope) -> int | None:
-        """Returns the index of the request's API key if each key has its own prefix cache."""
-        settings = self._state.settings
-        if settings.share_prefix_cache_across_keys or len(settings.api_key) < 2:
-            return None
-        return api_key_index(scope)
+
+class _PoolingEndpoint:
+    """The endpoint behind the pooling routes. It is a plain ASGI app for the same reasons."""
+
+    def __init__(self, state: _AppState, handler: PoolingHandler) -> None:
+        self._state = state
+        self._handler = handler
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async with self._state.admit(Request(scope, receive)) as admitted:
+            await cancel_on_disconnect(receive, self._pool(scope, admitted, send))
+
+    async def _pool(self, scope: Scope, admitted: _Admitted, send: Send) -> None:
+        handler = partial(self._handler, tenant=self._state.cache_tenant(scope))
+        builder = await self._state.preprocess_pool.run(handler, admitted.body)
+        admitted.sequences.resize(len(builder.request_states))
+        with self._state.client.submit(builder.request_states, streaming=False) as stream:
+            await stream.wait_until_finished()
+        await send_json_from_thread(send, builder.lazy_full_response)
 
 
 async def _stream_chunks(

@@ -235,6 +235,9 @@ class ReplicaMetrics:
 
     def record(self, processed: ProcessedUpdate) -> None:
         finish_reason = processed.completion.finish_reason
+        if processed.update.pooled:
+            self._record_pooled(processed)
+            return
         self.num_generation_tokens += processed.num_new_tokens
         if finish_reason in ("abort", "error"):  # these would only skew the latencies
             self._token_times.pop(processed.update.request_id, None)
@@ -244,6 +247,12 @@ class ReplicaMetrics:
             self.num_finished_by_reason[finish_reason] += 1
         if finish_reason in ("stop", "length"):
             self._record_finished(processed)
+
+    def _record_pooled(self, processed: ProcessedUpdate) -> None:
+        """Nothing was generated, so the histograms of generated tokens stay empty."""
+        self.num_prompt_tokens += len(processed.request_output.prompt_token_ids)
+        self.num_finished_by_reason["stop"] += 1
+        self._observe_prompt(processed, prefill_end_time=processed.update.time)
 
     def _record_tokens(self, processed: ProcessedUpdate) -> None:
         now = processed.update.time
@@ -266,22 +275,24 @@ class ReplicaMetrics:
         self._observe("time_to_first_token_seconds", now - output.metrics.arrival_time)
 
     def _record_finished(self, processed: ProcessedUpdate) -> None:
-        now = processed.update.time
-        arrival_time = processed.request_output.metrics.arrival_time
-        scheduled_time = processed.update.scheduled_time
         first_token_time = self._token_times.pop(processed.update.request_id).first
-        decode_seconds = now - first_token_time
+        decode_seconds = processed.update.time - first_token_time
         num_tokens = len(processed.completion.token_ids)
 
-        self._observe("e2e_request_latency_seconds", now - arrival_time)
-        self._observe("request_queue_time_seconds", scheduled_time - arrival_time)
-        self._observe("request_prefill_time_seconds", first_token_time - scheduled_time)
+        self._observe_prompt(processed, prefill_end_time=first_token_time)
         self._observe("request_decode_time_seconds", decode_seconds)
-        self._observe("request_prompt_tokens", len(processed.request_output.prompt_token_ids))
         self._observe("request_generation_tokens", num_tokens)
         if num_tokens > 1:
             seconds_per_token = decode_seconds / (num_tokens - 1)
             self._observe("request_time_per_output_token_seconds", seconds_per_token)
+
+    def _observe_prompt(self, finished: ProcessedUpdate, prefill_end_time: float) -> None:
+        arrival_time = finished.request_output.metrics.arrival_time
+        scheduled_time = finished.update.scheduled_time
+        self._observe("e2e_request_latency_seconds", finished.update.time - arrival_time)
+        self._observe("request_queue_time_seconds", scheduled_time - arrival_time)
+        self._observe("request_prefill_time_seconds", prefill_end_time - scheduled_time)
+        self._observe("request_prompt_tokens", len(finished.request_output.prompt_token_ids))
 
     def _observe(self, name: str, value: float) -> None:
         self._histograms[name].observe(value)

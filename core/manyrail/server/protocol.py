@@ -4,13 +4,21 @@ Only types are checked here. Values, and the fields typed `Any`, are validated b
 """
 
 import dataclasses
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from manyrail.frontend.params import SamplingParams
+from manyrail.frontend.pooling.tasks import Task
 from manyrail.frontend.validation.fields import check_integer
 from manyrail.sdk.errors import RequestError
+
+ROUTES_BY_TASK: dict[Task, str] = {
+    "generate": "/v1/chat/completions or /v1/completions",
+    "embed": "/v1/embeddings",
+    "score": "/v1/rerank or /v1/score",
+    "classify": "/classify",
+}
 
 _UNSUPPORTED_FIELDS: dict[str, tuple[object, ...]] = {
     "structural_tag": (),
@@ -57,6 +65,7 @@ class OpenAIRequest(BaseModel):
     """The base of every request body."""
 
     model_config = ConfigDict(extra="ignore", defer_build=True)
+    unsupported_fields: ClassVar[dict[str, tuple[object, ...]]] = _UNSUPPORTED_FIELDS
 
     model: str | None = None
 
@@ -66,7 +75,7 @@ class OpenAIRequest(BaseModel):
         if not isinstance(fields, dict):
             raise RequestError("the request must be a JSON object")
         present = {name: value for name, value in fields.items() if value is not None}
-        for name, no_op_values in _UNSUPPORTED_FIELDS.items():
+        for name, no_op_values in cls.unsupported_fields.items():
             if name in present and present[name] not in no_op_values:
                 raise RequestError(f"{name} is not supported", name)
         known = {name: value for name, value in present.items() if name in cls.model_fields}

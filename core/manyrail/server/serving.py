@@ -10,12 +10,14 @@ from manyrail.frontend.engine_client import EngineClient
 from manyrail.frontend.multimodal import PreparedImage
 from manyrail.frontend.output_processor import RequestState
 from manyrail.frontend.params import LoRARequest, PromptDict
+from manyrail.frontend.pooling.tasks import require_task
 from manyrail.frontend.validation.fields import check_cache_salt, check_integer, check_token_ids
 from manyrail.sdk.errors import ManyrailError, RequestError, SettingsError
 from manyrail.server.chat_response import ChatResponseBuilder
 from manyrail.server.completion_response import CompletionResponseBuilder
 from manyrail.server.errors import ApiError
 from manyrail.server.protocol import (
+    ROUTES_BY_TASK,
     ChatCompletionRequest,
     ChatFields,
     CompletionRequest,
@@ -68,6 +70,8 @@ class OpenAIServing:
         """Returns a request's images. The caller loads them, and gives its handler `images`."""
         if path not in _ROUTES_WITH_IMAGES or not isinstance(request_json, dict):
             return []
+        if self._model_metadata.model_config.pooling:  # the handler has the better error
+            return []
         parts = find_image_parts(request_json.get("messages"))
         if parts:  # nothing is fetched for a request that is plainly wrong
             self.resolve_model_name(ChatFields.from_json(request_json).model)
@@ -77,6 +81,7 @@ class OpenAIServing:
         self, request_json: object, tenant: int | None = None
     ) -> CompletionResponseBuilder:
         """Handles `/v1/completions`."""
+        require_task(self._model_metadata.model_config, "generate", ROUTES_BY_TASK)
         body = CompletionRequest.from_json(request_json)
         model_name = self.resolve_model_name(body.model)
 
@@ -103,6 +108,7 @@ class OpenAIServing:
         self, request_json: object, tenant: int | None = None, images: Sequence[PreparedImage] = ()
     ) -> ChatResponseBuilder:
         """Handles `/v1/chat/completions`."""
+        require_task(self._model_metadata.model_config, "generate", ROUTES_BY_TASK)
         body = ChatCompletionRequest.from_json(request_json)
         model_name = self.resolve_model_name(body.model)
 
@@ -196,7 +202,7 @@ class OpenAIServing:
         params = self._input_processor.make_sampling_params(
             **sampling_kwargs, structured_outputs=structured_output.params
         )
-        cache_salt = _tenant_cache_salt(body.cache_salt, tenant)
+        cache_salt = tenant_cache_salt(body.cache_salt, tenant)
         for prompt in prompts:
             prompt["cache_salt"] = cache_salt
         lora_request = self._lora_requests.get(body.model or "")
@@ -315,7 +321,7 @@ def _as_prompt_list(prompt: object) -> list[Any]:
     return [prompt]
 
 
-def _tenant_cache_salt(cache_salt: str | None, tenant: int | None) -> str | None:
+def tenant_cache_salt(cache_salt: str | None, tenant: int | None) -> str | None:
     """Hashes the tenant into the salt, so that no salt can reach another tenant's cache."""
     if tenant is None:
         return cache_salt

@@ -87,12 +87,24 @@ async def send_json(send: Send, content: object) -> None:
     """
     slices = _fixed_size_slices(streaming_json.encode(content))
     first_slice = next(slices)
-    headers = [(b"content-type", b"application/json")]
-    if len(first_slice) < _SLICE_BYTES:
-        headers.append((b"content-length", b"%d" % len(first_slice)))
-    await send({"type": "http.response.start", "status": 200, "headers": headers})
+    await _start_json(send, first_slice)
     await _write_slices(send, chain([first_slice], slices))
     await _write(send, b"", more_body=False)
+
+
+async def send_json_from_thread(send: Send, build_content: Callable[[], object]) -> None:
+    """Like `send_json`, but the content is built, and each slice encoded, off the event loop."""
+
+    def encode() -> Iterator[bytes]:
+        yield from _fixed_size_slices(streaming_json.encode(build_content()))
+
+    slices = encode()
+    body = await asyncio.to_thread(next, slices, b"")
+    await _start_json(send, body)
+    while len(body) == _SLICE_BYTES:
+        await _write(send, body)
+        body = await asyncio.to_thread(next, slices, b"")
+    await _write(send, body, more_body=False)
 
 
 async def send_sse(send: Send, event_batches: AsyncIterator[Iterable[object]]) -> None:
@@ -107,6 +119,13 @@ async def send_sse(send: Send, event_batches: AsyncIterator[Iterable[object]]) -
     except Exception as error:
         await _write_slices(send, _encode_event(as_api_error(error).body()))
     await _write(send, b"data: [DONE]\n\n", more_body=False)
+
+
+async def _start_json(send: Send, first_slice: bytes) -> None:
+    headers = [(b"content-type", b"application/json")]
+    if len(first_slice) < _SLICE_BYTES:
+        headers.append((b"content-length", b"%d" % len(first_slice)))
+    await send({"type": "http.response.start", "status": 200, "headers": headers})
 
 
 async def _write_slices(send: Send, slices: Iterable[bytes]) -> None:

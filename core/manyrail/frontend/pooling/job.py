@@ -42,7 +42,7 @@ class Activation(NamedTuple):
             case "sigmoid":
                 return np.exp(-np.logaddexp(0, -vector))
             case "softmax":
-                weights = np.exp(vector - vector.max())
+                weights: Vector = np.exp(vector - vector.max())
                 return weights / float(weights.sum())
 
 
@@ -77,6 +77,11 @@ class PoolingJob:
     request_states: list[RequestState]
     results: list[PendingResult]
     labels: tuple[str, ...]
+
+    @property
+    def num_tokens(self) -> int:
+        """All that the model reads. An embedded query counts once."""
+        return sum(len(state.output.prompt_token_ids) for state in self.request_states)
 
     def check_succeeded(self) -> None:
         """Raises `EngineError` if an input has no vector."""

@@ -125,11 +125,13 @@ class PoolingProcessor:
         priority = self._input_processor.check_priority(options.get("priority", 0))
         adapter = self._input_processor.validate_lora_request(options.get("lora_request"))
         shared_salt = check_cache_salt(options.get("cache_salt"))
+        assert self._model_config.pooling is not None
+        pad_token_id = self._model_config.pooling.pad_token_id
         states = []
         for prompt, own_salt in zip(prompts, cache_salts, strict=True):
             request = Request(
                 request_id=next(self._request_ids),
-                prompt_token_ids=prompt.token_ids,
+                prompt_token_ids=_strip_padding(prompt.token_ids, pad_token_id),
                 max_tokens=0,
                 sampling=_NO_SAMPLING_SPEC,
                 priority=priority,
@@ -139,3 +141,11 @@ class PoolingProcessor:
             )
             states.append(RequestState(None, _NO_SAMPLING_PARAMS, [request], tokenizer=None))
         return states
+
+
+def _strip_padding(token_ids: list[int], pad_token_id: int | None) -> list[int]:
+    """A decoder is pooled at its last token, which its classifier wants to be no padding."""
+    end = len(token_ids)
+    while end > 1 and token_ids[end - 1] == pad_token_id:
+        end -= 1
+    return token_ids if end == len(token_ids) else token_ids[:end]

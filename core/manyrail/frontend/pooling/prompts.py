@@ -178,6 +178,6 @@ def _add_lowercasing(tokenizer: Tokenizer) -> None:
     current = tokenizer.backend.normalizer
     steps = [] if current is None else [current]
     if isinstance(current, normalizers.Sequence):
-        steps = list(current)
+        steps = [current[index] for index in range(len(current))]
     if not any(isinstance(step, normalizers.Lowercase) for step in steps):
         tokenizer.backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *steps])

@@ -20,7 +20,7 @@ def require_task(model: ModelConfig, task: Task, names: Mapping[Task, str] = _ME
     """Refuses a task that the model lacks, pointing to the `names` of those that it has."""
     kind, tasks = _kind_and_tasks(model)
     if task not in tasks:
-        alternatives = ", or ".join(names[each] for each in tasks)
+        alternatives = " or ".join(names[each] for each in tasks)
         raise RequestError(f"this is {kind}, which cannot {task}; use {alternatives}", "model")
 
 

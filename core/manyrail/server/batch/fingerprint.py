@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from manyrail.checkpoints.gguf.locating import split_file_names
+from manyrail.checkpoints.sentence_modules import sentence_file_names
 from manyrail.checkpoints.source import ModelSource
 from manyrail.checkpoints.weight_files import weight_file_names
 from manyrail.frontend.engine_client import EngineClient
@@ -228,6 +229,8 @@ def _describe_model(client: EngineClient) -> object:
     if settings.trust_remote_code:
         tokenizer_patterns.append("*.py")
     model_files = [*_glob(source, _CONFIG_FILES), *weight_file_names(source, settings.load_format)]
+    if client.model_metadata.model_config.pooling:
+        model_files += sentence_file_names(source)
     is_backend = isinstance(client.model_metadata.model_config, BackendModelConfig)
     if is_backend and settings.trust_remote_code:
         model_files += _glob(source, ["*.py"])

@@ -15,12 +15,15 @@ from tqdm import tqdm
 
 from manyrail.config.engine import EngineSettings
 from manyrail.frontend.engine_client import EngineClient
+from manyrail.frontend.output_processor import RequestState
 from manyrail.sdk.errors import EngineError, RequestError, SettingsError
 from manyrail.server.batch.fingerprint import Fingerprint, Fingerprinter
 from manyrail.server.batch.image_budget import ImageBudget
 from manyrail.server.batch.input_file import BatchLine, CustomId, check_is_json_lines, read_lines
 from manyrail.server.batch.results import ResultsFile, StoredRow
 from manyrail.server.errors import as_api_error
+from manyrail.server.pooling.response import PoolingResponseBuilder
+from manyrail.server.pooling.serving import PoolingServing
 from manyrail.server.response import ResponseBuilder
 from manyrail.server.serving import OpenAIServing
 from manyrail.server.settings import ServerSettings
@@ -92,6 +95,7 @@ class _BatchRun:
     ) -> None:
         self._client = client
         self._service = OpenAIServing(client, settings)
+        self._pooling = PoolingServing(client, settings, self._service.resolve_model_name)
         self._fingerprinter = Fingerprinter(client, settings)
         self._image_budget = ImageBudget(client.input_processor.image_loader)
         self._results = results
@@ -172,12 +176,23 @@ class _BatchRun:
             await self._image_budget.wait_for_room()
 
     async def _run_line(self, line: BatchLine) -> tuple[dict[str, Any], Fingerprint]:
-        routes = self._service.routes
         if line.error is not None:
             raise RequestError(line.error)
-        if line.url not in routes:
-            raise RequestError(f"url must be {' or '.join(routes)}, not {line.url!r:.80}", "url")
-        handler: Callable[..., ResponseBuilder[Any]] = routes[line.url]
+        reply: ResponseBuilder[Any] | PoolingResponseBuilder
+        if line.url in self._service.routes:
+            reply = await self._generate(line)
+        elif line.url in self._pooling.routes:
+            reply = await asyncio.to_thread(self._pooling.routes[line.url], line.body)
+            await self._run_requests(reply.request_states)
+        else:
+            urls = ", ".join([*self._service.routes, *self._pooling.routes])
+            raise RequestError(f"url must be one of {urls}, not {line.url!r:.80}", "url")
+        assert isinstance(line.body, dict)  # the route refuses anything else
+        response = reply.full_response()
+        return response, self._fingerprinter.fingerprint(line.url, line.body, reply.request_states)
+
+    async def _generate(self, line: BatchLine) -> ResponseBuilder[Any]:
+        handler: Callable[..., ResponseBuilder[Any]] = self._service.routes[line.url]
         image_parts = self._service.find_images(line.url, line.body)
         async with self._image_budget.load(image_parts) as images:
             if images:
@@ -185,11 +200,12 @@ class _BatchRun:
             reply = await asyncio.to_thread(handler, line.body)
             if reply.body.stream:
                 raise RequestError("a batch cannot stream", "stream")
-            with self._client.submit(reply.request_states, streaming=False) as stream:
-                await stream.wait_until_finished()
-        assert isinstance(line.body, dict)  # the route refuses anything else
-        response = reply.full_response()
-        return response, self._fingerprinter.fingerprint(line.url, line.body, reply.request_states)
+            await self._run_requests(reply.request_states)
+        return reply
+
+    async def _run_requests(self, request_states: list[RequestState]) -> None:
+        with self._client.submit(request_states, streaming=False) as stream:
+            await stream.wait_until_finished()
 
     def _with_seed(self, line: BatchLine) -> BatchLine:
         """Under `--seed`, gives a line without a seed one that follows from its `custom_id`.
