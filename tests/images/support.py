@@ -284,13 +284,13 @@ class ImageOracle:
     def logprobs(self, prompt):
         return self.model(**self.inputs(prompt)).logits[0].float().log_softmax(-1)
 
-    def assert_matches(self, prompt, result):
+    def assert_matches(self, prompt, result, tolerance=TOLERANCE):
         """`result` is greedy, and has the logprobs of its prompt and of its output."""
         inputs = dict(self.inputs(prompt))
         assert result.prompt_token_ids == inputs.pop("input_ids")[0].tolist()
         del inputs["attention_mask"]
         largest, is_greedy = difference(functools.partial(self._continue, inputs), result)
-        assert largest < TOLERANCE
+        assert largest < tolerance
         assert is_greedy
 
     def _continue(self, inputs, token_ids):

@@ -6,12 +6,13 @@ from typing import NamedTuple
 
 import numpy as np
 import pytest
+import torch
 
-from manyrail import RequestError, SettingsError
+from manyrail import RequestError, SettingsError, sdk
 from manyrail.checkpoints.source import ModelSource
 from manyrail.discovery import discover
 from manyrail.models.registry import read_model_config
-from manyrail.sdk import Unsupported
+from manyrail.reference.platform import ReferencePlatform
 from tests.images.support import (
     IMAGE_FAMILIES,
     IMAGE_TOKEN_ID,
@@ -43,6 +44,7 @@ SCORED = greedy(12, logprobs=5, prompt_logprobs=5)
 CACHEABLE = greedy(12, logprobs=5)
 TEXT = random_prompt(23)
 MAX_MODEL_LEN = 192
+TIGHT_TOLERANCE = 1e-4  # enough to tell the two kinds of GELU apart
 engine = functools.partial(support.engine, max_model_len=MAX_MODEL_LEN)
 
 
@@ -78,7 +80,7 @@ class Case(NamedTuple):
 
     def assert_matches_transformers(self, results):
         for prompt, result in zip(self.prompts[:-1], results[:-1], strict=True):
-            self.oracle.assert_matches(prompt, result)
+            self.oracle.assert_matches(prompt, result, TIGHT_TOLERANCE)
 
     assert_same_bits = support.Case.assert_same_bits
 
@@ -209,7 +211,7 @@ def test_bad_options_are_named(tmp_path, name, options, message):
     ],
 )
 def test_a_tower_that_we_would_get_wrong_is_refused(tmp_path, name, changes, message):
-    with pytest.raises(Unsupported, match=message):
+    with pytest.raises(sdk.Unsupported, match=message):
         new_tower(tmp_path, IMAGE_FAMILIES[name].with_config(**changes))
 
 
@@ -294,10 +296,13 @@ def test_as_transformers_5_saves_it(case, tmp_path):
 
 
 @families(among=TOWERS)
-def test_in_bfloat16(case):
-    """It is about as near to float32 as transformers' own bfloat16 is."""
+def test_in_bfloat16(case, monkeypatch):
+    """With activations in it too, it is about as near to float32 as transformers' own is."""
     prompt = case.prompts[0]
-    with engine(case.folder, dtype="bfloat16") as llm:
+    capabilities = sdk.Capabilities(dtypes=("bfloat16",))
+    monkeypatch.setattr(ReferencePlatform, "capabilities", capabilities)
+    with engine(case.folder, dtype="bfloat16", platform="reference") as llm:
+        assert llm._core.executor.worker._model.dtype == torch.bfloat16
         [result] = run(llm, prompt, SCORED)
     token_ids = result.prompt_token_ids[1:]
     places = (range(len(token_ids)), token_ids)

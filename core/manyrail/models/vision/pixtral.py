@@ -127,7 +127,6 @@ class PixtralTower(Tower):
         ]
 
         self.merge_size = model.size("spatial_merge_size", 2)
-        patches_per_token = self.merge_size**2
         projector = MlpConfig(
             hidden_size,
             config.text_hidden_size,
@@ -137,9 +136,9 @@ class PixtralTower(Tower):
         )
         self.norm = AddNorm(NormConfig.read(model.section("text_config")).over(hidden_size))
         self.merging_layer = ColumnParallelLinear(
-            hidden_size * patches_per_token, Replicated(hidden_size)
+            hidden_size * self.merge_size**2, Replicated(hidden_size)
         )
-        self.projector = MlpProjector(projector, config.text_hidden_size, patches_per_token)
+        self.projector = MlpProjector(projector, config.text_hidden_size)
         self.activation_size = 4 * hidden_size
 
         self.normalize = PixelNormalizer.read(config.processor.with_defaults(**CLIP_STATISTICS))

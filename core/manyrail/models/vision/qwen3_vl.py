@@ -180,7 +180,7 @@ class PatchMerger(sdk.Module):
         mlp = MlpConfig(square_size, square_size, "gelu", gated=False, bias=True)
         self.merge_size = merge_size
         self.norm = Norm(norm.over(square_size) if norms_squares else norm)
-        self.mlp = MlpProjector(mlp, output_size, merge_size**2)
+        self.mlp = MlpProjector(mlp, output_size)
 
     def __call__(self, patches: Tensor, num_columns: int) -> Tensor:
         squares = group_neighbours(patches, num_columns, self.merge_size)
