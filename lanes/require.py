@@ -20,6 +20,10 @@ def unmet_requirements(report: Report, args: argparse.Namespace) -> Iterator[str
     for op in args.supplies:
         if not any(result.op == op and result.outcome == "passed" for result in report.cases):
             yield f"no case of {op} passed"
+    passed = [result.id for result in report.cases if result.outcome == "passed"]
+    for pattern in args.passes:
+        if not any(fnmatchcase(case_id, pattern) for case_id in passed):
+            yield f"no case of {pattern} passed"
 
 
 def main() -> None:
@@ -36,6 +40,9 @@ def main() -> None:
     )
     parser.add_argument(
         "--but", nargs="+", default=[], metavar="GLOB", help="these cases may be on the fallback"
+    )
+    parser.add_argument(
+        "--passes", nargs="+", default=[], metavar="GLOB", help="some case of each passed"
     )
     args = parser.parse_args()
     unmet = list(unmet_requirements(read_report(args.report), args))

@@ -5,5 +5,6 @@ source "$(dirname "$0")/common.sh"
 
 install_plugin simulated
 conform simulated --platform simulated "$@"
-require simulated --supplies attention sampler --but 'attention/'{sinks,sparse,shared_kv}'/*'
+require simulated --supplies attention sampler --but 'attention/'{sinks,sparse,shared_kv}'/*' \
+    --passes 'attention/bidirectional/*'
 "$python" -m pytest plugins/simulated/tests

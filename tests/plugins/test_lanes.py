@@ -44,6 +44,7 @@ def test_a_gpu_lane_fails_without_its_gpu(name, tmp_path):
         ("--no-fallback", "ops/norm/layer was on the fallback: declined\n"),
         ("--supplies attention norm", "ops/norm/layer was on the fallback: declined\n"),
         ("--supplies sampler", "no case of sampler passed\n"),
+        ("--passes attention/* */layer", "no case of */layer passed\n"),
     ],
 )
 def test_a_report_must_show_what_the_lane_requires(tmp_path, monkeypatch, conditions, error):
