@@ -104,8 +104,14 @@ class WindowTooWide(MultiQueryAttention):
 class SeesTheOpenSpan(MultiQueryAttention):
     """A query sees its own span's entry, if the step has written it."""
 
-    def _plan_tile(self, tokens: slice, position_offset: int, block_table: Tensor) -> QueryTile:
-        tile = super()._plan_tile(tokens, position_offset, block_table)
+    def _plan_tile(
+        self,
+        tokens: slice,
+        position_offset: int,
+        block_table: Tensor,
+        key_ends: sdk.KeyEnds | None = None,
+    ) -> QueryTile:
+        tile = super()._plan_tile(tokens, position_offset, block_table, key_ends)
         distance = tile.query_positions[:, None] - tile.key_positions
         return tile._replace(is_masked=distance <= -self._span)
 

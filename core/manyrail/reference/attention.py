@@ -11,7 +11,7 @@ from manyrail.utils.numbers import ceil_div
 class Attention(TorchCache, sdk.Attention):
     """Attends in float32, one tile of queries at a time."""
 
-    features = ("sinks", "sparse", "shared_kv", "bidirectional")
+    features = frozenset({"sinks", "sparse", "shared_kv", "bidirectional"})
     spec: sdk.AttentionSpec
 
     def __init__(self, context: sdk.OpContext, spec: sdk.AttentionSpec) -> None:

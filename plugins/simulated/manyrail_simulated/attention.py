@@ -20,7 +20,7 @@ class Attention(sdk.Attention):
 
     # The kernels read the batch from device memory, so that a replay follows the new batch.
     capturable = True
-    features = ("bidirectional",)
+    features = frozenset({"bidirectional"})
 
     def __init__(self, context: sdk.OpContext, spec: sdk.AttentionSpec) -> None:
         super().__init__(context, spec)
