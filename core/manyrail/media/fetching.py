@@ -53,7 +53,9 @@ class Fetcher:
             ) from None
         except aiohttp.ClientPayloadError:
             raise RequestError("the download was cut short") from None
-        except (aiohttp.ClientError, OSError, UnicodeError):
+        except RequestError:
+            raise
+        except (aiohttp.ClientError, OSError, ValueError):
             raise RequestError(_UNREACHABLE) from None
 
     def _new_session(self) -> aiohttp.ClientSession:
@@ -159,9 +161,18 @@ class _Resolver(AbstractResolver):
 
 
 def _parse_url(text: str) -> URL:
-    """Leaves a well-formed URL as it is: a signed one breaks if its escapes are rewritten."""
-    is_encoded = text.isascii() and text.isprintable() and " " not in text
-    return URL(text, encoded=is_encoded)
+    """Keeps a well-formed path and query: a signed URL breaks if its escapes are rewritten."""
+    url = URL(text)
+    if not (text.isascii() and text.isprintable()) or " " in text:
+        return url
+    given = URL(text, encoded=True)
+    return URL.build(
+        scheme=url.scheme,
+        authority=url.raw_authority,
+        path=given.raw_path,
+        query_string=given.raw_query_string,
+        encoded=True,
+    )
 
 
 def _normalize_host(host: str) -> str:
