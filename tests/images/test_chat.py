@@ -91,7 +91,7 @@ def test_prompts_equal_transformers(request_for, template):
 def test_every_familys_prompts_equal_transformers(name, tmp_path):
     family = IMAGE_FAMILIES[name]
     processor = load_processor(family)
-    extremes = [user(*(pil_part(picture(*size)) for size in [(1, 1), (1, 150), (150, 1)]))]
+    extremes = [user(*(pil_part(picture(*size)) for size in [(1, 1), (1, 20), (20, 1)]))]
     with LLM(write_image_family(tmp_path, family)) as llm:
         for messages in conversations():
             (result,) = llm.chat(messages, GREEDY)

@@ -64,6 +64,7 @@ def server(folder):
         *("--allowed-media-domains", "a.test", "127.0.0.1", "--allowed-local-media-path", folder),
         *("--media-fetch-timeout", 600, "--max-body-bytes", MAX_BODY_BYTES),
         *("--limit-mm-per-prompt", '{"image": 4}'),
+        *("--mm-processor-kwargs", '{"size": {"longest_edge": 32}}'),
     ]
     with running_server(folder, *flags) as running:
         yield running
@@ -82,7 +83,7 @@ def test_replies_equal_transformers_however_the_image_comes(server, host, folder
     result = ask(server, image_part(IMAGE), QUESTION)
     (choice,) = result.choices
     prompt = FAMILY.prompt("[user] {}What is it?\n[assistant] ", IMAGE)
-    oracle = ImageOracle.load(folder, FAMILY)
+    oracle = ImageOracle.load(folder, FAMILY, size={"longest_edge": 32})
     assert result.prompt_token_ids == oracle.inputs(prompt)["input_ids"][0].tolist()
     best = oracle.logprobs(prompt)[-1].max(-1)
     assert choice.token_ids[0] == best.indices

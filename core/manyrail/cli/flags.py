@@ -168,7 +168,7 @@ def _flag_for_setting(field: dataclasses.Field[Any], hint: Any, heading: str) ->
         flag = f"--{name}/--no-{name}"
         value_type = bool
         metavar = ""
-    elif origin is dict:
+    elif origin is dict and field.default is not None:  # an optional one is JSON, as in vLLM
         flag = flag.removesuffix("s")  # given once for each entry
         value_type = list[str]
         metavar = "KEY=VALUE"
@@ -176,7 +176,9 @@ def _flag_for_setting(field: dataclasses.Field[Any], hint: Any, heading: str) ->
         value_type = list[str]
     elif origin is Literal:
         help_text += f" One of {', '.join(typing.get_args(hint))}."
-    if field.default not in (None, (), False, dataclasses.MISSING):
+    if dataclasses.is_dataclass(field.default):
+        help_text += f" Default: {json.dumps(vars(field.default))}."
+    elif field.default not in (None, (), False, dataclasses.MISSING):
         help_text += f" Default: {field.default}."
 
     spellings = [flag]
