@@ -138,7 +138,7 @@ class MultimodalProcessor:
         if self._has_all_image_tokens(token_ids, images) and set(image_ids) <= set(token_ids):
             return token_ids
 
-        placeholder_id = tokenizer.backend.token_to_id(self.placeholder)
+        placeholder_id = self._placeholder_id
         self._check_num_placeholders(token_ids.count(placeholder_id), len(images))
         texts = (image.text for image in images)
         expanded = []
@@ -151,10 +151,8 @@ class MultimodalProcessor:
 
     def check_no_placeholder(self, token_ids: list[int]) -> None:
         """Raises if a prompt that came without images has a place for one."""
-        tokenizer = self._model_metadata.tokenizer
-        if self.takes_images and tokenizer is not None:
-            placeholder_id = tokenizer.backend.token_to_id(self.placeholder)
-            self._check_num_placeholders(token_ids.count(placeholder_id), 0)
+        if self.takes_images and self._model_metadata.tokenizer is not None:
+            self._check_num_placeholders(token_ids.count(self._placeholder_id), 0)
 
     def locate(
         self, token_ids: list[int], images: Sequence[PreparedImage], cache_salt: str
@@ -192,6 +190,13 @@ class MultimodalProcessor:
     def _processor(self) -> ImageProcessor:
         assert self._image_processor is not None, "`check_count` comes first"
         return self._image_processor
+
+    @property
+    def _placeholder_id(self) -> int:
+        """-1, which no prompt has, if the tokenizer is another model's."""
+        backend = self._model_metadata.require_tokenizer(_FIELD).backend
+        token_id: int | None = backend.token_to_id(self.placeholder)
+        return -1 if token_id is None else token_id
 
     @property
     def _image_token(self) -> str:
