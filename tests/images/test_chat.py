@@ -12,6 +12,7 @@ from transformers import AutoProcessor
 
 from manyrail import LLM, RequestError, SamplingParams
 from manyrail.frontend import multimodal
+from tests.images.gemma import GEMMAS
 from tests.images.media import data_url, encoded, image_part, text_part, url_part, user
 from tests.images.support import (
     IMAGE_FAMILIES,
@@ -87,9 +88,9 @@ def test_prompts_equal_transformers(request_for, template):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", sorted(IMAGE_FAMILIES.keys() - {"idefics3"}))
+@pytest.mark.parametrize("name", ["qwen3-vl", "qwen3.5", "ministral-3", "gemma3", "gemma4-e2b"])
 def test_every_familys_prompts_equal_transformers(name, tmp_path):
-    family = IMAGE_FAMILIES[name]
+    family = (IMAGE_FAMILIES | GEMMAS)[name]
     processor = load_processor(family)
     extremes = [user(*(pil_part(picture(*size)) for size in [(1, 1), (1, 20), (20, 1)]))]
     with LLM(write_image_family(tmp_path, family)) as llm:

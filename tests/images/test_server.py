@@ -8,10 +8,11 @@ from types import SimpleNamespace
 
 import httpx
 import openai
+import psutil
 import pytest
 from PIL import Image
 
-from manyrail import LLM, SamplingParams
+from manyrail import LLM, AsyncLLM, SamplingParams
 from manyrail.server.batch import image_budget
 from manyrail.server.batch.runner import BatchSummary, run_batch
 from manyrail.server.errors import ApiError
@@ -95,6 +96,13 @@ def test_replies_equal_transformers_however_the_image_comes(server, host, folder
     assert "".join(each.choices[0].delta.content or "" for each in chunks) == choice.message.content
     body = {"messages": [user(url_part(f"{host.url}/a.png"), QUESTION)]}
     assert server.post("/tokenize", body, headers=KEY).json()["tokens"] == result.prompt_token_ids
+
+
+def test_the_http_process_needs_no_torch_for_images(server):
+    ask(server, image_part(IMAGE))
+    libraries = "".join(each.path for each in psutil.Process(server.process.pid).memory_maps())
+    assert "_imaging" in libraries
+    assert "libtorch" not in libraries
 
 
 def test_images_with_samples_and_a_grammar(server):
@@ -211,6 +219,18 @@ def test_the_default_limits_let_the_largest_file_through():
     _, engine = read_settings({"model": "m"})
     assert ServerSettings().body_limit(takes_images=True) > engine.max_image_bytes * 4 / 3
     assert engine.max_image_pixels >= 9248 * 6936  # a phone's 64 megapixels
+
+
+def test_async_llm_gives_what_llm_does(folder):
+    prompt = FAMILY.prompt("{} or {}?", IMAGE, picture(9, 30))
+    params = SamplingParams(temperature=0, max_tokens=4, logprobs=0)
+
+    async def generate():
+        async with AsyncLLM(folder) as engine:
+            return [output async for output in engine.generate(prompt, params)][-1]
+
+    with LLM(folder) as llm:
+        assert asyncio.run(generate()).outputs == llm.generate(prompt, params)[0].outputs
 
 
 def test_a_batch_with_images_resumes(folder, host, tmp_path):
