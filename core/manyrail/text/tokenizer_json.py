@@ -76,7 +76,7 @@ _SPECIAL_CASE_REPOS = re.compile(
     r"|(naver-clova-ix|salesforce|stepfun-ai)/"
 )
 # If one of these is set, transformers modifies the pipeline that it loads.
-_PIPELINE_CHANGING_OPTIONS = (
+PIPELINE_CHANGING_OPTIONS = (
     "add_bos_token",
     "add_eos_token",
     "add_prefix_space",
@@ -86,7 +86,7 @@ _PIPELINE_CHANGING_OPTIONS = (
     "init_inputs",
     "auto_map",
 )
-_TOKEN_LISTS = (
+TOKEN_LISTS = (
     "additional_special_tokens",
     "extra_special_tokens",
     "model_specific_special_tokens",
@@ -118,9 +118,9 @@ def load_without_transformers(source: ModelSource) -> Tokenizer | None:
     if "added_tokens_decoder" not in config:  # which replaced these two files
         options |= source.read_json("special_tokens_map.json") or {}
         legacy_added_tokens = source.read_json("added_tokens.json") or {}
-    if any(map(options.get, _PIPELINE_CHANGING_OPTIONS)):
+    if any(map(options.get, PIPELINE_CHANGING_OPTIONS)):
         return None
-    backend = _read_pipeline(path)
+    backend = read_pipeline(path)
     if not isinstance(backend.decoder, tokenizers.decoders.ByteLevel):
         return None
     if backend.padding and "pad_token" not in options:  # transformers may take it from there
@@ -141,7 +141,7 @@ def load_without_transformers(source: ModelSource) -> Tokenizer | None:
     return Tokenizer(backend, special_tokens)
 
 
-def _read_pipeline(path: Path) -> tokenizers.Tokenizer:
+def read_pipeline(path: Path) -> tokenizers.Tokenizer:
     try:
         return tokenizers.Tokenizer.from_file(str(path))
     except Exception as error:  # the library raises nothing more specific
@@ -180,7 +180,7 @@ def _agrees_on_added_tokens(
     declared = options["added_tokens_decoder"]
     if not isinstance(declared, dict):
         return False
-    stored = {str(token_id): _token_options(token) for token_id, token in added.items()}
+    stored = {str(token_id): token_options(token) for token_id, token in added.items()}
     if class_name == _GENERIC_CLASS:
         return all(stored.get(token_id) == token for token_id, token in declared.items())
     return declared == stored  # the other classes drop what only `tokenizer.json` adds
@@ -196,11 +196,11 @@ def _has_special_tokens(
         for key, token in options.items()
         if key.endswith("_token") and token and isinstance(token, str | dict)
     ]
-    for key in _TOKEN_LISTS:
+    for key in TOKEN_LISTS:
         declared += _as_list(options.get(key))
     contents = list(map(_token_text, declared))
     if class_name == "Qwen2Tokenizer":  # which adds them again, with these options
-        declared += [_token_options(tokenizers.AddedToken(text, special=True)) for text in contents]
+        declared += [token_options(tokenizers.AddedToken(text, special=True)) for text in contents]
     else:  # transformers may make them special
         declared += [{"content": text, "special": True} for text in contents]
     return all(_is_same_token(token, added.get(_token_text(token))) for token in declared)
@@ -214,7 +214,7 @@ def _is_same_token(declared: Any, added: tokenizers.AddedToken | None) -> bool:
     return all(getattr(added, key, value) == value for key, value in declared.items())
 
 
-def _token_options(token: tokenizers.AddedToken) -> dict[str, Any]:
+def token_options(token: tokenizers.AddedToken) -> dict[str, Any]:
     return {option: getattr(token, option) for option in _TOKEN_OPTIONS}
 
 

@@ -1,7 +1,7 @@
 """Loads a tokenizer as transformers would, without importing transformers where that is possible.
 
-That import takes seconds and brings torch with it. The common byte-level tokenizers are read
-directly; any other is converted by transformers in a child process.
+That import takes seconds and brings torch with it. The common byte-level tokenizers, and BERT's,
+are read directly; any other is converted by transformers in a child process.
 """
 
 import json
@@ -15,6 +15,7 @@ from manyrail.ipc.child_process import ChildFailedError, ask_child
 from manyrail.sdk.errors import CheckpointError
 from manyrail.text.tokenizer import Tokenizer
 from manyrail.text.tokenizer_json import SPECIAL_TOKEN_NAMES, load_without_transformers
+from manyrail.text.tokenizer_wordpiece import load_word_piece
 
 
 def load_tokenizer(source: ModelSource, trust_remote_code: bool = False) -> Tokenizer:
@@ -29,7 +30,7 @@ def load_tokenizer(source: ModelSource, trust_remote_code: bool = False) -> Toke
             "tokenizer; name one with `tokenizer`, "
             "or set `skip_tokenizer_init` to work in token ids"
         )
-    if tokenizer := load_without_transformers(source):
+    if tokenizer := load_without_transformers(source) or load_word_piece(source):
         return tokenizer
     converted = _convert(source, trust_remote_code)
     special_tokens = {
