@@ -28,6 +28,8 @@ from tests.pooling.support import (
 )
 from tests.support.checkpoints import edit_json
 from tests.support.compare import bits, greedy, run
+from tests.support.families import load_family_oracle, write_family
+from tests.support.platforms import Accelerator, entry, install, plugin
 
 TOLERANCE = 1e-4
 CLASSIFIER = transformers.AutoModelForSequenceClassification
@@ -46,7 +48,7 @@ def slow(*values):
 
 
 def outputs_of(model):
-    return [model(torch.tensor([prompt]))[0][0].detach() for prompt in PROMPTS]
+    return [model(torch.tensor([prompt]))[0][0].detach().float() for prompt in PROMPTS]
 
 
 def means_of(model):
@@ -150,6 +152,40 @@ def test_an_encoders_bits_do_not_depend_on_the_batch(tmp_path, family):
 def test_tensor_parallelism(tmp_path, family):
     folder = write_classifier(tmp_path, family)
     assert_pools(split_llm(folder, ranks=2, max_model_len=150), logits_of(folder))
+
+
+@pytest.mark.parametrize("family", ["roberta", slow("modernbert"), slow("qwen3")])
+def test_a_platform_that_pads_and_overlaps_its_steps(tmp_path, monkeypatch, family):
+    def create():
+        return Accelerator(token_buckets=(8, 64, 256), static_shapes=True, steps_in_flight=2)
+
+    install(monkeypatch, plugin([entry("padded", create)]))
+    folder = write_classifier(tmp_path, family)
+    assert_pools(
+        LLM(folder, platform="padded", **DECODER | {"max_model_len": 150}), logits_of(folder)
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["mpnet", "modernbert"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_checkpoint_of_16_bits(tmp_path, family, dtype):
+    """It is no further from float32's answer than transformers is at 16 bits."""
+    folder = write_model(tmp_path, random_pooling_model(family).to(dtype))
+    exact = means_of(transformers.AutoModel.from_pretrained(folder, dtype=torch.float32))
+    rounded = means_of(transformers.AutoModel.from_pretrained(folder, dtype=dtype))
+    with LLM(folder) as llm:
+        assert np.linalg.norm(pool(llm, PROMPTS) - exact) < np.linalg.norm(rounded - exact)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["qwen3.5", "deepseek-v4"])
+def test_a_decoder_with_states_pools_in_chunks(tmp_path, name):
+    write_family(tmp_path, name)
+    model = load_family_oracle(tmp_path).base_model
+    expected = np.stack([states[-1] for states in outputs_of(model)])
+    settings = {"skip_tokenizer_init": True, "max_num_batched_tokens": 23, "num_kv_blocks": 256}
+    assert_pools(LLM(tmp_path, runner="pooling", **DECODER | settings), expected)
 
 
 @pytest.mark.slow

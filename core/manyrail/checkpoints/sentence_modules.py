@@ -185,10 +185,8 @@ def _read_following_modules(source: ModelSource, entries: list[_Entry]) -> Sente
         _check_order(entries)
     modules = SentenceModules()
     for kind, folder in entries[1:]:
-        if kind == "Normalize":  # whose folder is often missing, as it was empty
-            modules = replace(modules, normalize=True)
-            continue
-        with _reading(source, f"{folder}/config.json", is_required=True) as config:
+        is_required = kind != "Normalize"  # which older releases gave no config
+        with _reading(source, f"{folder}/config.json", is_required) as config:
             if kind == "Pooling":
                 pools_prompt = config.flag("include_prompt", True)
                 modules = replace(modules, modes=_read_modes(config), pools_prompt=pools_prompt)
@@ -196,9 +194,13 @@ def _read_following_modules(source: ModelSource, entries: list[_Entry]) -> Sente
                 modules = replace(modules, logit_score=_read_logit_score(config, folder))
             elif kind == "Dense":
                 modules = replace(modules, layers=(*modules.layers, _read_dense(config, folder)))
-            else:
+            elif kind == "LayerNorm":
                 norm = LayerNormModule(folder, config.size("dimension"))
                 modules = replace(modules, layers=(*modules.layers, norm))
+            else:
+                config.expect("module_input_name", _EMBEDDING)
+                config.expect("module_output_name", _EMBEDDING)
+                modules = replace(modules, normalize=not modules.gives_scores)
     return modules
 
 

@@ -1,5 +1,6 @@
 """Makes an embedder or a classifier of a family's model, as the checkpoint's files say."""
 
+import logging
 import re
 from collections.abc import Mapping
 from dataclasses import replace
@@ -22,6 +23,8 @@ from manyrail.layers.encoder import Encoder
 from manyrail.layers.norm import Norm, NormConfig
 from manyrail.layers.pooling_head import Dense, LogitScore, SequentialHead, Truncate
 from manyrail.sdk.errors import CheckpointError
+
+logger = logging.getLogger(__name__)
 
 _LANGUAGE_MODEL = re.compile(r"(ForCausalLM|LMHeadModel|ForConditionalGeneration)$")
 _CLASSIFIER = "ForSequenceClassification"
@@ -55,6 +58,12 @@ def with_pooling(model: ModelConfig, source: ModelSource, values: dict[str, Any]
     config = ConfigReader(values)
     saved = read_sentence_modules(source)
     modules = saved or _default_modules(model, config)
+    if saved is None and source.hub_failure and model.is_encoder and modules.modes:
+        logger.warning(
+            "The cached copy of %s has no %s, so it pools the mean; the hub's may pool otherwise",
+            source.repo_id,
+            MODULES_FILE,
+        )
     _check_attention(model, config, has_modules=saved is not None)
     head = _new_head(model, source, config, modules)
     pooling = PoolingConfig(
