@@ -77,6 +77,11 @@ def open_tower_weights(
     return QuantizedCheckpoint(files, dtype, model.quantization)
 
 
+def weight_cast(dtype: str) -> torch.dtype | None:
+    """What this `dtype` setting has dense weights cast to, if anything."""
+    return None if dtype == "auto" else getattr(torch, dtype)
+
+
 def _check_load_format(load_format: str, source: ModelSource) -> None:
     is_gguf = source.gguf is not None
     if load_format not in ("auto", "dummy") and (load_format == "gguf") != is_gguf:

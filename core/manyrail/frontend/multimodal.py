@@ -31,7 +31,7 @@ class PreparedImage:
 
     @property
     def num_bytes(self) -> int:
-        return sum(len(tile.pixels) for tile in self.tiles)
+        return sum(tile.num_bytes for tile in self.tiles)
 
 
 class MultimodalProcessor:
@@ -234,4 +234,7 @@ def _is_pixel_array(array: np.ndarray) -> bool:
 def _hash_tile(tile: ImageTile) -> bytes:
     content = hashlib.sha256(b"%d x %d:" % (tile.height, tile.width))
     content.update(tile.pixels)
+    for name, tensor in tile.tensors.items():
+        content.update(repr((name, tensor.dtype, tensor.shape)).encode())
+        content.update(tensor.data)
     return content.digest()

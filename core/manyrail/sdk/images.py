@@ -7,6 +7,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 
+@dataclass(frozen=True, slots=True)
+class TileTensor:
+    """A tensor's values, in row-major order."""
+
+    dtype: str
+    """NumPy's name for it."""
+    shape: tuple[int, ...]
+    data: bytes = field(repr=False)
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ImageTile:
     """What a vision tower encodes at once: a resized image, or one crop of it."""
@@ -15,12 +25,18 @@ class ImageTile:
     width: int
     pixels: bytes = field(repr=False)
     """`[height, width, 3]`, in RGB."""
+    tensors: dict[str, TileTensor] = field(default_factory=dict)
+    """By name, and in place of `pixels`, from a processor that makes the tower's inputs itself."""
     num_patches: int
     """The length of the tower's sequence."""
     num_tokens: int
     """In the prompt, from its first image token to its last, with any separators between them."""
     num_columns: int
     """Its tokens form a grid of this width."""
+
+    @property
+    def num_bytes(self) -> int:
+        return len(self.pixels) + sum(len(tensor.data) for tensor in self.tensors.values())
 
 
 @dataclass(frozen=True, slots=True)

@@ -66,6 +66,17 @@ class LoadedModel:
         """In the order in which swaps number them."""
         return [*self.caches, self.states] if self.states else [*self.caches]
 
+    def with_tower(self, tower: LoadedTower) -> "LoadedModel":
+        # It encodes one tile at a time, so no kernel of its own can make a result follow the batch.
+        known = {kernel[:2] for kernel in self.kernels}
+        added = [each._replace(invariant=True) for each in tower.kernels if each[:2] not in known]
+        return replace(
+            self,
+            tower=tower,
+            kernels=sorted([*self.kernels, *added]),
+            weight_bytes=self.weight_bytes + tower.weight_bytes,
+        )
+
     def compute_logits(self, hidden: Tensor) -> Tensor:
         logits = self.decoder.compute_logits(hidden)
         return logits if logits.dtype is torch.float32 else logits.float()  # a call costs more

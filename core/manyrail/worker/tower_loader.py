@@ -1,24 +1,34 @@
 """Loads a model's vision tower, or finds why it must serve text alone."""
 
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 import torch
 
 from manyrail import sdk
+from manyrail.checkpoints.loader import open_tower_weights, weight_cast
+from manyrail.checkpoints.model_config import ModelConfig
+from manyrail.checkpoints.source import ModelSource
 from manyrail.checkpoints.weights import Weights
+from manyrail.config.engine import EngineSettings
 from manyrail.layers.attention import PagedAttention
 from manyrail.layers.image_tokens import StepImages
 from manyrail.layers.linear import ParallelLinear
 from manyrail.layers.rope import RotaryEmbedding
 from manyrail.layers.runtime.builder import LayerBuilder
 from manyrail.layers.runtime.tensor_parallel import TensorParallelGroup
+from manyrail.layers.runtime.uploader import Uploader
 from manyrail.layers.sharding import Shard
 from manyrail.models.summary import peak_activation_size
+from manyrail.models.transformers.vision import BackendTower
 from manyrail.scheduling.encoder_cache import ImageLimits
 from manyrail.sdk.errors import CheckpointError
+from manyrail.sdk.model import Network
+from manyrail.sdk.op import BuiltKernel
 from manyrail.sdk.vision import VisionTower
 from manyrail.utils.numbers import ceil_div, format_bytes
+from manyrail.worker.kernel_selector import KernelBuilder
 from manyrail.worker.weight_bytes import WeightByteCounter
 
 _MIN_CACHE_TOKENS = 8192
@@ -34,53 +44,112 @@ class LoadedTower:
     step_images: StepImages
     uses_mrope: bool
     limits: ImageLimits
+    kernels: frozenset[BuiltKernel]
     weight_bytes: int
     reserved_bytes: int
     """For the largest tile's activations, and the cached outputs."""
 
 
-@torch.inference_mode()
-def load_tower(
-    tower: VisionTower,
-    network: sdk.Model,
-    builder: LayerBuilder,
-    open_weights: Callable[[], Weights],
-    token_budget: int,
-    memory: sdk.Memory | None,
-) -> LoadedTower:
-    """`network` has been loaded with `builder`. Raises `Unsupported` if it cannot take images."""
-    modules = [module for _, module in network.modules()]
-    bidirectional = [
-        each for each in modules if isinstance(each, PagedAttention) and each.is_bidirectional
-    ]
-    max_tile_tokens = min(tower.processor.max_tile_tokens, builder.max_model_len)
-    if bidirectional:
-        _check_bidirectional(bidirectional, max_tile_tokens, token_budget)
-    first_stage = replace(builder.shard, stage=0)
-    if tower.num_deepstack_layers >= len(first_stage.layer_range(len(network.layers))):
-        raise sdk.Unsupported("the first pipeline stage lacks some layers that the tower feeds")
+class TowerLoader:
+    """It is made before the language model loads with `builder`, and `load` comes after."""
 
-    limits = ImageLimits(max(max_tile_tokens, _MIN_CACHE_TOKENS), token_budget, bool(bidirectional))
-    is_on_this_stage = builder.shard.is_first_stage
-    weight_counter = WeightByteCounter(builder.build_op)
-    reserved_bytes = 0
-    if is_on_this_stage:
-        num_values = _peak_num_values(tower, network.hidden_size, max_tile_tokens, limits)
-        reserved_bytes = num_values * builder.dtype.itemsize
-        _check_room(reserved_bytes, memory)
+    def __init__(
+        self,
+        settings: EngineSettings,
+        source: ModelSource,
+        model_config: ModelConfig,
+        platform: sdk.Platform,
+        builder: LayerBuilder,
+    ) -> None:
+        """Raises if `mm_processor_kwargs` are wrong."""
+        self._settings = settings
+        self._source = source
+        self._model_config = model_config
+        self._platform = platform
+        self._builder = builder
+        self._tower = None
+        self.no_images_reason = ""
+        with self._serving_text_if_unsupported():
+            self._tower = self._new_tower()
+
+    def load(self, network: Network, build: KernelBuilder, token_budget: int) -> LoadedTower | None:
+        """Returns None if there is a `no_images_reason`."""
+        if self._tower is not None:
+            assert isinstance(network, sdk.Model)
+            # A tower's shapes follow the image, which only the reference is sure to take.
+            build = build.anew(only_reference=self._platform.capabilities.static_shapes)
+            with self._serving_text_if_unsupported():
+                return self._load(self._tower, network, build, token_budget)
+        return None
+
+    @contextmanager
+    def _serving_text_if_unsupported(self) -> Iterator[None]:
         try:
-            _load_weights(tower, replace(builder, build_op=weight_counter, weights=open_weights()))
-        except CheckpointError as error:
-            raise sdk.Unsupported(f"its vision tower cannot be loaded: {error}") from None
-    return LoadedTower(
-        tower=tower,
-        is_on_this_stage=is_on_this_stage,
-        step_images=builder.step_images,
-        uses_mrope=any(isinstance(each, RotaryEmbedding) and each.is_mrope for each in modules),
-        limits=limits,
-        weight_bytes=weight_counter.total_bytes,
-        reserved_bytes=reserved_bytes,
-    )
+            yield
+        except sdk.Unsupported as reason:
+            self.no_images_reason = str(reason)
+
+    @torch.inference_mode()
+    def _new_tower(self) -> VisionTower:
+        model_config = self._model_config
+        if model_config.pooling:
+            raise sdk.Unsupported("it is a pooling model")
+        if model_config.has_tower and not self._settings.limit_mm_per_prompt.image:
+            raise sdk.Unsupported("limit_mm_per_prompt allows none")
+        tower = model_config.new_tower(self._settings.mm_processor_kwargs or {})
+        if isinstance(tower, BackendTower):
+            tower.check(self._builder, Uploader(self._platform, self._builder.dtype))
+        return tower
+
+    @torch.inference_mode()
+    def _load(
+        self, tower: VisionTower, network: sdk.Model, build: KernelBuilder, token_budget: int
+    ) -> LoadedTower:
+        builder = self._builder
+        modules = [module for _, module in network.modules()]
+        bidirectional = [
+            each for each in modules if isinstance(each, PagedAttention) and each.is_bidirectional
+        ]
+        max_tile_tokens = min(tower.processor.max_tile_tokens, builder.max_model_len)
+        if bidirectional:
+            _check_bidirectional(bidirectional, max_tile_tokens, token_budget)
+        first_stage = replace(builder.shard, stage=0)
+        if tower.num_deepstack_layers >= len(first_stage.layer_range(len(network.layers))):
+            raise sdk.Unsupported("the first pipeline stage lacks some layers that the tower feeds")
+
+        cache_tokens = max(max_tile_tokens, _MIN_CACHE_TOKENS)
+        limits = ImageLimits(cache_tokens, token_budget, bool(bidirectional))
+        is_on_this_stage = builder.shard.is_first_stage
+        weight_counter = WeightByteCounter(build)
+        reserved_bytes = 0
+        if is_on_this_stage:
+            num_values = _peak_num_values(tower, network.hidden_size, max_tile_tokens, limits)
+            reserved_bytes = num_values * builder.dtype.itemsize
+            _check_room(reserved_bytes, self._platform.memory())
+            try:
+                weights = self._open_weights(tower)
+                _load_weights(tower, replace(builder, build_op=weight_counter, weights=weights))
+            except CheckpointError as error:
+                raise sdk.Unsupported(f"its vision tower cannot be loaded: {error}") from None
+        return LoadedTower(
+            tower=tower,
+            is_on_this_stage=is_on_this_stage,
+            step_images=builder.step_images,
+            uses_mrope=any(isinstance(each, RotaryEmbedding) and each.is_mrope for each in modules),
+            limits=limits,
+            kernels=frozenset(build.built),
+            weight_bytes=weight_counter.total_bytes,
+            reserved_bytes=reserved_bytes,
+        )
+
+    def _open_weights(self, tower: VisionTower) -> Weights:
+        if isinstance(tower, BackendTower):  # transformers has loaded them with the rest
+            return self._builder.weights
+        settings = self._settings
+        cast = weight_cast(settings.dtype)
+        return open_tower_weights(
+            self._source, self._model_config, tower, settings.load_format, cast
+        )
 
 
 def _check_bidirectional(

@@ -2,16 +2,14 @@
 
 import gc
 import logging
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import torch
 
 from manyrail import sdk
-from manyrail.checkpoints.loader import open_tower_weights, open_weights
+from manyrail.checkpoints.loader import open_weights, weight_cast
 from manyrail.checkpoints.model_config import ModelConfig
 from manyrail.checkpoints.source import ModelSource
 from manyrail.checkpoints.weights import Weights
@@ -35,7 +33,6 @@ from manyrail.planning.resolve import (
     resolve_config,
 )
 from manyrail.sdk.step import ChunkMasks, DraftPlan, StepPlan, StepResult
-from manyrail.sdk.vision import VisionTower
 from manyrail.utils.cleanup import closing_on_error
 from manyrail.worker.block_copy import copy_blocks
 from manyrail.worker.kernel_selector import REFERENCE, KernelBuilder, Suppliers
@@ -48,7 +45,7 @@ from manyrail.worker.pooling_runner import EncoderRunner, LastTokenRunner, Pooli
 from manyrail.worker.process_groups import ProcessGroups
 from manyrail.worker.profiling import activation_bytes
 from manyrail.worker.shapes import StepShapes
-from manyrail.worker.tower_loader import load_tower
+from manyrail.worker.tower_loader import TowerLoader
 
 logger = logging.getLogger(__name__)
 
@@ -242,72 +239,12 @@ class Worker:
         is_eager = settings.enforce_eager or isinstance(model_config, BackendModelConfig)
         capture = None if is_eager or model_config.is_encoder else platform.capture()
         with_mtp = settings.num_mtp_drafts > 0
-        self._no_images_reason = ""
-        tower = None
-        with self._serving_text_if_unsupported():
-            tower = _new_tower(settings, model_config)  # first, as its options may be wrong
+        tower_loader = TowerLoader(settings, source, model_config, platform, builder)
         model = load_model(model_config, builder, build, capture, pipeline, with_mtp)
-        if tower is not None:
-            with self._serving_text_if_unsupported():
-                model = self._add_tower(model, tower, source, builder, build, config)
+        if tower := tower_loader.load(model.network, build, config.max_num_batched_tokens):
+            model = model.with_tower(tower)
+        self._no_images_reason = tower_loader.no_images_reason
         return model, config
-
-    def _add_tower(
-        self,
-        model: LoadedModel,
-        tower: VisionTower,
-        source: ModelSource,
-        builder: LayerBuilder,
-        build: KernelBuilder,
-        config: ResolvedConfig,
-    ) -> LoadedModel:
-        settings = self._settings
-        # A tower's shapes follow the image, which only the reference is sure to take.
-        build = build.anew(only_reference=self.platform.capabilities.static_shapes)
-        loaded = load_tower(
-            tower,
-            model.decoder,
-            replace(builder, build_op=build),
-            partial(
-                open_tower_weights,
-                source,
-                self._model_config,
-                tower,
-                settings.load_format,
-                _cast(settings),
-            ),
-            config.max_num_batched_tokens,
-            self.platform.memory(),
-        )
-        # It encodes one tile at a time, so no kernel of its own can make a result follow the batch.
-        known = {kernel[:2] for kernel in model.kernels}
-        added = [each._replace(invariant=True) for each in build.built if each[:2] not in known]
-        return replace(
-            model,
-            tower=loaded,
-            kernels=sorted([*model.kernels, *added]),
-            weight_bytes=model.weight_bytes + loaded.weight_bytes,
-        )
-
-    @contextmanager
-    def _serving_text_if_unsupported(self) -> Iterator[None]:
-        try:
-            yield
-        except sdk.Unsupported as reason:
-            self._no_images_reason = str(reason)
-
-
-def _new_tower(settings: EngineSettings, model: ModelConfig) -> VisionTower:
-    if model.pooling:
-        raise sdk.Unsupported("it is a pooling model")
-    if model.has_tower and not settings.limit_mm_per_prompt.image:
-        raise sdk.Unsupported("limit_mm_per_prompt allows none")
-    return model.new_tower(settings.mm_processor_kwargs or {})
-
-
-def _cast(settings: EngineSettings) -> torch.dtype | None:
-    """The dtype to cast dense weights to, if any."""
-    return None if settings.dtype == "auto" else getattr(torch, settings.dtype)
 
 
 def _open_weights(
@@ -325,7 +262,7 @@ def _open_weights(
         source,
         model,
         settings.load_format,
-        _cast(settings),
+        weight_cast(settings.dtype),
         settings.quantization,
         with_mtp,
         capabilities.packs_narrow_codes,

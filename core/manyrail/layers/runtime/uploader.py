@@ -25,7 +25,10 @@ class Uploader:
         return tensor
 
     def one_sequence(self, num_tokens: int) -> sdk.PackedSequences:
-        starts = self._as_indices(np.array([0, num_tokens]))
+        return self.sequences(np.array([0, num_tokens]))
+
+    def sequences(self, starts: np.ndarray) -> sdk.PackedSequences:
+        starts = self._as_indices(starts)
         return sdk.PackedSequences(starts, self.indices(starts))
 
     def _as_indices(self, values: np.ndarray) -> np.ndarray:

@@ -35,6 +35,15 @@ class ContextLimit:
     """Empty if this is the model's own limit."""
 
 
+@dataclass(frozen=True)
+class ImageInputs:
+    """What the frontend needs to know of a model's images, before it has loaded the processor."""
+
+    placeholder: str
+    image_token_id: int
+    patch_size: int
+
+
 @dataclass(frozen=True, kw_only=True)
 class Description:
     """All that the engine needs to know of a model before its weights download."""
@@ -42,6 +51,8 @@ class Description:
     class_name: str
     decoder: str
     """The path of the module that turns tokens into hidden states. The rest makes logits."""
+    language_model: str
+    """The path of the innermost such module. A multimodal model gives it merged embeddings."""
     vocab_size: int
     hidden_size: int
     activation_size: int
@@ -49,6 +60,8 @@ class Description:
     attention_calls: tuple[AttentionCall, ...]
     called_modules: frozenset[str]
     """The `path_pattern` of each module that runs on text."""
+    image_inputs: ImageInputs | str = "it has no vision tower"
+    """Or why it takes none."""
 
 
 def path_pattern(path: str) -> str:

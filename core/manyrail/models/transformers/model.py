@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +15,7 @@ from manyrail.checkpoints.source import ModelSource
 from manyrail.layers.attention import AttentionConfig, PagedAttention
 from manyrail.models.summary import summarize
 from manyrail.models.transformers.description import AttentionCall, Description, describe
+from manyrail.models.transformers.vision import BackendTower
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -49,9 +50,12 @@ class TransformersModel(sdk.Model):
         from manyrail.models.transformers.runtime.loader import load_network
 
         self._network = load_network(self.description, self.layers, builder)
+        self._step_images = builder.step_images
 
     def forward(self, input_ids: Tensor, positions: Tensor, intermediate: Tensor | None) -> Tensor:
-        return self._network.forward(input_ids, positions, self.layers)
+        images = self._step_images.tokens
+        merge = images.merge if images else None
+        return self._network.forward(input_ids, positions, self.layers, merge)
 
     def compute_logits(self, hidden_states: Tensor) -> Tensor:
         return self._network.compute_logits(hidden_states)
@@ -96,5 +100,10 @@ def read_backend_config(
         new_model=partial(TransformersModel, description),
         translation=sdk.Translation(values),
         quantization=None,
+    )
+    summary = replace(
+        summary,
+        new_tower=partial(BackendTower, source, trust_remote_code, description),
+        has_tower=values.get("vision_config") is not None,
     )
     return BackendModelConfig(**vars(summary), description=description)

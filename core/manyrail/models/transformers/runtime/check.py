@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from manyrail import sdk
 from manyrail.models.transformers.description import AttentionCall, Description
 from manyrail.models.transformers.runtime.errors import refuse_on_error
-from manyrail.models.transformers.runtime.network import Network
+from manyrail.models.transformers.runtime.network import Merge, Network
 from manyrail.reference.attention import Attention
 
 _MAX_LENGTH = 12
@@ -30,11 +30,7 @@ class _Pair(NamedTuple):
     logprobs: Tensor  # [2, length, vocab_size]
 
     def matches(self, logprobs: Tensor) -> bool:
-        """Judges each token's mean error. Medians set the scale, as unused ids lie far below."""
-        expected = self.logprobs.clamp(min=_MIN_LOGPROB)
-        spread = (expected - expected.median()).abs().median()
-        errors = (logprobs.clamp(min=_MIN_LOGPROB) - expected).abs().mean(-1)
-        return bool((errors <= _TOLERANCE * spread).all())
+        return logprobs_match(logprobs, self.logprobs)
 
 
 class StartupCheck:
@@ -54,7 +50,7 @@ class StartupCheck:
         generator = torch.Generator().manual_seed(0)
         shape = (2 * _NUM_PAIRS, length)
         token_ids = torch.randint(description.vocab_size, shape, generator=generator)
-        with refuse_on_error("transformers' own forward pass fails"), _in_float32(model):
+        with refuse_on_error("transformers' own forward pass fails"), in_float32(model):
             logprobs = model(input_ids=token_ids, use_cache=False).logits.float().log_softmax(-1)
         if logprobs.isnan().any():
             raise sdk.Unsupported("transformers' own forward pass gives NaN")
@@ -63,7 +59,7 @@ class StartupCheck:
     def check_steps(self, network: Network) -> None:
         """Checks that steps through paged attention compute the model."""
         problem = "it cannot run one token to a row, with position_ids"
-        with refuse_on_error(problem), _in_float32(self._model):
+        with refuse_on_error(problem), in_float32(self._model):
             if not any(pair.matches(self._run(network, pair, _HOST)) for pair in self._pairs):
                 raise sdk.Unsupported(self._diagnose(network))
 
@@ -104,7 +100,7 @@ class StartupCheck:
         if padding_position is None:
             padding_position = description.context.num_tokens - 1
         layers = [
-            _ReferenceLayer(call, sinks, device)
+            _ReferenceLayer(call, sinks, device, _MAX_LENGTH)
             for call, sinks in zip(description.attention_calls, self._sinks, strict=True)
         ]
         length = pair.token_ids.shape[1]
@@ -129,6 +125,34 @@ class StartupCheck:
         return logprobs
 
 
+def read_sinks(model: Any, description: Description) -> list[Tensor | None]:
+    """Those of each attention call."""
+    return [
+        model.get_parameter(call.sinks).detach().float().flatten() if call.sinks else None
+        for call in description.attention_calls
+    ]
+
+
+def logprobs_match(logprobs: Tensor, expected: Tensor) -> bool:
+    """Judges each token's mean error. Medians set the scale, as unused ids lie far below."""
+    expected = expected.clamp(min=_MIN_LOGPROB)
+    spread = (expected - expected.median()).abs().median()
+    errors = (logprobs.clamp(min=_MIN_LOGPROB) - expected).abs().mean(-1)
+    return bool((errors <= _TOLERANCE * spread).all())
+
+
+def run_one_step(model: Any, description: Description, token_ids: Tensor, merge: Merge) -> Tensor:
+    """Takes over a model on the host, and returns the logprobs of a sequence that has images."""
+    length = len(token_ids)
+    calls = zip(description.attention_calls, read_sinks(model, description), strict=True)
+    layers = [_ReferenceLayer(call, sinks, _HOST, length) for call, sinks in calls]
+    for layer in layers:
+        layer.plan([range(length)])
+    network = Network(model, description)
+    hidden_states = network.forward(token_ids, torch.arange(length), layers, merge)
+    return network.compute_logits(hidden_states).float().log_softmax(-1)
+
+
 def _steps(length: int) -> list[list[range]]:
     """The positions that each of two sequences has in each of two steps."""
     cuts = (length // 3, length // 2)
@@ -138,14 +162,16 @@ def _steps(length: int) -> list[list[range]]:
 class _ReferenceLayer:
     """The reference's paged attention, over a float32 cache with one block for each sequence."""
 
-    def __init__(self, call: AttentionCall, sinks: Tensor | None, device: torch.device) -> None:
+    def __init__(
+        self, call: AttentionCall, sinks: Tensor | None, device: torch.device, block_size: int
+    ) -> None:
         spec = sdk.AttentionSpec(
             num_layers=1,
             num_heads=call.num_heads,
             num_kv_heads=call.num_kv_heads,
             head_size=call.head_size,
             scale=call.scale,
-            block_size=_MAX_LENGTH,
+            block_size=block_size,
             cache_dtype=torch.float32,
             sliding_window=call.sliding_window,
             soft_cap=call.soft_cap,
@@ -155,13 +181,15 @@ class _ReferenceLayer:
             device, torch.float32, torch.int64, None, _build_nothing, _build_nothing
         )
         self._device = device
+        self._block_size = block_size
         self._kernel = Attention(context, spec)
         if sinks is not None:
             self._kernel.load_sinks(0, sinks)
         self._kernel.allocate(2)
 
     def plan(self, chunks: Sequence[range]) -> None:
-        slots = [row * _MAX_LENGTH + each for row, chunk in enumerate(chunks) for each in chunk]
+        size = self._block_size
+        slots = [row * size + each for row, chunk in enumerate(chunks) for each in chunk]
         host = sdk.AttentionBatch(
             query_starts=np.cumsum([0, *map(len, chunks)]),
             sequence_lengths=np.array([chunk.stop for chunk in chunks]),
@@ -180,14 +208,18 @@ def _build_nothing(*args: Any, **kwargs: Any) -> Any:
     raise NotImplementedError("the reference's attention builds no other op")
 
 
+def _is_narrow(value: object) -> bool:
+    return isinstance(value, Tensor) and value.dtype in (torch.float16, torch.bfloat16)
+
+
 @contextmanager
-def _in_float32(model: nn.Module) -> Iterator[None]:
+def in_float32(model: nn.Module) -> Iterator[None]:
     """Widens each module's tensors only while it runs, so that memory holds no second model."""
     running: list[ExitStack] = []
     stacks = [each for each in model.modules() if isinstance(each, nn.ModuleList)]
     layers = {layer for stack in stacks for layer in stack}
 
-    def widen(module: nn.Module, inputs: object) -> None:
+    def widen(module: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
         running.append(ExitStack())
         # A module may read a child's weight itself, and a layer any of its own.
         owners = module.modules() if module in layers else (module, *module.children())
@@ -195,9 +227,11 @@ def _in_float32(model: nn.Module) -> Iterator[None]:
             tables: list[dict[str, Any]] = [owner._parameters, owner._buffers]
             for tensors in tables:
                 for name, tensor in tensors.items():
-                    if tensor is not None and tensor.dtype in (torch.float16, torch.bfloat16):
+                    if _is_narrow(tensor):
                         running[-1].callback(tensors.__setitem__, name, tensor)
                         tensors[name] = tensor.float()
+        # A model may cast pixels to the dtype of a parameter that is not running.
+        return tuple(each.float() if _is_narrow(each) else each for each in inputs)
 
     def restore(module: nn.Module, inputs: object, output: object) -> None:
         running.pop().close()

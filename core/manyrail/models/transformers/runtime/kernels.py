@@ -1,6 +1,6 @@
 """Puts the platform's kernels under a model's linear layers, embedding and experts."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -42,6 +42,19 @@ class KernelInstaller:
     def install(self) -> None:
         self._drop_towers()
         self._install_embedding()
+        self._install_layers()
+        self._move_the_rest(self._model.modules())
+
+    def install_tower(self, modules: Iterable[nn.Module]) -> None:
+        """Follows the language model's `install`. `modules` have their tensors on the host."""
+        self._install_layers()
+        self._move_the_rest(modules)
+
+    def drop(self, modules: Iterable[nn.Module]) -> None:
+        for module in modules:
+            self._drop_weights(module)
+
+    def _install_layers(self) -> None:
         for path, module in self._model.named_modules():
             if path_pattern(path) not in self._called_modules or "forward" in vars(module):
                 continue
@@ -49,7 +62,6 @@ class KernelInstaller:
                 self._install_linear(path, module)
             elif activation := _activation_of_plain_experts(module):
                 self._install_experts(module, activation)
-        self._move_the_rest()
 
     def _drop_towers(self) -> None:
         for path, module in self._model.named_modules():
@@ -57,8 +69,7 @@ class KernelInstaller:
                 continue
             paths = (name for name, _ in module.named_modules(prefix=path))
             if not any(path_pattern(each) in self._called_modules for each in paths):
-                for each in module.modules():
-                    self._drop_weights(each)
+                self.drop(module.modules())
 
     def _install_embedding(self) -> None:
         embedding = self._model.get_input_embeddings()
@@ -144,12 +155,12 @@ class KernelInstaller:
         for name, parameter in list(module.named_parameters(recurse=False)):
             module._parameters[name] = _Dropped(nan.expand(parameter.shape), requires_grad=False)
 
-    def _move_the_rest(self) -> None:
+    def _move_the_rest(self, modules: Iterable[nn.Module]) -> None:
         """Copies what stays in torch to the device, which also lets the files be unmapped."""
         builder = self._builder
-        for module in self._model.modules():
-            tensors: dict[str, Any]
-            for tensors in (module._parameters, module._buffers):
+        for module in modules:
+            tables: list[dict[str, Any]] = [module._parameters, module._buffers]
+            for tensors in tables:
                 for name, tensor in tensors.items():
                     if tensor is None or isinstance(tensor, _Dropped):
                         continue

@@ -7,7 +7,7 @@ from manyrail import sdk
 from manyrail.layers.attention import PagedAttention
 from manyrail.layers.runtime.builder import LayerBuilder
 from manyrail.models.transformers.description import Description
-from manyrail.models.transformers.runtime.check import StartupCheck
+from manyrail.models.transformers.runtime.check import StartupCheck, read_sinks
 from manyrail.models.transformers.runtime.errors import refuse_on_error
 from manyrail.models.transformers.runtime.kernels import KernelInstaller
 from manyrail.models.transformers.runtime.network import Network
@@ -20,13 +20,10 @@ def load_network(
 ) -> Network:
     assert isinstance(builder.weights, PretrainedWeights)
     model = builder.weights.model
-    all_sinks = [
-        model.get_parameter(call.sinks).detach().float().flatten() if call.sinks else None
-        for call in description.attention_calls
-    ]
+    all_sinks = read_sinks(model, description)
     try:
         check = StartupCheck(model, description, all_sinks)
-        network = Network(model, description.decoder)
+        network = Network(model, description)
         check.check_steps(network)
         with refuse_on_error("its layers cannot be given to our kernels"):
             KernelInstaller(builder.weights, description.called_modules, builder).install()

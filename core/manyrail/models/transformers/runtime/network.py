@@ -1,15 +1,20 @@
 """Runs a transformers model on the engine's steps."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from torch import Tensor, nn
 from torch.nn import functional
 
+from manyrail.models.transformers.description import Description
 from manyrail.models.transformers.runtime.attention import PAGED, route_attention
+from manyrail.models.transformers.runtime.interception import Arguments, intercepting
 
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 """Caches keys and values and attends, like `PagedAttention`."""
+Merge = Callable[[Tensor], Tensor]
+"""Puts image features into a step's embeddings, like `ImageTokens.merge`."""
 
 
 class Network:
@@ -19,20 +24,28 @@ class Network:
     attention, and no module can carry one request's state into another's.
     """
 
-    def __init__(self, model: nn.Module, decoder_path: str) -> None:
+    def __init__(self, model: nn.Module, description: Description) -> None:
         self._model = model
-        self._decoder = model.get_submodule(decoder_path)
+        self._decoder = model.get_submodule(description.decoder)
+        self._language_model: Any = model.get_submodule(description.language_model)
         self._pending_layers: Iterator[Attend] = iter(())
         route_attention(model, PAGED, self._attend)
 
-    def forward(self, input_ids: Tensor, positions: Tensor, layers: Sequence[Attend]) -> Tensor:
+    def forward(
+        self,
+        input_ids: Tensor,
+        positions: Tensor,
+        layers: Sequence[Attend],
+        merge: Merge | None = None,
+    ) -> Tensor:
         """Returns `[tokens, hidden_size]`. Each attention call goes to the next of `layers`."""
         self._pending_layers = iter(layers)
-        output = self._decoder(
-            input_ids=input_ids.long()[:, None],
-            position_ids=positions.long()[:, None],
-            use_cache=False,
-        )
+        with self._merging(merge) if merge else nullcontext():
+            output = self._decoder(
+                input_ids=input_ids.long()[:, None],
+                position_ids=positions.long()[:, None],
+                use_cache=False,
+            )
         if next(self._pending_layers, None) is not None:
             raise RuntimeError("the model attended less often than when it was traced")
         hidden_states: Tensor = output.last_hidden_state
@@ -48,6 +61,18 @@ class Network:
         finally:
             del overrides["forward"]
         return logits.squeeze(1).contiguous()
+
+    def _merging(self, merge: Merge) -> AbstractContextManager[object]:
+        """Merges as late as it can, so the model scales and makes per-layer inputs as for text."""
+
+        def change(arguments: Arguments) -> Arguments:
+            embeddings = arguments.get("inputs_embeds")
+            if embeddings is None:  # the decoder is the language model
+                embeddings = self._language_model.get_input_embeddings()(arguments.pop("input_ids"))
+            merged = merge(embeddings.squeeze(1)).to(embeddings.dtype)
+            return arguments | {"inputs_embeds": merged[:, None]}
+
+        return intercepting(self._language_model, change)
 
     def _attend(
         self, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *_: Any, **__: Any

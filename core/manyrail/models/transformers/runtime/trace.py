@@ -1,6 +1,7 @@
 """Describes a model by running it without weights, and refuses what paged attention cannot do."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -23,40 +24,31 @@ from manyrail.models.transformers.runtime.architecture import (
     find_architecture,
     overrides_built_in_code,
 )
-from manyrail.models.transformers.runtime.attention import TRACED, route_attention
+from manyrail.models.transformers.runtime.attention import TRACED, check_arguments, route_attention
 from manyrail.models.transformers.runtime.errors import refuse_on_error
 from manyrail.models.transformers.runtime.masks import read_mask
+from manyrail.models.transformers.runtime.processor import describe_image_inputs
 
 _NUM_TOKENS = 5
 _NO_ATTENTION_INTERFACE = "no layer calls transformers' attention interface"
 _CONTEXT_KEYS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
 _DEFAULT_CONTEXT = 2048  # of a model whose config names none
 _ATTENTION_LAYER_TYPES = {"attention", "full_attention", "sliding_attention", "chunked_attention"}
-# Arguments that reach the attention function and do not change its result. The window is read
-# from the mask, as transformers' own eager attention does.
-_INERT_ARGUMENTS = {
-    "cache_position",
-    "logits_to_keep",
-    "output_attentions",
-    "output_hidden_states",
-    "output_router_logits",
-    "position_ids",
-    "return_dict",
-    "sliding_window",
-    "use_cache",
-}
 
 
 def trace_checkpoint(source: ModelSource, trust_remote_code: bool) -> Description:
     """Needs only the config, so that a model is refused before its weights download."""
     try:
-        return _trace(find_architecture(source, trust_remote_code))
+        architecture = find_architecture(source, trust_remote_code)
+        description = _trace(architecture)
     except sdk.Unsupported as reason:
         # Such code is often written for an older transformers.
         if trust_remote_code and overrides_built_in_code(source):
             advice = "transformers has other code for it, which runs without trust_remote_code"
             raise sdk.Unsupported(f"{reason}; {advice}") from reason
         raise
+    image_inputs = describe_image_inputs(source, trust_remote_code, architecture.config)
+    return replace(description, image_inputs=image_inputs)
 
 
 def _trace(architecture: Architecture) -> Description:
@@ -137,6 +129,7 @@ class _Tracer:
         self._attention_calls: list[AttentionCall] = []
         self._called_modules: set[str] = set()
         self._decoder: str | None = None
+        self._language_model = ""
         self._hidden_size = 0
         self._widest_activation = 0
 
@@ -157,6 +150,7 @@ class _Tracer:
         return Description(
             class_name=type(model).__name__,
             decoder=self._decoder,
+            language_model=self._language_model,
             vocab_size=output.logits.shape[-1],
             hidden_size=self._hidden_size,
             activation_size=4 * num_mlps * (self._widest_activation + self._hidden_size),
@@ -172,6 +166,7 @@ class _Tracer:
             return
         if hidden_states.shape[:-1] == (1, _NUM_TOKENS):  # the outermost one finishes last
             self._decoder = path
+            self._language_model = self._language_model or path
             self._hidden_size = hidden_states.shape[-1]
             self._widest_activation = self._matmuls.widest_output
 
@@ -190,11 +185,7 @@ class _Tracer:
         is_causal: bool | None = None,
         **others: object,
     ) -> Tensor:
-        given = {name for name, argument in others.items() if argument is not None}
-        if unknown := sorted(given - _INERT_ARGUMENTS):
-            raise sdk.Unsupported(f"its attention takes the argument {unknown[0]}")
-        if dropout:
-            raise sdk.Unsupported("its attention has dropout, even outside training")
+        check_arguments("its attention", dropout, others)
         if any((len(each), each.shape[2]) != (1, _NUM_TOKENS) for each in (query, key, value)):
             raise sdk.Unsupported("it attends over something other than its tokens")
         if is_causal is None:

@@ -12,6 +12,7 @@ import transformers
 from torch import Tensor
 
 from manyrail import sdk
+from manyrail.checkpoints.loader import weight_cast
 from manyrail.checkpoints.quantized.cache_scales import CALIBRATED_PARAM
 from manyrail.checkpoints.source import ModelSource
 from manyrail.checkpoints.tensor_files import TensorFiles
@@ -85,7 +86,7 @@ def _no_progress_bar() -> Iterator[None]:
 
 
 def _load_model(architecture: Architecture, source: ModelSource, settings: EngineSettings) -> Any:
-    dtype = None if settings.dtype == "auto" else getattr(torch, settings.dtype)
+    dtype = weight_cast(settings.dtype)
     if settings.load_format == "dummy":
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(0)
