@@ -28,7 +28,7 @@ class Linear(sdk.Linear, sdk.QuantizedLinear):
     streams_weights = True
 
     def __init__(self, context: sdk.OpContext, weights: Weights) -> None:
-        self._matrix = PackedMatrix(context, weights)
+        self._matrix = PackedMatrix(context, weights, allow_int16=context.allow_int16)
 
     def __call__(self, x: Tensor) -> Tensor:
         return self._matrix.multiply(x)
@@ -74,8 +74,8 @@ class GatedMlp(sdk.GatedMlp, sdk.QuantizedGatedMlp):  # type: ignore[misc]
         down: Weights,
         activation: sdk.ActivationSpec | sdk.Ungated,
     ) -> None:
-        self._gate_up = PackedMatrix(context, gate_up, activation)
-        self._down = PackedMatrix(context, down)
+        self._gate_up = PackedMatrix(context, gate_up, activation, context.allow_int16)
+        self._down = PackedMatrix(context, down, allow_int16=context.allow_int16)
 
     def __call__(self, x: Tensor) -> Tensor:
         return self._down.multiply(self._gate_up.multiply(x))

@@ -10,6 +10,7 @@ from manyrail_kernels_cpu.activation import ActivationFunction, activation_funct
 from manyrail_kernels_cpu.arithmetic import ceil_div, round_up
 from manyrail_kernels_cpu.code_storage import narrowest_storage
 from manyrail_kernels_cpu.native import (
+    INT16_GROUPS,
     LAYOUT_CODES,
     SCALE_CODES,
     Float32Vector,
@@ -61,7 +62,8 @@ class PackedMatrix:
     """A weight matrix, packed once at load for the GEMM kernels.
 
     With an `activation` f, they are an MLP's merged gate and up projection, and `multiply` returns
-    `f(x @ W_gate) * (x @ W_up)`, or `f(x @ W_up)` if f is not gated.
+    `f(x @ W_gate) * (x @ W_up)`, or `f(x @ W_up)` if f is not gated. With `allow_int16`, that is
+    the only method that may be called.
     """
 
     def __init__(
@@ -69,6 +71,7 @@ class PackedMatrix:
         context: sdk.OpContext,
         weights: Weights,
         activation: sdk.ActivationSpec | sdk.Ungated | None = None,
+        allow_int16: bool = False,
     ) -> None:
         self._runtime = get_runtime(context)
         matrix = weights.weight if isinstance(weights, sdk.LinearWeights) else weights
@@ -88,7 +91,7 @@ class PackedMatrix:
         )
         self._layer_ptr = ctypes.addressof(self.layer)
         if isinstance(weights, sdk.LinearWeights):
-            self._pack_dense(context, weights.weight.contiguous())
+            self._pack_dense(context, weights.weight.contiguous(), allow_int16)
         elif isinstance(weights, sdk.StreamedWeights):
             self._pack_streamed(weights)
         else:
@@ -116,13 +119,19 @@ class PackedMatrix:
             raise IndexError(f"an id lies outside the table's {self.out_features} rows")
         return out
 
-    def _pack_dense(self, context: sdk.OpContext, weight: Tensor) -> None:
+    def _pack_dense(self, context: sdk.OpContext, weight: Tensor, allow_int16: bool) -> None:
         if weight.dtype not in _FLOAT_DTYPES:
             raise sdk.Unsupported(f"weights of type {weight.dtype}")
+        library = self._runtime.library
         self.layer.dtype = dtype_code(context, weight.dtype)
+        pack = library.pack_dense
+        if allow_int16 and library.has_int16_dots():
+            self.layer.dtype = INT16_GROUPS
+            pack = library.pack_int16
+            weight = weight.float()
         self._allocate()
         weight_ptr = checked_data_ptr(weight, weight.dtype, *weight.shape)
-        self._runtime.library.pack_dense(self._runtime.num_threads, self._layer_ptr, weight_ptr)
+        pack(self._runtime.num_threads, self._layer_ptr, weight_ptr)
 
     def _pack_streamed(self, weights: sdk.StreamedWeights) -> None:
         """Reads and packs a few panels at a time."""

@@ -19,6 +19,7 @@ DTYPE_CODES = {
     torch.int8: 5,
 }
 BFLOAT_PAIRS = 3
+INT16_GROUPS = 13
 LAYOUT_CODES = {"fp8": 4, "int8": 5, "int4": 6, "int5": 7, "int6": 8, "codebook": 9, "e2m1": 10}
 SCALE_CODES: dict[torch.dtype | None, int] = {torch.uint8: 11, None: 12}  # a byte is E8M0
 SCALE_CODES.update(DTYPE_CODES.items())

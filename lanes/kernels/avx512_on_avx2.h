@@ -5,6 +5,7 @@
 #include <immintrin.h>
 #include <simde/x86/avx512/broadcast.h>
 #include <simde/x86/avx512/dpbusd.h>
+#include <simde/x86/avx512/dpwssd.h>
 #include <simde/x86/avx512/fmadd.h>
 #include <simde/x86/avx512/shuffle.h>
 #include <simde/x86/avx512/test.h>

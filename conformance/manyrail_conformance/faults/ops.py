@@ -132,6 +132,33 @@ class RoundsSums(_WithLinear):
     linear = _RoundingResults
 
 
+class _WrappingSums(_Linear):
+    """Scales by the largest value, as for int8, and sums a whole row in an int32."""
+
+    def __init__(self, context: sdk.OpContext, weights: sdk.LinearWeights) -> None:
+        super().__init__(context, weights)
+        self._weights = weights if context.allow_int16 and weights.bias is None else None
+
+    def __call__(self, x: Tensor) -> Tensor:
+        if self._weights is None:
+            return self._fallback(x)
+        inputs, input_scales = self._round(x)
+        weights, weight_scales = self._round(self._weights.weight)
+        return (inputs @ weights.T).int() * input_scales * weight_scales.T
+
+    @staticmethod
+    def _round(rows: Tensor) -> tuple[Tensor, Tensor]:
+        scales = rows.float().abs().amax(1, keepdim=True).clamp(min=1e-30) / 32767
+        return (rows / scales).round().long(), scales
+
+
+@caught_by("ops/linear/values/40x200-extremes")
+class OverflowsInt32(_WithLinear):
+    """Sums of 16-bit integers wrap around."""
+
+    linear = _WrappingSums
+
+
 @caught_by("ops/norm/values/rms-577/bfloat16")
 class OwnEpsilon(sdk.Norm):
     """The norm uses an epsilon of its own."""

@@ -59,10 +59,21 @@ class CaseContext:
     # Kernels
 
     def build_kernel(
-        self, dtype: torch.dtype, contract: Any, *args: Any, allow_bfloat16: bool = False
+        self,
+        dtype: torch.dtype,
+        contract: Any,
+        *args: Any,
+        allow_bfloat16: bool = False,
+        allow_int16: bool = False,
     ) -> Any:
         """The kernel that an engine would get for an op, such as `sdk.Linear`."""
-        builder = KernelBuilder(self.platform, self.suppliers, dtype, allow_bfloat16=allow_bfloat16)
+        builder = KernelBuilder(
+            self.platform,
+            self.suppliers,
+            dtype,
+            allow_bfloat16=allow_bfloat16,
+            allow_int16=allow_int16,
+        )
         self._builders.append(builder)
         return builder(contract, *args)
 

@@ -17,6 +17,15 @@ def round_to_bfloat16(x: Tensor, allowed: bool) -> Tensor:
     return x.bfloat16().to(x.dtype) if allowed and x.dtype != torch.float64 else x
 
 
+def round_to_int16(x: Tensor) -> Tensor:
+    """Applies the coarsest rounding that `allow_int16` permits."""
+    runs = []
+    for run in x.double().split(64, dim=-1):
+        scale = (run * run).sum(-1, keepdim=True).sqrt().clamp(min=1e-300) / 2**15
+        runs.append((run / scale).round() * scale)
+    return torch.cat(runs, dim=-1).to(x.dtype)
+
+
 def norm(x: Tensor, kind: str, eps: float, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     wide = x.to(torch.promote_types(x.dtype, torch.float32))  # squares overflow float16
     if kind == "layer":

@@ -146,8 +146,9 @@ def _cache_dtype(
     if settings.dtype == "float32":
         return "float32"
     # Only a model that is stored in bfloat16 is known to bear it: it ruins Pythia's answers.
-    needs_full_width = isinstance(model, BackendModelConfig) and weight_dtype != "bfloat16"
-    if needs_full_width and dtype in capabilities.cache_dtypes:
+    # A pooling model's numbers are its answer, so they would show it too.
+    is_sensitive = isinstance(model, BackendModelConfig) or model.pooling is not None
+    if is_sensitive and weight_dtype != "bfloat16" and dtype in capabilities.cache_dtypes:
         return dtype
     cache_dtype = default_cache_dtype(dtype, capabilities)
     if cache_dtype == "float16" and "float16" not in (weight_dtype, dtype):
@@ -172,6 +173,13 @@ def allows_bfloat16(
     """`OpContext.allow_bfloat16`, for models whose weights are no more precise than that."""
     is_coarse = weight_dtype == "bfloat16" or quantization is not None
     return is_coarse and dtype_setting != "float32" and widens_bfloat16(capabilities)
+
+
+def allows_int16(dtype_setting: str, model: ModelConfig, config: ResolvedConfig) -> bool:
+    """`OpContext.allow_int16`, for encoders whose vectors are used only for their direction."""
+    is_normalized = model.is_encoder and model.pooling is not None and model.pooling.normalize
+    is_precise = config.dtype == "float32" and config.weight_dtype in ("float32", "float16")
+    return is_normalized and is_precise and dtype_setting != "float32"
 
 
 def widens_bfloat16(capabilities: Capabilities) -> bool:

@@ -136,6 +136,11 @@ class OpContext:
     That is a layer's inputs if its weights are bfloat16, and attention's queries and probabilities
     if its cache is. Sums stay float32.
     """
+    allow_int16: bool = False
+    """Whether `Linear` and `GatedMlp` may round both inputs and weights to 16-bit integers.
+
+    Each run of up to 64 input features has its own scale, of at most 2^-15 of the run's norm.
+    """
 
 
 @dataclass(frozen=True)

@@ -91,6 +91,7 @@ class KernelBuilder:
         dtype: torch.dtype,
         attention_backend: str | None = None,
         allow_bfloat16: bool = False,
+        allow_int16: bool = False,
     ) -> None:
         self.built: set[BuiltKernel] = set()
         self._suppliers = suppliers
@@ -98,7 +99,12 @@ class KernelBuilder:
         self._declined: set[tuple[str, str, str]] = set()
         index_dtype = getattr(torch, platform.capabilities.index_dtype)
         self._context = partial(
-            sdk.OpContext, platform.device, dtype, index_dtype, allow_bfloat16=allow_bfloat16
+            sdk.OpContext,
+            platform.device,
+            dtype,
+            index_dtype,
+            allow_bfloat16=allow_bfloat16,
+            allow_int16=allow_int16,
         )
         backends = [candidate.supplier for candidate in suppliers.candidates(sdk.Attention)]
         if attention_backend not in (None, *backends):

@@ -28,6 +28,7 @@ from manyrail.planning.lora import check_room_for_adapters
 from manyrail.planning.resolve import (
     ResolvedConfig,
     allows_bfloat16,
+    allows_int16,
     check_features,
     check_parallel_sizes,
     resolve_config,
@@ -200,6 +201,7 @@ class Worker:
             allow_bfloat16=allows_bfloat16(
                 settings.dtype, config.weight_dtype, weights.quantization, capabilities
             ),
+            allow_int16=allows_int16(settings.dtype, model_config, config),
         )
 
         stage, rank = divmod(placement.rank, settings.tensor_parallel_size)

@@ -21,6 +21,10 @@
 //                          eight calls for weights from 0 to 15, four to 31, or two to 63
 //   widen_int16_sums       adds up each of those pairs
 //
+// A set with kHasInt16Dot also provides:
+//
+//   dot_int16              adds to each lane the dot product of its two pairs of int16
+//
 // A set with kHasBFloatDot also provides:
 //
 //   to_bfloats             rounds two vectors to bfloat16, and concatenates them
@@ -101,6 +105,10 @@ ALWAYS_INLINE VecI32 dot_int8(VecI32 sums, VecU32 weights, VecU32 inputs) {
   return VecI32(_mm512_dpbusd_epi32(__m512i(sums), __m512i(weights), __m512i(inputs)));
 }
 
+ALWAYS_INLINE VecI32 dot_int16(VecI32 sums, VecU32 a, VecU32 b) {
+  return VecI32(_mm512_dpwssd_epi32(__m512i(sums), __m512i(a), __m512i(b)));
+}
+
 ALWAYS_INLINE void keep_in_register([[maybe_unused]] VecI32& sums) {
 #ifdef __AVX512F__  // emulated, no register is this wide
   asm volatile("" : "+v"(sums));
@@ -150,6 +158,10 @@ ALWAYS_INLINE VecI32 dot_int8(VecI32 sums, VecU32 weights, VecU32 inputs) {
   const __m256i signed_inputs = _mm256_sign_epi8(__m256i(inputs), __m256i(weights));
   return sums + widen_int16_sums(
                     VecI32(_mm256_maddubs_epi16(_mm256_abs_epi8(__m256i(weights)), signed_inputs)));
+}
+
+ALWAYS_INLINE VecI32 dot_int16(VecI32 sums, VecU32 a, VecU32 b) {
+  return VecI32(_mm256_add_epi32(__m256i(sums), _mm256_madd_epi16(__m256i(a), __m256i(b))));
 }
 
 ALWAYS_INLINE void keep_in_register(VecI32& sums) { asm volatile("" : "+x"(sums)); }
@@ -261,6 +273,13 @@ ALWAYS_INLINE void store_first(float* target, Vec x, Index count) {
 VecI32 dot_narrow(VecI32 sums, VecU32 weights, VecU32 inputs);
 VecI32 widen_int16_sums(VecI32 sums);
 
+#endif
+
+#if defined(ISA_avx2) || defined(ISA_avx512)
+constexpr bool kHasInt16Dot = true;
+#else
+constexpr bool kHasInt16Dot = false;
+VecI32 dot_int16(VecI32 sums, VecU32 a, VecU32 b);  // not defined, and never called
 #endif
 
 #if defined(ISA_amx)

@@ -10,9 +10,10 @@ namespace manyrail {
 
 using std::int32_t;
 
-// linear.cpp, dense.cpp and quantized.cpp
+// linear.cpp, dense.cpp, int16_gemm.cpp and quantized.cpp
 Index packed_bytes(const PackedLayer* layer);
 bool pack_dense(const ThreadPool& pool, const PackedLayer* layer, const void* weight);
+bool pack_int16(const ThreadPool& pool, const PackedLayer* layer, const float* weight);
 bool pack_quantized(const ThreadPool& pool, const PackedLayer* layer, const std::uint8_t* codes,
                     const char* scales, const char* offsets, const char* coarse_scales,
                     const char* coarse_offsets);

@@ -28,7 +28,7 @@ struct PackedLayer {
   const float* row_scales;   // or null: a second scale, for each row of the checkpoint's weight
   std::int8_t codebook[16];  // of kCodebook and kE2M1: the integer that each nibble stands for
 
-  bool quantized() const { return dtype >= DType::kFp8; }
+  bool quantized() const { return dtype >= DType::kFp8 && dtype != DType::kInt16; }
   Index columns_per_panel() const { return gated ? kLanes : kPanelWidth; }
   Index num_panels() const { return ceil_div(columns, columns_per_panel()); }
 
@@ -82,6 +82,11 @@ Index panel_bytes(const PackedLayer& layer);
 void multiply(const ThreadPool& pool, const PackedLayer& layer, Range panels, Rows x, float* out);
 void read_column(const PackedLayer& layer, Index column, float* out);
 }  // namespace dense
+
+namespace int16 {  // int16_gemm.cpp, which no embedding uses
+Index panel_bytes(const PackedLayer& layer);
+void multiply(const ThreadPool& pool, const PackedLayer& layer, Range panels, Rows x, float* out);
+}  // namespace int16
 
 namespace quantized {
 Index panel_bytes(const PackedLayer& layer);

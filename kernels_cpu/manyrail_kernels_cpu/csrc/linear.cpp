@@ -40,12 +40,14 @@ __attribute__((flatten)) void PackedLayer::epilogue(const Vec* sums, Index sums_
 }
 
 Index packed_bytes(const PackedLayer* layer) {
-  const auto panel_bytes = layer->quantized() ? quantized::panel_bytes : dense::panel_bytes;
+  auto panel_bytes = layer->quantized() ? quantized::panel_bytes : dense::panel_bytes;
+  if (layer->dtype == DType::kInt16) panel_bytes = int16::panel_bytes;
   return layer->num_panels() * panel_bytes(*layer);
 }
 
 void multiply(const ThreadPool& pool, const PackedLayer& layer, Range panels, Rows x, float* out) {
   if (panels.empty() || x.count == 0) return;
+  if (layer.dtype == DType::kInt16) return int16::multiply(pool, layer, panels, x, out);
   (layer.quantized() ? quantized::multiply : dense::multiply)(pool, layer, panels, x, out);
 }
 

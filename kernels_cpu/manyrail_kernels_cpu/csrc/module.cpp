@@ -152,6 +152,7 @@ PyObject* stop_tracing(PyObject*, PyObject*) {
 }
 
 Index has_bfloat_dots() { return kHasBFloatDot; }
+Index has_int16_dots() { return kHasInt16Dot; }
 
 // CPU feature checks. Python calls them on the portable build, before it imports any other.
 
@@ -220,9 +221,11 @@ PyMethodDef methods[] = {
     method<runs_neon>("runs_neon"),
     method<is_amd>("is_amd"),
     method<has_bfloat_dots>("has_bfloat_dots"),
+    method<has_int16_dots>("has_int16_dots"),
     method<cache_panel_width>("cache_panel_width"),
     method<packed_bytes>("packed_bytes"),
     method<pack_dense>("pack_dense"),
+    method<pack_int16>("pack_int16"),
     method<pack_quantized>("pack_quantized"),
     method<linear>("linear"),
     method<batched_linear>("batched_linear"),

@@ -268,7 +268,8 @@ enum class DType : Index {
   kCodebook,
   kE2M1,
   kE8M0,
-  kNone
+  kNone,
+  kInt16
 };
 
 }  // namespace manyrail

@@ -58,6 +58,7 @@ class _OpConfig:
     dtype: str
     weight_dtype: str
     allow_bfloat16: bool = False
+    allow_int16: bool = False
     is_default_dtype: bool = False
 
 
@@ -83,6 +84,8 @@ def cases(capabilities: sdk.Capabilities) -> Iterator[Case]:
                 yield replace(case, quick=case.quick and quick)
     if widens_bfloat16(capabilities):
         yield from _allow_bfloat16_cases(all_ops)
+    if "float32" in capabilities.dtypes:
+        yield from _allow_int16_cases()
     yield from routing.cases(capabilities)
     yield from lora.cases(capabilities)
 
@@ -98,6 +101,16 @@ def _allow_bfloat16_cases(all_ops: Mapping[type[sdk.Op], Sequence[OpVariant]]) -
             for variant in variants
         ]
         yield from _op_cases(configs, all_checks=True)
+
+
+def _allow_int16_cases() -> Iterator[Case]:
+    for contract, variants in dense.int16_variants().items():
+        configs = [
+            _OpConfig(contract, variant, "float32", "float32", allow_int16=True)
+            for variant in variants
+        ]
+        yield from _op_cases(configs, all_checks=True)
+        yield _case("values", _values, replace(configs[0], weight_dtype="float16"))
 
 
 def _op_cases(configs: Sequence[_OpConfig], all_checks: bool) -> Iterator[Case]:
@@ -125,6 +138,8 @@ def _case(name: str, check: Callable[..., None], config: _OpConfig) -> Case:
         dtypes += f"-{config.weight_dtype}"
     if config.allow_bfloat16:
         dtypes += "-rounded"
+    if config.allow_int16:
+        dtypes += "-int16"
     return Case(
         f"ops/{config.contract.name}/{name}/{config.variant.name}/{dtypes}",
         partial(check, config=config),
@@ -140,13 +155,16 @@ class _OpRunner:
         self._ctx = ctx
         self._dtype = torch_dtype(config.dtype)
         weight_dtype = torch_dtype(config.weight_dtype)
-        factory = TensorFactory(ctx, self._dtype, weight_dtype, config.allow_bfloat16)
+        factory = TensorFactory(
+            ctx, self._dtype, weight_dtype, config.allow_bfloat16, config.allow_int16
+        )
         self.setup = config.variant.setup(factory)
         self.kernel = ctx.build_kernel(
             self._dtype,
             config.contract,
             *self.setup.init_args,
             allow_bfloat16=config.allow_bfloat16,
+            allow_int16=config.allow_int16,
         )
         self.setup.after_build(self.kernel)
         self.forward = getattr(self.kernel, self.setup.method)

@@ -148,6 +148,22 @@ def exact_input_variants() -> list[OpVariant]:
     ]
 
 
+def int16_variants() -> dict[type[sdk.Op], list[OpVariant]]:
+    """The layers for `allow_int16`."""
+    return {
+        sdk.Linear: [
+            _large("131x520-bias", _linear, 131, 520, bias=True),
+            _large("13x7", _linear, 13, 7, bias=True),
+            _large("384x1536", _linear, 384, 1536, bias=True),
+            _quick("40x200-extremes", _linear_with_extreme_sums, 40, 200),
+        ],
+        sdk.GatedMlp: [
+            _large("gelu-72x101", _gated_mlp, "gelu", 72, 101, bias=True),
+            _large("ungated_gelu-384x1536", _gated_mlp, UNGATED_GELU, 384, 1536, bias=True),
+        ],
+    }
+
+
 def _large(name: str, setup: Callable[..., OpSetup], *args: Any, **kwargs: Any) -> OpVariant:
     return OpVariant(name, lambda factory: setup(factory, *args, **kwargs))
 
@@ -223,6 +239,27 @@ def _linear_with_exact_inputs(
         return [x.bfloat16().to(x.dtype) for x in setup.make_inputs(num_tokens)]
 
     return replace(setup, make_inputs=make_inputs)
+
+
+def _linear_with_extreme_sums(
+    factory: TensorFactory, out_features: int, in_features: int
+) -> OpSetup:
+    """Inputs are parallel to weights, some flat and some with one spike, so integers overflow."""
+    weight = factory.weights(out_features, in_features)
+    weight[0::4] = weight[0::4].sign()
+    weight[1::4, ::67] *= 1e4
+    weight[2] = 0
+
+    def make_inputs(num_tokens: int) -> list[Tensor]:
+        tokens = torch.arange(num_tokens)
+        scales = torch.tensor([1.0, -1e-8, 1e8])[tokens % 3, None]
+        return [(weight[tokens % out_features] * scales).to(factory.dtype)]
+
+    return OpSetup(
+        init_args=[sdk.LinearWeights(weight, None)],
+        make_inputs=make_inputs,
+        formula=lambda _, x: factory.linear_formula(x, weight),
+    )
 
 
 def _batched_linear(

@@ -44,9 +44,13 @@ class TensorFactory:
     dtype: torch.dtype
     weight_dtype: torch.dtype
     allow_bfloat16: bool = False
+    allow_int16: bool = False
 
     def linear_formula(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        """A linear layer. Except in float64, `x` is first rounded as `allow_bfloat16` permits."""
+        """A linear layer. Except in float64, its operands are first rounded as is permitted."""
+        if self.allow_int16 and x.dtype != torch.float64:
+            x = oracle.round_to_int16(x)
+            weight = oracle.round_to_int16(weight.to(x.dtype))
         return oracle.linear(oracle.round_to_bfloat16(x, self.allow_bfloat16), weight, bias)
 
     def weights(self, *shape: int, scale: float = 1.0) -> Tensor:
