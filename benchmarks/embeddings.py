@@ -1,7 +1,7 @@
 """Embeds texts of mixed length with Manyrail, sentence-transformers and ONNX Runtime.
 
-All run in float32 on every core, and are timed from strings to vectors. The peers sort the texts
-by length, so that they pad little, and each gets the batch size that is fastest for it.
+All run on every core, and are timed from strings to vectors. The peers compute in float32. They
+sort the texts by length, so that they pad little, and each gets its fastest batch size.
 """
 
 import argparse
@@ -27,7 +27,7 @@ from manyrail import LLM
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 ONNX_MODEL = "Xenova/all-MiniLM-L6-v2"
-_BATCH_SIZES = (4, 8, 16, 32, 64)
+_BATCH_SIZES = (2, 4, 8, 16, 32)
 
 Embed = Callable[[Sequence[str]], np.ndarray]
 
@@ -76,6 +76,11 @@ def _onnx_variants(tokenizer: Any, max_length: int) -> list[OnnxEmbedder]:
         return [OnnxEmbedder(path, tokenizer, max_length) for path in (exported, fused)]
 
 
+def _embed(llm: LLM, texts: Sequence[str]) -> np.ndarray:
+    outputs = llm.embed(texts, truncate_prompt_tokens=-1, use_tqdm=False)
+    return np.array([output.outputs.embedding for output in outputs])
+
+
 def _seconds(embed: Embed, texts: Sequence[str]) -> float:
     time.sleep(0.3)  # until the threads of the one before have stopped spinning
     start = time.perf_counter()
@@ -83,7 +88,9 @@ def _seconds(embed: Embed, texts: Sequence[str]) -> float:
     return time.perf_counter() - start
 
 
-def _fastest(variants: Sequence[Callable[..., np.ndarray]], texts: Sequence[str]) -> Embed:
+def _fastest(
+    variants: Sequence[Callable[..., np.ndarray]], texts: Sequence[str]
+) -> partial[np.ndarray]:
     choices = [partial(each, batch_size=size) for each in variants for size in _BATCH_SIZES]
     return min(choices, key=lambda embed: _seconds(embed, texts))
 
@@ -101,30 +108,28 @@ def main() -> None:
     max_length = peer.max_seq_length
     assert max_length is not None
     onnx_variants = _onnx_variants(peer.tokenizer, max_length)
-    llm = LLM(MODEL, platform="cpu")
-
-    def embed(texts: Sequence[str]) -> np.ndarray:
-        outputs = llm.embed(texts, truncate_prompt_tokens=-1, use_tqdm=False)
-        return np.array([output.outputs.embedding for output in outputs])
-
-    sample = texts[: len(texts) // 2]
-    engines = {
-        "Manyrail": embed,
+    sample = texts[: len(texts) // 4]
+    peers = {
         "sentence-transformers": _fastest([peer.encode], sample),
         "ONNX Runtime": _fastest(onnx_variants, sample),
     }
+    ours = {
+        f"Manyrail with dtype {dtype}": partial(_embed, LLM(MODEL, dtype=dtype, platform="cpu"))
+        for dtype in ("auto", "float32")
+    }
     lengths = [len(each) for each in peer.tokenizer(texts, truncation=True).input_ids]
     print(f"{len(texts)} texts of {min(lengths)} to {max(lengths)} tokens, {sum(lengths)} in all")
-    vectors = {name: engine(texts) for name, engine in engines.items()}
-    timers = {name: partial(_seconds, engine, texts) for name, engine in engines.items()}
+
+    engines = ours | peers
+    vectors = {name: embed(texts) for name, embed in engines.items()}
+    timers = {name: partial(_seconds, embed, texts) for name, embed in engines.items()}
     seconds = run_interleaved(timers, args.turns)
-    for name, engine in engines.items():
-        line = f"{name}: {len(texts) / median(seconds[name]):.0f} texts/s"
-        if isinstance(engine, partial):
-            error = np.abs(vectors[name] - vectors["Manyrail"]).max()
-            line += f" in batches of {engine.keywords['batch_size']}, at most {error:.1e} apart"
-            line += f"; Manyrail is {describe_ratio(seconds[name], seconds['Manyrail'])}"
-        print(line)
+    for name, embed in engines.items():
+        print(f"{name}: {len(texts) / median(seconds[name]):.0f} texts/s", embed.keywords or "")
+        for other in peers if name in ours else ():
+            difference = np.abs(vectors[name] - vectors[other]).max()
+            ratio = describe_ratio(seconds[other], seconds[name])
+            print(f"  {ratio} {other}, and at most {difference:.1e} from its vectors")
 
 
 if __name__ == "__main__":

@@ -22,16 +22,17 @@ TEXTS = [
     ("name", "max_model_len"),
     [("sentence-transformers/all-MiniLM-L6-v2", 256), ("intfloat/e5-small-v2", 512)],
 )
-def test_an_embedder(name, max_model_len, record_property):
+@pytest.mark.parametrize(("dtype", "tolerance"), [("auto", TOLERANCE), ("float32", 2e-6)])
+def test_an_embedder(name, max_model_len, dtype, tolerance, record_property):
     from sentence_transformers import SentenceTransformer
 
-    with LLM(name) as llm:
+    with LLM(name, dtype=dtype) as llm:
         assert llm._core.info.max_model_len == max_model_len
         results = llm.embed(TEXTS, truncate_prompt_tokens=-1)
     expected = SentenceTransformer(name, device="cpu").encode(TEXTS, batch_size=1)
     difference = np.abs([each.outputs.embedding for each in results] - expected).max()
     record_property("difference", difference)
-    assert difference < TOLERANCE
+    assert difference < tolerance
 
 
 def test_a_reranker(record_property):

@@ -82,7 +82,7 @@ def random_harness(rng, needs_whole_spans):
     windowed = {window: blocks_spanned(window + 5, block_size) + rng.choice([0, 1, 8])}
     full = {None: rng.choice([32, 48]) // block_size}
     return ImageHarness(
-        ImageLimits(rng.choice([6, 9, 30]), rng.choice([1, 30, 100]), needs_whole_spans),
+        ImageLimits(6, rng.choice([6, 9, 30]), rng.choice([1, 30, 100]), needs_whole_spans),
         groups=rng.choice([full, windowed, full | windowed]),
         block_size=block_size,
         budget=rng.choice([6, 7, 16] if needs_whole_spans else [1, 4, 16]),
@@ -126,7 +126,7 @@ def test_every_request_ends_with_its_own_images(depth, needs_whole_spans):
 
 
 def test_a_tile_is_encoded_once_across_chunks_and_requests():
-    harness = ImageHarness(ImageLimits(12, 100), budget=4)
+    harness = ImageHarness(ImageLimits(6, 12, 100), budget=4)
     harness.ask(0, "a", 1)
     harness.ask(1, 1, "a", "a")
     harness.drain()
@@ -134,7 +134,7 @@ def test_a_tile_is_encoded_once_across_chunks_and_requests():
 
 
 def test_a_tile_within_a_prefix_cache_hit_is_not_encoded():
-    harness = ImageHarness(ImageLimits(6, 100))
+    harness = ImageHarness(ImageLimits(6, 6, 100))
     for parts in [("a", 0, 0, 1), ("b", 1), ("a", 0, 0, 2)]:
         last = harness.ask(*parts)
         harness.drain()
@@ -143,7 +143,7 @@ def test_a_tile_within_a_prefix_cache_hit_is_not_encoded():
 
 
 def test_a_sample_is_not_forked_from_a_prompt_with_another_image():
-    harness = ImageHarness(ImageLimits(12, 100), block_size=16)
+    harness = ImageHarness(ImageLimits(6, 12, 100), block_size=16)
     harness.ask("a", 1, max_tokens=9)
     harness.step()
     harness.ask("b", 1, sample_index=1)
@@ -152,7 +152,7 @@ def test_a_sample_is_not_forked_from_a_prompt_with_another_image():
 
 
 def test_a_span_that_a_window_could_never_hold_is_refused():
-    harness = ImageHarness(ImageLimits(12, 100, needs_whole_spans=True), groups={4: 2})
+    harness = ImageHarness(ImageLimits(6, 12, 100, needs_whole_spans=True), groups={4: 2})
     with pytest.raises(ValueError, match="could never fit"):
         harness.ask(0, 0, 0, "a")
 
@@ -174,3 +174,8 @@ def test_mrope_positions_do_not_depend_on_the_chunk():
     for start in range(16):
         for end in range(start + 1, 17):
             assert mrope_positions(spans, start, end) == expected[start:end]
+
+
+def test_a_tile_that_the_encoder_could_never_hold_is_refused():
+    with pytest.raises(ValueError, match="too large to encode"):
+        ImageHarness(ImageLimits(5, 5, 100)).ask("a")

@@ -98,6 +98,7 @@ class EngineClient:
                 self.plugins,
                 smallest.max_model_len,
                 smallest.takes_snapshots,
+                smallest.image_limits,
                 smallest.no_images_reason,
             )
             self.pooling_processor = PoolingProcessor(

@@ -28,6 +28,7 @@ from manyrail.frontend.validation.logits_processors import LogitsProcessorValida
 from manyrail.frontend.validation.lora import LoRAValidator
 from manyrail.frontend.validation.sampling import RequestLimits, check_sampling_params
 from manyrail.frontend.validation.structured_output import StructuredOutputValidator
+from manyrail.scheduling.encoder_cache import ImageLimits
 from manyrail.sdk.errors import RequestError
 from manyrail.sdk.scheduling import Request
 from manyrail.sdk.step import SamplingSpec
@@ -62,6 +63,7 @@ class InputProcessor:
         plugins: Plugins,
         max_model_len: int,
         takes_snapshots: bool = False,
+        image_limits: ImageLimits | None = None,
         no_images_reason: str = "it has no vision tower",
     ) -> None:
         self._settings = settings
@@ -78,7 +80,7 @@ class InputProcessor:
         )
         self.prompt_tokenizer = PromptTokenizer(model_metadata, max_model_len)
         self.multimodal = MultimodalProcessor(
-            settings, model_metadata, max_model_len, no_images_reason
+            settings, model_metadata, max_model_len, image_limits, no_images_reason
         )
         self.image_loader = ImageLoader(settings, self.multimodal)
         self.validate_lora_request = LoRAValidator(settings, model_metadata.model_config)

@@ -78,6 +78,7 @@ class LLM:
             plugins,
             info.max_model_len,
             info.takes_snapshots,
+            info.image_limits,
             info.no_images_reason,
         )
         self._chat_processor = ChatProcessor(

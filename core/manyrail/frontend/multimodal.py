@@ -12,6 +12,7 @@ from manyrail.config.engine import EngineSettings
 from manyrail.frontend.validation.fields import check_token_ids, raise_invalid
 from manyrail.media.decoding import decode_image, open_image
 from manyrail.media.errors import check_num_bytes, errors_about
+from manyrail.scheduling.encoder_cache import ImageLimits
 from manyrail.sdk.errors import RequestError
 from manyrail.sdk.images import ImageSpan, ImageTile
 from manyrail.sdk.vision import ImageProcessor
@@ -42,12 +43,14 @@ class MultimodalProcessor:
         settings: EngineSettings,
         model_metadata: ModelMetadata,
         max_model_len: int,
+        limits: ImageLimits | None,
         no_images_reason: str,
     ) -> None:
         self._settings = settings
         self._model_metadata = model_metadata
         self._max_model_len = max_model_len
         self._no_images_reason = no_images_reason
+        self._max_tile_tokens = limits.max_tile_tokens if limits else 0
         self._image_processor = None
         if not no_images_reason:
             tower = model_metadata.model_config.new_tower(settings.mm_processor_kwargs or {})
@@ -102,6 +105,12 @@ class MultimodalProcessor:
             raise RequestError(
                 f"the images up to this one take {num_tokens} tokens, "
                 f"but the maximum context length is {self._max_model_len} tokens"
+            )
+        num_tile_tokens = max(tile.num_tokens for tile in tiles)
+        if num_tile_tokens > self._max_tile_tokens:
+            raise RequestError(
+                f"the image takes {num_tile_tokens} tokens, but there is memory to encode "
+                f"{self._max_tile_tokens}; send a smaller one, or set mm_processor_kwargs"
             )
         return prepared
 

@@ -55,6 +55,10 @@ def plan_engine(
     else:
         cache_plan = _plan_for_all(settings, model, reports)
     no_images_reason = max(each.no_images_reason for each in reports)  # any one worker's
+    if no_images_reason and settings.mm_processor_kwargs and settings.limit_mm_per_prompt.image:
+        raise SettingsError(
+            f"mm_processor_kwargs is given, but the model takes no images, as {no_images_reason}"
+        )
     kernels = sorted({kernel for each in reports for kernel in each.kernels})
     not_invariant = [str(kernel) for kernel in kernels if not kernel.invariant]
     if isinstance(model, BackendModelConfig):
@@ -69,13 +73,18 @@ def plan_engine(
         suppliers=_suppliers_by_op(kernels),
         not_invariant=not_invariant,
         rank_weight_bytes=[each.weight_bytes for each in reports],
-        image_limits=None if no_images_reason else report.image_limits,
+        image_limits=None if no_images_reason else _tightest_image_limits(reports),
         no_images_reason=no_images_reason,
         **vars(report.config),
         **vars(cache_plan),
     )
     _log_plan(settings, model, info)
     return info
+
+
+def _tightest_image_limits(reports: Sequence[WorkerReport]) -> ImageLimits | None:
+    all_limits = [report.image_limits for report in reports if report.image_limits]
+    return min(all_limits, key=lambda limits: limits.max_tile_tokens, default=None)
 
 
 def _suppliers_by_op(kernels: list[BuiltKernel]) -> dict[str, list[str]]:

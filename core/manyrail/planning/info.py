@@ -81,6 +81,8 @@ class EngineInfo:
                 f"recurrent states of {size} = {pool.num_blocks:,} blocks{_describe_host(pool)}"
             )
         parts.append(f"context {self.max_model_len:,}")
+        if self.image_limits:
+            parts.append(f"image tiles of up to {self.image_limits.max_tile_tokens:,} tokens")
         num_seqs = self.max_num_seqs
         if pool:
             num_reserved = num_reserved_blocks(pool.num_blocks) if self.takes_snapshots else 0

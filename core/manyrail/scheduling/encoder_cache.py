@@ -11,6 +11,8 @@ from manyrail.sdk.images import EncoderPlan, ImageSpan, ImageTile, overlapping
 class ImageLimits:
     """How an engine schedules images."""
 
+    max_tile_tokens: int = 0
+    """The largest tile that there is memory to encode."""
     cache_tokens: int = 0
     """The encoder outputs that are kept, which are at least any one tile's."""
     patches_per_step: int = 0
@@ -31,6 +33,10 @@ class EncoderCache:
         self._limits = limits
         self._sizes: OrderedDict[bytes, int] = OrderedDict()  # in tokens
         self._start_step()
+
+    def could_fit(self, sequence: Sequence) -> bool:
+        spans = sequence.request.image_spans
+        return all(span.num_tokens <= self._limits.max_tile_tokens for span in spans)
 
     def can_start(self, sequence: Sequence, position: int, token_budget: int) -> bool:
         """Whether a sequence would get a first chunk, wherever from `position` on it resumes."""

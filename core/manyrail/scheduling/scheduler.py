@@ -108,6 +108,8 @@ class TokenBudgetScheduler(Scheduler):
             num_slots, self._encoder_cache.max_unsplit_tokens(sequence)
         ):
             raise ValueError(f"request {request.request_id} could never fit the cache")
+        if not self._encoder_cache.could_fit(sequence):
+            raise ValueError(f"request {request.request_id} has an image too large to encode")
         self._unfinished[request.request_id] = sequence
         self._enqueue(sequence)
 

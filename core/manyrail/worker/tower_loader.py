@@ -32,6 +32,8 @@ from manyrail.worker.kernel_selector import KernelBuilder
 from manyrail.worker.weight_bytes import WeightByteCounter
 
 _MIN_CACHE_TOKENS = 8192
+_ORDINARY_TILE_TOKENS = 2048  # only what is larger is given up, to save memory
+_MEMORY_DIVISOR = 2
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -117,15 +119,12 @@ class TowerLoader:
         if tower.num_deepstack_layers >= len(first_stage.layer_range(len(network.layers))):
             raise sdk.Unsupported("the first pipeline stage lacks some layers that the tower feeds")
 
-        cache_tokens = max(max_tile_tokens, _MIN_CACHE_TOKENS)
-        limits = ImageLimits(cache_tokens, token_budget, bool(bidirectional))
+        limits = _limits_for(max_tile_tokens, token_budget, bool(bidirectional))
         is_on_this_stage = builder.shard.is_first_stage
         weight_counter = WeightByteCounter(build)
         reserved_bytes = 0
         if is_on_this_stage:
-            num_values = _peak_num_values(tower, network.hidden_size, max_tile_tokens, limits)
-            reserved_bytes = num_values * builder.dtype.itemsize
-            _check_room(reserved_bytes, self._platform.memory())
+            limits, reserved_bytes = self._fit_to_memory(tower, limits)
             try:
                 weights = self._open_weights(tower)
                 _load_weights(tower, replace(builder, build_op=weight_counter, weights=weights))
@@ -141,6 +140,23 @@ class TowerLoader:
             weight_bytes=weight_counter.total_bytes,
             reserved_bytes=reserved_bytes,
         )
+
+    def _fit_to_memory(self, tower: VisionTower, limits: ImageLimits) -> tuple[ImageLimits, int]:
+        """Halves the largest tile until there is room for it. Also returns the bytes to reserve."""
+        memory = self._platform.memory()
+        while True:
+            num_values = _peak_num_values(tower, self._model_config.hidden_size, limits)
+            num_bytes = num_values * self._builder.dtype.itemsize
+            if memory is None or num_bytes <= memory.free // _MEMORY_DIVISOR:
+                return limits, num_bytes
+            if limits.max_tile_tokens <= _ORDINARY_TILE_TOKENS:
+                raise sdk.Unsupported(
+                    f"encoding them would take {format_bytes(num_bytes)}, over half of the free "
+                    "memory; bound their size with mm_processor_kwargs"
+                )
+            limits = _limits_for(
+                limits.max_tile_tokens // 2, limits.patches_per_step, limits.needs_whole_spans
+            )
 
     def _open_weights(self, tower: VisionTower) -> Weights:
         if isinstance(tower, BackendTower):  # transformers has loaded them with the rest
@@ -167,22 +183,22 @@ def _check_bidirectional(
         )
 
 
-def _peak_num_values(
-    tower: VisionTower, hidden_size: int, max_tile_tokens: int, limits: ImageLimits
-) -> int:
+def _limits_for(max_tile_tokens: int, token_budget: int, needs_whole_spans: bool) -> ImageLimits:
+    return ImageLimits(
+        max_tile_tokens=max_tile_tokens,
+        cache_tokens=max(max_tile_tokens, _MIN_CACHE_TOKENS),
+        patches_per_step=token_budget,
+        needs_whole_spans=needs_whole_spans,
+    )
+
+
+def _peak_num_values(tower: VisionTower, hidden_size: int, limits: ImageLimits) -> int:
     processor = tower.processor
-    max_patches = ceil_div(processor.max_tile_patches * max_tile_tokens, processor.max_tile_tokens)
+    patches_per_token = ceil_div(processor.max_tile_patches, processor.max_tile_tokens)
+    max_patches = patches_per_token * limits.max_tile_tokens
     num_feature_rows = limits.cache_tokens + 2 * limits.patches_per_step  # and a step's copies
     feature_size = (1 + tower.num_deepstack_layers) * hidden_size
     return max_patches * peak_activation_size(tower) + num_feature_rows * feature_size
-
-
-def _check_room(reserved_bytes: int, memory: sdk.Memory | None) -> None:
-    if memory is not None and 2 * reserved_bytes > memory.free:
-        raise sdk.Unsupported(
-            f"the largest image would take {format_bytes(reserved_bytes)}, over half of the free "
-            "memory; bound it with mm_processor_kwargs or max_model_len"
-        )
 
 
 def _load_weights(tower: VisionTower, builder: LayerBuilder) -> None:
