@@ -66,7 +66,7 @@ def test_bad_sampling_params(llm, name):
 def test_bad_prompts(llm):
     prompts = [None, 5, b"Hi", "\ud800", {}, {"prompt": None}, {"prompt": 5}, {"text": "Hi"}]
     prompts += [{"prompt_token_ids": ids} for ids in [[], *NOT_TOKENS]]
-    prompts += [{"prompt": "Hi", "multi_modal_data": {}}, {"prompt": 5, "prompt_token_ids": [1]}]
+    prompts += [{"prompt": "Hi", "prompt_embeds": []}, {"prompt": 5, "prompt_token_ids": [1]}]
     for prompt in prompts:
         assert refusal(run, llm, prompt)[0] == "prompt"
     for salt in ("", 5, "\ud800", "s" * 1025):

@@ -9,7 +9,7 @@ from tests.images.support import IMAGE_FAMILIES, picture, write_image_family
 from tests.models.support import engine
 from tests.support.compare import bits, greedy, run
 
-FAMILY = IMAGE_FAMILIES["qwen3-vl"]  # a token is 4 x 4 pixels, and an image at most 30
+FAMILY = IMAGE_FAMILIES["qwen3-vl"]  # a token is 4 x 4 pixels
 
 
 @pytest.fixture(scope="module")
@@ -27,12 +27,13 @@ def test_only_the_images_that_do_not_fit_are_refused(folder, monkeypatch):
     large = FAMILY.prompt("What is {}?", picture(20, 20))
     with engine(folder) as llm:
         expected = run(llm, [small, large], greedy(4, logprobs=1))
-        needed = llm._core.executor.worker._model.tower.reserved_bytes
+    with engine(folder, max_model_len=40) as llm:
+        needed_for_40_tokens = llm._core.executor.worker._model.tower.reserved_bytes
 
-    report_free_memory(monkeypatch, 2 * needed - 2)
-    with engine(folder) as llm:
+    report_free_memory(monkeypatch, 2 * needed_for_40_tokens - 2)
+    with engine(folder, max_model_len=40) as llm:
         assert bits(run(llm, small, greedy(4, logprobs=1))[0]) == bits(expected[0])
-        with pytest.raises(RequestError, match="takes 25 tokens, but there is memory to encode 15"):
+        with pytest.raises(RequestError, match="takes 25 tokens, but there is memory to encode 20"):
             run(llm, large)
 
 

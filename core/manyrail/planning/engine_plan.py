@@ -50,15 +50,11 @@ def plan_engine(
     _check_alike(reports)
     report = reports[0]
     capabilities = report.capabilities
+    no_images_reason = _no_images_reason(settings, reports)
     if model.is_encoder:
         cache_plan = _plan_without_cache(settings, model, capabilities)
     else:
         cache_plan = _plan_for_all(settings, model, reports)
-    no_images_reason = max(each.no_images_reason for each in reports)  # any one worker's
-    if no_images_reason and settings.mm_processor_kwargs and settings.limit_mm_per_prompt.image:
-        raise SettingsError(
-            f"mm_processor_kwargs is given, but the model takes no images, as {no_images_reason}"
-        )
     kernels = sorted({kernel for each in reports for kernel in each.kernels})
     not_invariant = [str(kernel) for kernel in kernels if not kernel.invariant]
     if isinstance(model, BackendModelConfig):
@@ -80,6 +76,16 @@ def plan_engine(
     )
     _log_plan(settings, model, info)
     return info
+
+
+def _no_images_reason(settings: EngineSettings, reports: Sequence[WorkerReport]) -> str:
+    """Any one worker's. It is an error if the settings show that images are wanted."""
+    reason = max(report.no_images_reason for report in reports)
+    if reason and settings.mm_processor_kwargs and settings.limit_mm_per_prompt.image:
+        raise SettingsError(
+            f"mm_processor_kwargs is given, but the model takes no images, as {reason}"
+        )
+    return reason
 
 
 def _tightest_image_limits(reports: Sequence[WorkerReport]) -> ImageLimits | None:

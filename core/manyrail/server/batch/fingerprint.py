@@ -196,6 +196,8 @@ def _describe_settings(client: EngineClient) -> object:
     platform_options = _normalize_platform_options(settings.platform_options)
     values["platform_options"] = sorted(platform_options.items())
     values["dtypes"] = [info.weight_dtype, info.dtype, info.cache_dtype]
+    if model_metadata.model_config.is_encoder:  # whose products float32 keeps from being rounded
+        values["is_float32"] = settings.dtype == "float32"
     values["sampling_defaults"] = sorted(model_metadata.sampling_defaults.items())
     values["eos_token_ids"] = sorted(model_metadata.eos_token_ids)
     if settings.chat_template is not None and model_metadata.tokenizer is not None:
