@@ -34,6 +34,7 @@ REQUIRED_PACKAGES = {
     "jinja2": "jinja2",
     "msgspec": "msgspec",
     "numpy": "numpy",
+    "PIL": "pillow",
     "pluggy": "pluggy",
     "psutil": "psutil",
     "rich": "rich",

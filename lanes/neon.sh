@@ -22,19 +22,22 @@ fetch_python() {
 }
 
 # Only the packages with compiled code; the rest are the host's. Later torches for Arm bring CUDA.
-fetch_wheels() {
+wheels=(torch==2.9.1 markupsafe msgspec numpy pillow psutil pydantic_core safetensors tokenizers)
+
+fetch_wheel() {
     grep -v '^torch==' constraints.txt >"$scratch/constraints.txt"
     "$python" -m pip install --quiet --no-deps --upgrade --target "$cache/site" \
         --constraint "$scratch/constraints.txt" --python-version "$version" --only-binary :all: \
-        --platform manylinux_2_28_aarch64 --platform manylinux2014_aarch64 \
-        torch==2.9.1 markupsafe msgspec numpy psutil pydantic_core safetensors tokenizers
+        --platform manylinux_2_28_aarch64 --platform manylinux2014_aarch64 "$1"
 }
 
 mkdir -p "$cache"
 [[ -e $cache/has-python ]] || { fetch_python; touch "$cache/has-python"; }
 version=$(readlink "$root/usr/bin/python3")
 version=${version#python}
-[[ -e $cache/has-wheels ]] || { fetch_wheels; touch "$cache/has-wheels"; }
+for wheel in "${wheels[@]}"; do
+    [[ -e $cache/has-$wheel ]] || { fetch_wheel "$wheel"; touch "$cache/has-$wheel"; }
+done
 
 compiler=aarch64-linux-gnu-g++
 headers=$root/usr/include/python$version
