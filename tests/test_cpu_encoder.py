@@ -11,6 +11,7 @@ from manyrail import sdk
 from manyrail_kernels_cpu import usable_isas
 from manyrail_kernels_cpu.attention import Attention
 from manyrail_kernels_cpu.encoder_attention import EncoderAttention
+from manyrail_kernels_cpu.linear import Linear
 from manyrail_kernels_cpu.rowwise import Activation
 from tests.support.cpu_kernels import cpu_context
 
@@ -82,3 +83,31 @@ def test_the_polynomial_for_gelu_holds_over_the_whole_range(isa):
     assert error[1].max() < 1e-7  # where the result is small, however large the input
     assert gelu(torch.tensor([[-12.0, -1e38, torch.inf]])).tolist() == [[0, 0, torch.inf]]
     assert gelu(torch.tensor([[torch.nan]])).isnan()
+
+
+def int16_linear(isa):
+    """Row `i` has `i + 1` equal weights, so its own multiples give the largest integer sums."""
+    weight = torch.ones(70, 70).tril()
+    return weight, Linear(cpu_context(isa, allow_int16=True), sdk.LinearWeights(weight, None))
+
+
+@pytest.mark.parametrize("isa", usable_isas())
+def test_int16_sums_do_not_wrap_at_any_magnitude(isa):
+    weight, linear = int16_linear(isa)
+    magnitudes = 2.0 ** torch.arange(-149, 61, 0.7, dtype=torch.float64)
+    x = (magnitudes[:, None, None] * weight).flatten(0, 1).float()
+    expected = x.double() @ weight.double().T
+    underflow = 70 * 2.0**-70
+    assert ((linear(x) - expected).abs() <= 2**-12 * expected + underflow).all()
+
+
+@pytest.mark.parametrize("isa", usable_isas())
+@pytest.mark.parametrize("value", [2.0**64, -3e38, torch.inf, torch.nan])
+def test_an_input_beyond_int16_scales_is_never_wrong_and_finite(isa, value):
+    weight, linear = int16_linear(isa)
+    x = torch.ones(3, 70)
+    x[1, 0] = value
+    output = linear(x)
+    is_right = torch.isclose(output, x @ weight.T, rtol=2**-12)
+    assert is_right[::2].all()
+    assert (is_right[1] | ~output[1].isfinite()).all()

@@ -29,7 +29,8 @@ struct PanelGroup {
   Vec scales[2];
 };
 
-// Rounds the first `count` values, and pads them with zeros. A NaN or an infinity is in the scale.
+// Rounds the first `count` values, and pads them with zeros. A NaN, an infinity or a norm from 2^64
+// up leaves a scale that is not finite, and so is every product with the group.
 ALWAYS_INLINE void round_group(const float* values, Index count, Group& group) {
   Vec x[kGroupSize / kLanes];
   Vec squares{};

@@ -83,7 +83,7 @@ void multiply(const ThreadPool& pool, const PackedLayer& layer, Range panels, Ro
 void read_column(const PackedLayer& layer, Index column, float* out);
 }  // namespace dense
 
-namespace int16 {  // int16_gemm.cpp, which no embedding uses
+namespace int16 {  // int16_gemm.cpp. Its columns cannot be read back
 Index panel_bytes(const PackedLayer& layer);
 void multiply(const ThreadPool& pool, const PackedLayer& layer, Range panels, Rows x, float* out);
 }  // namespace int16
