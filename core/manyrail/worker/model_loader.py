@@ -55,6 +55,8 @@ class LoadedModel:
     loras: LoraLoader | None
     pooling_head: PoolingHead | None = None
     tower: LoadedTower | None = None
+    no_images_reason: str = ""
+    """Why there is no `tower`."""
 
     @cached_property
     def decoder(self) -> sdk.Model:
@@ -68,8 +70,12 @@ class LoadedModel:
 
     def with_tower(self, tower: LoadedTower) -> "LoadedModel":
         # It encodes one tile at a time, so no kernel of its own can make a result follow the batch.
-        known = {kernel[:2] for kernel in self.kernels}
-        added = [each._replace(invariant=True) for each in tower.kernels if each[:2] not in known]
+        known = {(kernel.op, kernel.supplier) for kernel in self.kernels}
+        added = [
+            kernel._replace(invariant=True)
+            for kernel in tower.kernels
+            if (kernel.op, kernel.supplier) not in known
+        ]
         return replace(
             self,
             tower=tower,
@@ -123,11 +129,9 @@ def load_model(
     # Only the forward pass is captured, so this is asked before the sampler is built.
     if capture is not None and not _is_capturable(build, builder.shard):
         capture = None
-    kernels = set(build.built)
+    forward_kernels = set(build.built)
     sampler = build(sdk.Sampler)
     logprobs = build(sdk.Logprobs)
-    if not model_config.pooling:  # which never calls them
-        kernels = build.built
     return LoadedModel(
         vocab_size=model_config.vocab_size,
         hidden_size=model_config.hidden_size,
@@ -142,7 +146,7 @@ def load_model(
         sampler=sampler,
         logprobs=logprobs,
         capture=capture,
-        kernels=sorted(kernels),
+        kernels=sorted(forward_kernels if pooling_head else build.built),  # pooling never samples
         weight_bytes=weight_counter.total_bytes,
         pipeline=pipeline,
         loras=LoraLoader(model_config, builder.lora_layers) if builder.lora_layers else None,

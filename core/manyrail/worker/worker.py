@@ -170,7 +170,7 @@ class Worker:
             memory=memory,
             host_free=sdk.host_memory().free // placement.local_world_size,
             image_limits=model.tower.limits if model.tower else None,
-            no_images_reason=self._no_images_reason,
+            no_images_reason=model.no_images_reason,
         )
 
     def _load_model(
@@ -239,14 +239,14 @@ class Worker:
         )
         # transformers' modules run ops that no kernel has declared capturable.
         is_eager = settings.enforce_eager or isinstance(model_config, BackendModelConfig)
-        capture = None if is_eager or model_config.is_encoder else platform.capture()
+        is_eager |= model_config.is_encoder  # `sdk.EncoderAttention` is never captured
+        capture = None if is_eager else platform.capture()
         with_mtp = settings.num_mtp_drafts > 0
         tower_loader = TowerLoader(settings, source, model_config, platform, builder)
         model = load_model(model_config, builder, build, capture, pipeline, with_mtp)
         if tower := tower_loader.load(model.network, build, config.max_num_batched_tokens):
-            model = model.with_tower(tower)
-        self._no_images_reason = tower_loader.no_images_reason
-        return model, config
+            return model.with_tower(tower), config
+        return replace(model, no_images_reason=tower_loader.no_images_reason), config
 
 
 def _open_weights(
