@@ -4,7 +4,6 @@ import asyncio
 import json
 import shutil
 import subprocess
-from types import SimpleNamespace
 
 import httpx
 import openai
@@ -13,7 +12,7 @@ import pytest
 from PIL import Image
 
 from manyrail import LLM, AsyncLLM, SamplingParams
-from manyrail.server.batch import image_budget
+from manyrail.server.batch import line_budget
 from manyrail.server.batch.runner import BatchSummary, run_batch
 from manyrail.server.errors import ApiError
 from manyrail.server.limits import CapacityLimiter
@@ -264,12 +263,9 @@ def test_a_batch_with_images_resumes(folder, host, tmp_path):
 
 
 def test_a_batch_waits_while_tiles_fill_its_budget():
-    async def load(_):
-        return [SimpleNamespace(num_bytes=image_budget._MAX_TILE_BYTES)]
-
     async def run():
-        budget = image_budget.ImageBudget(SimpleNamespace(load=load))
-        async with budget.load(["part"]):
+        budget = line_budget.LineBudget()
+        async with budget.hold(asyncio.sleep(0), lambda _: line_budget.MAX_BYTES):
             waiting = asyncio.create_task(budget.wait_for_room())
             await asyncio.sleep(0)
             assert not waiting.done()

@@ -15,6 +15,7 @@ from manyrail.engine.core_messages import EngineCoreOutputs
 from manyrail.frontend.engine_client import EngineClient
 from manyrail.replicas import pool
 from manyrail.sdk.scheduling import RequestUpdate, SchedulerStats
+from manyrail.server.batch import line_budget, runner
 from manyrail.server.batch.fingerprint import Fingerprinter
 from manyrail.server.batch.runner import BatchSummary, run_batch
 from manyrail.server.settings import read_settings
@@ -65,6 +66,28 @@ def test_a_batch_embeds_reranks_and_resumes(model, tmp_path):
     (best,) = rows["/v2/rerank"]["response"]["body"]["results"]
     assert best == {"index": 2, "relevance_score": pytest.approx(1), "document": {"text": "no"}}
     assert "use /v1/embeddings" in rows["/v1/completions"]["error"]["message"]
+
+
+@pytest.mark.slow
+def test_a_batch_holds_the_inputs_of_only_a_few_large_lines(model, tmp_path, monkeypatch):
+    monkeypatch.setattr(line_budget, "MAX_BYTES", 10 * runner._BYTES_PER_INPUT)
+    submit = EngineClient.submit
+    num_running = [0]
+
+    @contextlib.contextmanager
+    def counting_submit(*args, **options):
+        num_running.append(num_running[-1] + 1)
+        with submit(*args, **options) as stream:
+            yield stream
+        num_running.append(num_running[-1] - 1)
+
+    monkeypatch.setattr(EngineClient, "submit", counting_submit)
+    line = {"url": "/v1/embeddings", "body": {"input": TEXTS * 8}}
+    source = tmp_path / "in.jsonl"
+    source.write_text("\n".join(json.dumps(line | {"custom_id": f"{i}"}) for i in range(100)))
+    summary = run_batch(source, tmp_path / "out.jsonl", *read_settings({"model": model}))
+    assert summary == BatchSummary(succeeded=100)
+    assert 1 < max(num_running) <= line_budget._MAX_LOADING_LINES
 
 
 @pytest.mark.usefixtures("fake_engines")

@@ -5,7 +5,7 @@ import logging
 import random
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing
+from contextlib import AsyncExitStack, closing
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -15,11 +15,12 @@ from tqdm import tqdm
 
 from manyrail.config.engine import EngineSettings
 from manyrail.frontend.engine_client import EngineClient
+from manyrail.frontend.multimodal import PreparedImage
 from manyrail.frontend.output_processor import RequestState
 from manyrail.sdk.errors import EngineError, RequestError, SettingsError
 from manyrail.server.batch.fingerprint import Fingerprint, Fingerprinter
-from manyrail.server.batch.image_budget import ImageBudget
 from manyrail.server.batch.input_file import BatchLine, CustomId, check_is_json_lines, read_lines
+from manyrail.server.batch.line_budget import LineBudget
 from manyrail.server.batch.results import ResultsFile, StoredRow
 from manyrail.server.errors import as_api_error
 from manyrail.server.pooling.response import PoolingResponseBuilder
@@ -29,6 +30,8 @@ from manyrail.server.serving import OpenAIServing
 from manyrail.server.settings import ServerSettings
 
 logger = logging.getLogger(__name__)
+
+_BYTES_PER_INPUT = 1 << 17  # ample for a pooling input's tokens and vector
 
 
 @dataclass
@@ -87,6 +90,14 @@ def _check_model_names(lines: Iterator[BatchLine], served: Sequence[str]) -> Non
         )
 
 
+def _tile_bytes(images: list[PreparedImage]) -> int:
+    return sum(image.num_bytes for image in images)
+
+
+def _input_bytes(reply: PoolingResponseBuilder) -> int:
+    return len(reply.request_states) * _BYTES_PER_INPUT
+
+
 class _BatchRun:
     """One run over a batch file, which picks up where an earlier one stopped."""
 
@@ -97,7 +108,7 @@ class _BatchRun:
         self._service = OpenAIServing(client, settings)
         self._pooling = PoolingServing(client, settings, self._service.resolve_model_name)
         self._fingerprinter = Fingerprinter(client, settings)
-        self._image_budget = ImageBudget(client.input_processor.image_loader)
+        self._budget = LineBudget()
         self._results = results
         self._finished_ids: set[CustomId | None] = set()
         self.summary = BatchSummary()
@@ -159,7 +170,7 @@ class _BatchRun:
         return f"for {mismatch}" if mismatch else None
 
     async def _run_lines(self, lines: Iterator[BatchLine], on_done: Callable[[], object]) -> None:
-        await self._image_budget.wait_for_room()
+        await self._budget.wait_for_room()
         for line in lines:
             try:
                 response, fingerprint = await self._run_line(line)
@@ -173,7 +184,7 @@ class _BatchRun:
                 self._results.add_response(line, response, fingerprint)
                 self.summary.succeeded += 1
             on_done()
-            await self._image_budget.wait_for_room()
+            await self._budget.wait_for_room()
 
     async def _run_line(self, line: BatchLine) -> tuple[dict[str, Any], Fingerprint]:
         if line.error is not None:
@@ -182,8 +193,7 @@ class _BatchRun:
         if line.url in self._service.routes:
             reply = await self._generate(line)
         elif line.url in self._pooling.routes:
-            reply = await asyncio.to_thread(self._pooling.routes[line.url], line.body)
-            await self._run_requests(reply.request_states)
+            reply = await self._pool(line)
         else:
             urls = ", ".join([*self._service.routes, *self._pooling.routes])
             raise RequestError(f"url must be one of {urls}, not {line.url!r:.80}", "url")
@@ -194,12 +204,20 @@ class _BatchRun:
     async def _generate(self, line: BatchLine) -> ResponseBuilder[Any]:
         handler: Callable[..., ResponseBuilder[Any]] = self._service.routes[line.url]
         image_parts = self._service.find_images(line.url, line.body)
-        async with self._image_budget.load(image_parts) as images:
-            if images:
+        async with AsyncExitStack() as held:
+            if image_parts:
+                loading = self._client.input_processor.image_loader.load(image_parts)
+                images = await held.enter_async_context(self._budget.hold(loading, _tile_bytes))
                 handler = partial(handler, images=images)
             reply = await asyncio.to_thread(handler, line.body)
             if reply.body.stream:
                 raise RequestError("a batch cannot stream", "stream")
+            await self._run_requests(reply.request_states)
+        return reply
+
+    async def _pool(self, line: BatchLine) -> PoolingResponseBuilder:
+        tokenizing = asyncio.to_thread(self._pooling.routes[line.url], line.body)
+        async with self._budget.hold(tokenizing, _input_bytes) as reply:
             await self._run_requests(reply.request_states)
         return reply
 
