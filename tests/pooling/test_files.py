@@ -144,6 +144,39 @@ def test_only_a_template_for_pairs_formats_them(tmp_path):
     assert pair_template() == PAIR_TEMPLATE
 
 
+def test_only_a_reranker_takes_a_template(embedder):
+    def start():
+        with pytest.raises(SettingsError, match=r"chat_template is given, but .* only rerankers"):
+            LLM(embedder, chat_template=PAIR_TEMPLATE)
+
+    start()
+    (embedder / MODULES).unlink()
+    edit_json(embedder / "config.json", architectures=["BertForSequenceClassification"])
+    start()
+
+
+def test_an_encoder_names_the_cache_settings_that_it_ignores(embedder, caplog):
+    LLM(embedder, kv_cache_dtype="fp8", num_kv_blocks=3).close()
+    assert "ignores kv_cache_dtype, num_kv_blocks" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("architecture", "auto_class"),
+    [
+        ("Qwen3Model", "AutoModel"),
+        ("Qwen3ForSequenceClassification", "AutoModel"),
+        ("Qwen3ForSequenceClassification", "AutoModelForSequenceClassification"),
+    ],
+)
+def test_own_code_is_refused_without_modules_too(decoder, architecture, auto_class):
+    (decoder / MODULES).unlink()
+    edit_json(decoder / "config.json", auto_map={auto_class: "own.Model"})
+    assert describe(decoder, runner="pooling").pooling  # a language model is its family's
+    edit_json(decoder / "config.json", architectures=[architecture])
+    with pytest.raises(CheckpointError, match="auto_map names the model's own code"):
+        describe(decoder)
+
+
 def test_a_reranker_without_its_template(reranker):
     (reranker / "chat_template.jinja").unlink()
     with pytest.raises(SettingsError, match="chat template is missing; set chat_template"):

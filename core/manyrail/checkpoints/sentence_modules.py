@@ -103,10 +103,7 @@ class LogitScoreModule(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class SentenceModules:
-    """What the files say. With neither `modes` nor `logit_score`, the model is a classifier.
-
-    The fields that `PoolingConfig` has too mean the same there.
-    """
+    """What the files say. The fields that `PoolingConfig` has too mean the same there."""
 
     modes: tuple[PoolingMode, ...] = ()
     pools_prompt: bool = True
@@ -122,6 +119,10 @@ class SentenceModules:
     default_prompt_name: str | None = None
     truncate_dim: int | None = None
     activation: ScoreActivation | None = None
+
+    @property
+    def has_classifier_head(self) -> bool:
+        return not self.modes and not self.logit_score
 
     @property
     def gives_scores(self) -> bool:

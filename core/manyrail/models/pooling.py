@@ -64,7 +64,9 @@ def with_pooling(model: ModelConfig, source: ModelSource, values: dict[str, Any]
             source.repo_id,
             MODULES_FILE,
         )
-    _check_attention(model, config, has_modules=saved is not None)
+    if saved or not is_language_model(values):  # a plain language model is its family's
+        _check_no_own_code(config, modules)
+    _check_attention(model, config)
     head = _new_head(model, source, config, modules)
     pooling = PoolingConfig(
         task="embed",
@@ -96,10 +98,17 @@ def _default_modules(model: ModelConfig, config: ConfigReader) -> SentenceModule
     return SentenceModules(modes=("last",), normalize=True)
 
 
-def _check_attention(model: ModelConfig, config: ConfigReader, has_modules: bool) -> None:
-    """Embedders are often made of decoders by lifting the causal mask, in a key or in code."""
-    if has_modules and config.section("auto_map").get("AutoModel"):
+def _check_no_own_code(config: ConfigReader, modules: SentenceModules) -> None:
+    """Such code may lift the causal mask or pool otherwise, with the very same weights."""
+    auto_classes = ["AutoModel"]
+    if modules.has_classifier_head:
+        auto_classes.append(f"AutoModel{_CLASSIFIER}")
+    if any(map(config.section("auto_map").get, auto_classes)):
         raise CheckpointError("auto_map names the model's own code, which pooling does not run")
+
+
+def _check_attention(model: ModelConfig, config: ConfigReader) -> None:
+    """Embedders are often made of decoders by lifting the causal mask."""
     if model.is_encoder:
         return
     for each in (config, ConfigReader(dict(model.translation.config))):
@@ -171,7 +180,7 @@ def _logit_score_head(model: ModelConfig, module: LogitScoreModule) -> _Head:
 def _as_classifier(
     pooling: PoolingConfig, model: ModelConfig, config: ConfigReader, modules: SentenceModules
 ) -> PoolingConfig:
-    has_own_head = not modules.modes and not modules.logit_score
+    has_own_head = modules.has_classifier_head
     labels = _read_labels(config) if has_own_head else _numbered_labels(pooling.output_size)
     pad_token_id = None
     if has_own_head and not model.is_encoder:

@@ -18,6 +18,14 @@ from manyrail.utils.numbers import format_bytes
 
 logger = logging.getLogger(__name__)
 
+_CACHE_SETTINGS = (
+    "kv_cache_dtype",
+    "kv_cache_memory_bytes",
+    "num_kv_blocks",
+    "host_cache_bytes",
+    "gpu_memory_utilization",
+)
+
 
 @dataclass(frozen=True, kw_only=True)
 class WorkerReport:
@@ -119,6 +127,9 @@ def _plan_without_cache(
     settings: EngineSettings, model: ModelConfig, capabilities: Capabilities
 ) -> CachePlan:
     """An encoder's prompt is bounded only by the largest step, where the platform has one."""
+    given = [name for name in _CACHE_SETTINGS if getattr(settings, name) not in (None, "auto")]
+    if given:
+        logger.warning("An encoder has no cache, so it ignores %s", ", ".join(given))
     max_model_len = settings.max_model_len or model.default_max_model_len
     if capabilities.static_shapes and max_model_len > capabilities.token_buckets[-1]:
         max_model_len = capabilities.token_buckets[-1]

@@ -145,7 +145,13 @@ def _with_pair_template(
 ) -> ModelConfig:
     """A classifier often inherits a chat model's template, which knows no query or document."""
     pooling = model.pooling
-    if pooling is None or pooling.task != "classify":
+    if pooling is None:
+        return model
+    if pooling.task != "classify" or pooling.output_size != 1:
+        if settings.chat_template is not None:
+            raise SettingsError(
+                "chat_template is given, but among pooling models only rerankers use it"
+            )
         return model
     if template is None:
         if pooling.needs_pair_template:
