@@ -1,6 +1,7 @@
 """The pooling routes of a real server, through the `openai` and `cohere` clients."""
 
 import json
+import re
 import subprocess
 import sys
 
@@ -197,6 +198,12 @@ def test_each_key_and_salt_has_its_own_cache(embedder):
 
     assert [cached(key) for key in "ABAB"] == [0, 0, 80, 80]
     assert [cached("A", cache_salt="s") for _ in range(2)] == [0, 80]
+
+
+def test_the_logged_example_works(embedder, reranker):
+    for server in (embedder, reranker):
+        path, body = re.search(rf"curl {server.url}(\S+) .* -d '(.*)'", server.log).groups()
+        assert post(server, path, **json.loads(body)).status_code == 200
 
 
 def test_a_disconnect_aborts_what_is_left(reranker):

@@ -11,12 +11,14 @@ import socket
 import uvicorn
 
 from manyrail.frontend.engine_client import EngineClient
+from manyrail.frontend.pooling.tasks import main_task
 from manyrail.sdk.errors import SettingsError
 from manyrail.server.app import create_app
 from manyrail.server.connections import http_protocol_with_header_timeout, raise_open_file_limit
 from manyrail.server.metrics import PrometheusMetrics
 from manyrail.server.settings import ServerSettings
 from manyrail.server.stats_logger import log_stats_periodically
+from manyrail.text.model_metadata import ModelMetadata
 
 logger = logging.getLogger(__name__)
 
@@ -95,19 +97,28 @@ def _log_example_request(
     """Logs the server's URL, with a curl command that works for this model."""
     host, port = listener.getsockname()[:2]
     url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-    body: dict[str, object] = {"model": settings.served_model_name[0], "max_tokens": 64}
-    if client.model_metadata.chat_template is not None:
-        path = "chat/completions"
-        body["messages"] = [{"role": "user", "content": "Why is the sky blue?"}]
-    else:
-        path = "completions"
-        body["prompt"] = "The sky is blue because" if client.model_metadata.tokenizer else [0]
+    path, fields = example_request(client.model_metadata)
     auth_option = ' -H "Authorization: Bearer $API_KEY"' if settings.api_key else ""
     logger.info(
-        "Serving on %s. Try:\n  curl %s/v1/%s -H 'Content-Type: application/json'%s -d %s",
+        "Serving on %s. Try:\n  curl %s%s -H 'Content-Type: application/json'%s -d %s",
         url,
         url,
         path,
         auth_option,
-        shlex.quote(json.dumps(body)),
+        shlex.quote(json.dumps({"model": settings.served_model_name[0], **fields})),
     )
+
+
+def example_request(model: ModelMetadata) -> tuple[str, dict[str, object]]:
+    """Returns the route of the model's main task, and a body for it."""
+    question = "Why is the sky blue?"
+    text = "The sky is blue because" if model.tokenizer else [0]
+    task = main_task(model.model_config)
+    if task == "generate" and model.chat_template is not None:
+        messages = [{"role": "user", "content": question}]
+        return "/v1/chat/completions", {"max_tokens": 64, "messages": messages}
+    if task == "generate":
+        return "/v1/completions", {"max_tokens": 64, "prompt": text}
+    if task == "score" and model.tokenizer:
+        return "/v1/rerank", {"query": question, "documents": ["Cats purr.", "Air scatters light."]}
+    return "/v1/embeddings" if task == "embed" else "/classify", {"input": text}

@@ -24,6 +24,11 @@ def require_task(model: ModelConfig, task: Task, names: Mapping[Task, str] = _ME
         raise RequestError(f"this is {kind}, which cannot {task}; use {alternatives}", "model")
 
 
+def main_task(model: ModelConfig) -> Task:
+    _, tasks = _kind_and_tasks(model)
+    return tasks[0]
+
+
 def _kind_and_tasks(model: ModelConfig) -> tuple[str, tuple[Task, ...]]:
     if model.pooling is None:
         return "a text generation model", ("generate",)
