@@ -10,6 +10,7 @@ import transformers
 from sentence_transformers import CrossEncoder, SentenceTransformer
 
 from manyrail import LLM, AsyncLLM, CheckpointError, EngineError, PoolingParams, RequestError
+from manyrail.server.lifecycle import example_request
 from tests.pooling import support
 from tests.pooling.support import LABELS, TEXTS
 from tests.support.checkpoints import EOS, edit_json
@@ -50,6 +51,41 @@ def token_ids(outputs):
 
 def assert_close(actual, expected):
     np.testing.assert_allclose(actual, expected, atol=1e-5, rtol=0)
+
+
+def test_the_example_at_start_up_fits_the_model(embedder, cross_encoder, classifier):
+    paths = [
+        example_request(llm._model_metadata)[0] for llm in (embedder, cross_encoder, classifier)
+    ]
+    assert paths == ["/v1/embeddings", "/v1/rerank", "/classify"]
+
+
+@pytest.mark.parametrize("write", [support.write_embedder, support.write_decoder_embedder])
+def test_calls_take_turns(write, tmp_path):
+    """A small call passes a large one, and a flood of small ones does not stop the large one."""
+
+    def submit(num_inputs):
+        job = llm._pooling_processor.process_texts("embed", ["a"] * num_inputs, {})
+        for state in job.request_states:
+            llm._core.add_request(*state.requests)
+
+    def run(num_inputs):
+        done = []
+        while len(done) < num_inputs:
+            done += [update.request_id for update in llm._core.step()]
+        return done
+
+    with LLM(write(tmp_path), max_num_seqs=1) as llm:
+        submit(50)
+        run(10)
+        submit(1)
+        assert 50 in run(4)
+        done = []
+        for _ in range(10):
+            submit(1)
+            submit(1)
+            done += run(2)
+        assert 0 < sum(request_id < 50 for request_id in done) < len(done)
 
 
 def test_embeddings_with_each_kind_of_prompt(embedder):

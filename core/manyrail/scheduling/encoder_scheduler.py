@@ -1,10 +1,9 @@
 """The scheduler for an encoder, which has no cache and takes each prompt whole."""
 
-import itertools
 import time
 from collections import deque
 
-from manyrail.scheduling.policies import sort_key
+from manyrail.scheduling.policies import RequestOrder
 from manyrail.scheduling.request_queue import RequestQueue
 from manyrail.scheduling.sequence import Sequence
 from manyrail.sdk.scheduling import (
@@ -23,17 +22,15 @@ class EncoderScheduler(Scheduler):
     def __init__(
         self, policy: SchedulingPolicy, max_num_seqs: int, max_num_batched_tokens: int
     ) -> None:
-        self._policy = policy
+        self._order = RequestOrder(policy)
         self._max_num_seqs = max_num_seqs
         self._max_num_batched_tokens = max_num_batched_tokens
-        self._arrivals = itertools.count()
         self._unfinished: dict[int, Sequence] = {}  # by request id
         self._waiting = RequestQueue()
         self._in_flight: deque[dict[Sequence, Chunk]] = deque()
 
     def add(self, request: Request) -> None:
-        key = sort_key(self._policy, request, next(self._arrivals))
-        sequence = Sequence(request, key, request.prompt_token_ids)
+        sequence = Sequence(request, self._order.sort_key(request), request.prompt_token_ids)
         self._unfinished[request.request_id] = sequence
         self._waiting.push(sequence)
 
@@ -51,6 +48,7 @@ class EncoderScheduler(Scheduler):
             if batch and num_tokens > token_budget:
                 break
             self._waiting.pop()
+            self._order.record_start(sequence.sort_key)
             token_budget -= num_tokens
             sequence.row = len(batch)
             sequence.scheduled_time = time.monotonic()

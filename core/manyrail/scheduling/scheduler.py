@@ -1,7 +1,6 @@
 """The scheduler: continuous batching under one token budget a step."""
 
 import bisect
-import itertools
 import time
 from collections import deque
 
@@ -11,7 +10,7 @@ from manyrail.scheduling.encoder_cache import EncoderCache, ImageLimits
 from manyrail.scheduling.kv_cache.fork import find_fork_source
 from manyrail.scheduling.kv_cache.manager import KVCacheManager
 from manyrail.scheduling.lora_slots import LoraSlots
-from manyrail.scheduling.policies import sort_key
+from manyrail.scheduling.policies import RequestOrder
 from manyrail.scheduling.request_queue import RequestQueue
 from manyrail.scheduling.sequence import Sequence
 from manyrail.scheduling.spec_decode.controller import SpecDecodeController
@@ -73,7 +72,7 @@ class TokenBudgetScheduler(Scheduler):
         image_limits: ImageLimits | None = None,
     ) -> None:
         self._kv_cache = kv_cache
-        self._policy = policy
+        self._order = RequestOrder(policy)
         self._max_num_batched_tokens = max_num_batched_tokens
         self._num_micro_batches = num_micro_batches
         self._spec_decode = spec_decode
@@ -81,7 +80,6 @@ class TokenBudgetScheduler(Scheduler):
         self._encoder_cache = EncoderCache(image_limits or ImageLimits())
         self._free_rows = list(reversed(range(max_num_seqs)))
 
-        self._arrivals = itertools.count()
         self._unfinished: dict[int, Sequence] = {}  # by request id
         self._waiting = RequestQueue()
         self._running: list[Sequence] = []  # sorted
@@ -98,7 +96,7 @@ class TokenBudgetScheduler(Scheduler):
     def add(self, request: Request) -> None:
         sequence = Sequence(
             request,
-            sort_key(self._policy, request, next(self._arrivals)),
+            self._order.sort_key(request),
             list(request.prompt_token_ids),
             needs_last_token_on_host=request.sampling.needs_history,
         )
@@ -289,6 +287,7 @@ class TokenBudgetScheduler(Scheduler):
         batch.add(sequence, sequence.schedule_chunk(num_tokens, new_blocks, states))
 
     def _record_first_run(self, sequence: Sequence) -> None:
+        self._order.record_start(sequence.sort_key)
         sequence.scheduled_time = time.monotonic()
         sequence.num_cached_tokens = sequence.num_computed_tokens
         if sequence.request.cache_salt is not None:

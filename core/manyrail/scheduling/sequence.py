@@ -13,6 +13,7 @@ class SortKey(NamedTuple):
     """A sequence's place in line. The lowest runs first, and is preempted last."""
 
     priority: float
+    turn: int
     arrival: int
 
 

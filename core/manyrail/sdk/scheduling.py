@@ -43,6 +43,8 @@ class Request:
     """Their pixels, by digest."""
     pooling: PoolingSpec | None = None
     """Set for a pooling model, which ends the request with a vector and samples nothing."""
+    input_index: int = 0
+    """Its place among the inputs of a pooling call. Calls of one priority take turns by it."""
 
 
 class RequestUpdate(msgspec.Struct, array_like=True):

@@ -128,7 +128,7 @@ class PoolingProcessor:
         assert self._model_config.pooling is not None
         pad_token_id = self._model_config.pooling.pad_token_id
         states = []
-        for prompt, own_salt in zip(prompts, cache_salts, strict=True):
+        for index, (prompt, own_salt) in enumerate(zip(prompts, cache_salts, strict=True)):
             request = Request(
                 request_id=next(self._request_ids),
                 prompt_token_ids=_strip_padding(prompt.token_ids, pad_token_id),
@@ -138,6 +138,7 @@ class PoolingProcessor:
                 cache_salt=(own_salt or shared_salt) if self._caches_prefixes else None,
                 adapter=adapter,
                 pooling=prompt.spec,
+                input_index=index,
             )
             states.append(RequestState(None, _NO_SAMPLING_PARAMS, [request], tokenizer=None))
         return states
