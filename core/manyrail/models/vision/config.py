@@ -97,11 +97,11 @@ def read_resampling(processor: ConfigReader, default: Image.Resampling) -> Image
     return Image.Resampling(processor.get("resample", default))
 
 
-def read_axial_theta(vision: ConfigReader) -> float:
+def read_axial_theta(vision: ConfigReader, default: float = 10_000.0) -> float:
     """The base of a tower's `AxialRope`."""
     rope = rope_parameters(vision)
     rope.expect("rope_type", "axial", "default")
-    return rope.number("rope_theta", vision.get("rope_theta", 10_000.0))
+    return rope.number("rope_theta", vision.get("rope_theta", default))
 
 
 def new_tile(image: Image.Image, patch_size: int, num_tokens: int, num_columns: int) -> ImageTile:

@@ -118,8 +118,9 @@ class Gemma4Tower(Tower):
         patches = upload.activations(2 * (self.processor.patches(tile) - 0.5))
         rows, columns = map(upload.indices, self.processor.positions(tile))
         embeddings = self.input_proj(patches) + self.position_embedding_table(rows, columns)
-        features = self.encoder(embeddings, rows, columns, upload.one_sequence(tile.num_patches))
-        return self.embed_vision(self.pooler(features, tile.width // self.processor.patch_size))
+        num_columns = tile.width // self.processor.patch_size
+        features = self.encoder(embeddings, num_columns, upload)
+        return self.embed_vision(self.pooler(features, num_columns))
 
 
 class Gemma4UnifiedTower(Tower):

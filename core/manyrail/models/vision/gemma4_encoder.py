@@ -2,28 +2,27 @@
 
 from __future__ import annotations
 
-from functools import partial
 from typing import TYPE_CHECKING
 
 from manyrail import sdk
 from manyrail.checkpoints.config_reader import ConfigReader
-from manyrail.checkpoints.rope_config import MropeAxis, rope_parameters
 from manyrail.layers.activation import Activation
 from manyrail.layers.attention import AttentionConfig, read_head_size
 from manyrail.layers.encoder import encoder_attention_spec, run_pre_norm_layers
-from manyrail.layers.grid_rope import GridRope
+from manyrail.layers.grid_rope import AxialRope
 from manyrail.layers.linear import ColumnParallelLinear, RowParallelLinear
 from manyrail.layers.mlp import MlpConfig
 from manyrail.layers.norm import AddNorm, Norm, NormConfig
 from manyrail.layers.sharding import Features, Heads, KvHeads
 from manyrail.models.gemma2 import read_geglu
-from manyrail.sdk.errors import CheckpointError
+from manyrail.models.vision.config import read_axial_theta
 
 if TYPE_CHECKING:
     from torch import Tensor
 
     from manyrail.layers.encoder import Rotate
     from manyrail.layers.runtime.builder import LayerBuilder
+    from manyrail.layers.runtime.uploader import Uploader
 
 _DEFAULTS = {
     "hidden_size": 768,
@@ -97,9 +96,9 @@ class VisionAttention(sdk.Module):
 
 
 def _rotary_order(head_size: int) -> tuple[int, ...]:
-    """Puts each pair half a head apart. As stored, each axis has half a head, with its pairs."""
+    """Puts pairs half a head apart, rows first. As stored, columns have one half, then rows."""
     size = head_size // 4
-    return tuple(quarter * size + index for quarter in (0, 2, 1, 3) for index in range(size))
+    return tuple(quarter * size + index for quarter in (2, 0, 3, 1) for index in range(size))
 
 
 class VisionMlp(sdk.Module):
@@ -142,19 +141,15 @@ class Gemma4Encoder(sdk.Module):
         config = config.with_defaults(**_DEFAULTS)
         config.expect("attention_bias", False)
         self.norm_config = NormConfig.read(config)
-        self.head_size = read_head_size(config, "head_dim")
-        if self.head_size % 4:
-            raise CheckpointError(f"RoPE cannot halve a head_dim of {self.head_size} for two axes")
-        rope = rope_parameters(config)
-        rope.expect("rope_type", "default", "axial")
-        self.rope_theta = rope.number("rope_theta", config.get("rope_theta", 100))
+        head_size = read_head_size(config, "head_dim")
+        self.rope = AxialRope(head_size, read_axial_theta(config, default=100.0))
 
         norm = self.norm_config
         attention = AttentionConfig(
             hidden_size=norm.size,
             num_heads=config.size("num_attention_heads"),
             num_kv_heads=config.size("num_key_value_heads"),
-            head_size=self.head_size,
+            head_size=head_size,
             scale=1.0,
             rope=None,
         )
@@ -166,18 +161,10 @@ class Gemma4Encoder(sdk.Module):
         ]
         self.activation_size = 4 * norm.size
 
-    def load(self, builder: LayerBuilder, path: str) -> None:
-        super().load(builder, path)
-        num_pairs = self.head_size // 4  # of each axis
-        frequencies = [self.rope_theta ** (-pair / num_pairs) for pair in range(num_pairs)]
-        axes: tuple[MropeAxis, ...] = ("column", "row")
-        axis_of_pair = [axis for axis in axes for _ in frequencies]
-        tables = builder.grid_tables(2 * frequencies, axis_of_pair, self.head_size)
-        self._rope = GridRope(builder, tables)
-
-    def __call__(
-        self, embeddings: Tensor, rows: Tensor, columns: Tensor, sequences: sdk.PackedSequences
-    ) -> Tensor:
-        rotate = partial(self._rope, rows, columns)
+    def __call__(self, embeddings: Tensor, num_columns: int, upload: Uploader) -> Tensor:
+        """Takes a grid's patches, row by row."""
+        num_patches = len(embeddings)
+        sequences = upload.one_sequence(num_patches)
+        rotate = self.rope.over(num_patches // num_columns, num_columns, upload)
         hidden_states, residual = run_pre_norm_layers(self.layers, embeddings, sequences, rotate)
         return hidden_states + residual
