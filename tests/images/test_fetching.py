@@ -3,8 +3,11 @@
 import asyncio
 import gzip
 import socket
+import ssl
+import subprocess
 from types import SimpleNamespace
 
+import aiohttp
 import pytest
 
 from manyrail import RequestError, SettingsError
@@ -50,7 +53,9 @@ def network(monkeypatch):
         host.routes["/a.png"] = reply(b"image")
         monkeypatch.setattr(socket, "getaddrinfo", getaddrinfo)
         monkeypatch.setattr(socket.socket, "connect", connect)
-        yield SimpleNamespace(names=names, dialled=dialled, routes=host.routes, seen=host.requests)
+        yield SimpleNamespace(
+            names=names, dialled=dialled, host=host, routes=host.routes, seen=host.requests
+        )
 
 
 def fetch(url, allowed=(), timeout=60, charge=lambda _: None):
@@ -200,3 +205,23 @@ def test_a_stalled_host_times_out(network):
     network.routes["/a.png"] = Stall()
     with pytest.raises(RequestError, match="media_fetch_timeout"):
         fetch("http://public.test/a.png", timeout=0.05)
+
+
+def test_https_needs_a_trusted_certificate_for_the_name(network, tmp_path, monkeypatch):
+    pem = tmp_path / "host.pem"
+    command = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test"
+    name = ["-addext", "subjectAltName=DNS:public.test"]
+    key = tmp_path / "host.key"
+    subprocess.run([*command.split(), *name, "-keyout", key, "-out", pem], check=True)
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(pem, key)
+    network.host.socket = context.wrap_socket(network.host.socket, server_side=True)
+    network.names["other.test"] = [PUBLIC]
+
+    with pytest.raises(RequestError, match="TLS certificate"):
+        fetch("https://public.test/a.png")
+    trusting = ssl.create_default_context(cafile=pem)
+    monkeypatch.setattr(aiohttp.connector, "_SSL_CONTEXT_VERIFIED", trusting)
+    assert fetch("https://public.test/a.png") == b"image"
+    with pytest.raises(RequestError, match="TLS certificate"):
+        fetch("https://other.test/a.png")

@@ -53,6 +53,10 @@ class Fetcher:
             ) from None
         except aiohttp.ClientPayloadError:
             raise RequestError("the download was cut short") from None
+        except aiohttp.ClientConnectorCertificateError:  # only an allowed address gets so far
+            raise RequestError(
+                "the host's TLS certificate is expired, for another name, or not trusted"
+            ) from None
         except RequestError:
             raise
         except (aiohttp.ClientError, OSError, ValueError):
