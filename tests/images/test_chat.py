@@ -111,6 +111,13 @@ def test_smolvlms_own_template_and_tokenizer_with_a_phone_photo(monkeypatch):
             assert llm.chat(messages).prompt_token_ids == their_token_ids(processor, messages)
 
 
+def test_text_parts_stay_apart_for_a_template_that_takes_only_parts(request_for):
+    messages = [user(text_part("a "), text_part("b"))]
+    template = "{{ bos_token }}" + PARTS_ONLY_TEMPLATE
+    theirs = their_token_ids(load_processor(FAMILY), messages, chat_template=template)
+    assert request_for(messages, chat_template=template).prompt_token_ids == theirs
+
+
 def test_a_final_message_is_continued_after_an_image(request_for):
     messages = [user(pil_part(FIRST)), {"role": "assistant", "content": [text_part("It is")]}]
     options = {"continue_final_message": True, "add_generation_prompt": False}

@@ -74,7 +74,7 @@ def split_parts(content: str) -> list[dict[str, str]]:
 
 
 def has_images(content: str) -> bool:
-    return _SECRET in content
+    return _IMAGE_MARKER.search(content) is not None
 
 
 def without_markers(content: str) -> str:

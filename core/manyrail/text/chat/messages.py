@@ -24,16 +24,21 @@ _TEXT_KEY_BY_PART_TYPE = {
 _MAX_ARGUMENTS_DEPTH = 64  # templates and the JSON encoder recurse
 
 
-def normalize_messages(messages: Sequence[Message], keep_developer: bool) -> ChatMessages:
+def normalize_messages(
+    messages: Sequence[Message], keep_developer: bool, keep_parts: bool
+) -> ChatMessages:
     """Validates and normalizes messages. Without `keep_developer`, that role becomes "system"."""
     if not isinstance(messages, list | tuple) or not messages:
         raise RequestError("messages must be a list of at least one message", "messages")
     return [
-        _normalize_message(message, index, keep_developer) for index, message in enumerate(messages)
+        _normalize_message(message, index, keep_developer, keep_parts)
+        for index, message in enumerate(messages)
     ]
 
 
-def _normalize_message(message: object, index: int, keep_developer: bool) -> dict[str, Any]:
+def _normalize_message(
+    message: object, index: int, keep_developer: bool, keep_parts: bool
+) -> dict[str, Any]:
     where = f"messages[{index}]"
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise RequestError(f"{where} must be an object with a role", "messages")
@@ -41,7 +46,7 @@ def _normalize_message(message: object, index: int, keep_developer: bool) -> dic
     result = {key: value for key, value in message.items() if value is not None}
     if result["role"] == "developer" and not keep_developer:
         result["role"] = "system"
-    result["content"] = _content_to_text(result.get("content", ""), index)
+    result["content"] = _content_to_text(result.get("content", ""), index, keep_parts)
     reasoning_keys = [key for key in REASONING_KEYS if key in result]
     if reasoning_keys:
         result |= dict.fromkeys(REASONING_KEYS, result[reasoning_keys[0]])
@@ -54,13 +59,14 @@ def _normalize_message(message: object, index: int, keep_developer: bool) -> dic
     return result
 
 
-def _content_to_text(content: object, message_index: int) -> str:
+def _content_to_text(content: object, message_index: int, keep_parts: bool) -> str:
+    """Parts that are kept, as they are beside an image, can be split again for the template."""
     where = f"messages[{message_index}]"
     if isinstance(content, str):
         return content
     if not isinstance(content, list | tuple):
         raise RequestError(f"{where}.content must be text or a list of parts", "messages")
-    if any(map(is_image_part, content)):
+    if keep_parts or any(map(is_image_part, content)):
         texts = [None if is_image_part(part) else _part_to_text(part, where) for part in content]
         return join_parts(texts, message_index)
     return "\n".join(_part_to_text(part, where) for part in content)

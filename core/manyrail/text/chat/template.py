@@ -142,7 +142,7 @@ class ChatTemplate:
         """Validates a client's messages, and converts them to the form this template expects."""
         keep_developer = bool(_DEVELOPER_ROLE.search(self.source))
         conversation: ChatMessages = to_plain_data(
-            normalize_messages(messages, keep_developer), "messages"
+            normalize_messages(messages, keep_developer, keep_parts=self._needs_parts), "messages"
         )
         if _THINKING_PART.search(self.source) and "reasoning" not in self.source:
             return [_with_reasoning_in_content(message) for message in conversation]
