@@ -104,6 +104,12 @@ def test_the_http_process_needs_no_torch_for_images(server):
     assert "libtorch" not in libraries
 
 
+def test_a_completion_may_have_a_placeholder_as_it_can_have_no_image(server):
+    with server.client("one") as client:
+        result = client.completions.create(model="tiny", prompt="an <image> tag", max_tokens=1)
+    assert result.usage.completion_tokens == 1
+
+
 def test_images_with_samples_and_a_grammar(server):
     result = ask(server, image_part(IMAGE), n=2, temperature=1, guided_choice=["cat", "dog"])
     assert [each.message.content in ("cat", "dog") for each in result.choices] == [True, True]

@@ -139,6 +139,8 @@ class InputProcessor:
         request_states = []
         for raw_prompt in prompts:
             prompt = self._parse_and_tokenize(raw_prompt, chat_images)
+            if adapter and prompt.images:
+                self.validate_lora_request.check_takes_images(adapter)
             image_spans, image_tiles = self.multimodal.locate(
                 prompt.token_ids, prompt.images, prompt.cache_salt
             )
@@ -273,10 +275,11 @@ class InputProcessor:
         token_ids = check_token_ids("prompt", token_ids, vocab_size)
         if not token_ids:
             raise RequestError("the prompt has no tokens", "prompt")
-        if images and fields.get("prompt_token_ids") is not None:
+        came_tokenized = fields.get("prompt_token_ids") is not None
+        if images and came_tokenized:
             token_ids = self.multimodal.expand_token_ids(token_ids, images)
-        # Bare token ids may be any at all, as a benchmark's or a model's own are.
-        if text is not None and not (images or chat_images):
+        # Token ids may be any at all, as a benchmark's are, and those of the server's completions.
+        if not (images or came_tokenized):
             self.multimodal.check_no_placeholder(token_ids)
         return _TokenizedPrompt(text, token_ids, cache_salt, images or chat_images)
 

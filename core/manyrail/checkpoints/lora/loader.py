@@ -21,8 +21,11 @@ ADAPTER_FILES = (_CONFIG_FILE, _WEIGHTS_FILE)
 _DTYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _LORA_WEIGHT = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])\.weight")
-_MODEL_PREFIXES = re.compile(r"^((model|transformer|language_model)\.)*")
-_TOWER = re.compile(r"\.(\w+_tower|visual|\w+_projector|embed_(vision|audio))\.")  # text skips them
+_MODEL_PREFIXES = re.compile(r"^((model|transformer|language_model|text_model)\.)*")
+_AUDIO_TOWER = re.compile(r"\.(audio_tower|embed_audio)\.")
+_TOWER = re.compile(
+    r"\.(\w+_tower|vision_\w+|visual|\w+_projector|connector|embed_(vision|audio))\."
+)
 _EXPERT_OR_ROUTER = re.compile(r"\.((shared_)?experts|gate|router)(\.|$)")
 
 
@@ -48,6 +51,8 @@ class StoredAdapter(NamedTuple):
 
     digest: str
     updates: list[StoredUpdate]
+    changes_vision_tower: bool
+    """`updates` leave the towers out, which is exact for text but not for an image."""
 
 
 def local_folder(name: str) -> Path | None:
@@ -84,8 +89,9 @@ def read_adapter(folder: Path, model: ModelConfig, max_rank: int) -> StoredAdapt
     config = AdapterConfig(values)
     targets = model.lora_targets
     content = _read_weights(folder)
+    tensors = _deserialize(content)
     updates = {}
-    for module, pair in sorted(_matrices_by_module(content).items()):
+    for module, pair in sorted(_matrices_by_module(tensors).items()):
         name = _MODEL_PREFIXES.sub("", model.rename_module(f"{module}.")).removesuffix(".")
         if name not in targets:
             raise CheckpointError(f"it adapts {module!r}, {_why_not_a_target(name, model)}")
@@ -96,7 +102,7 @@ def read_adapter(folder: Path, model: ModelConfig, max_rank: int) -> StoredAdapt
         raise CheckpointError(f"{_WEIGHTS_FILE} adapts nothing in this model")
     digest = hashlib.sha256(content)
     digest.update(repr([update.scale for update in updates.values()]).encode())
-    return StoredAdapter(digest.hexdigest(), [*updates.values()])
+    return StoredAdapter(digest.hexdigest(), [*updates.values()], _changes_vision_tower(tensors))
 
 
 def _read_weights(folder: Path) -> bytes:
@@ -108,13 +114,25 @@ def _read_weights(folder: Path) -> bytes:
     return path.read_bytes()
 
 
-def _matrices_by_module(content: bytes) -> dict[str, dict[str, StoredMatrix]]:
+def _deserialize(content: bytes) -> dict[str, Any]:
     try:
-        tensors: dict[str, Any] = dict(safetensors.deserialize(content))
+        return dict(safetensors.deserialize(content))
     except safetensors.SafetensorError as error:
         is_pointer = content.startswith(b"version https://git-lfs")
         reason = "it is only a pointer; run `git lfs pull`" if is_pointer else error
         raise CheckpointError(f"cannot read {_WEIGHTS_FILE}: {reason}") from None
+
+
+def _changes_vision_tower(tensors: dict[str, Any]) -> bool:
+    """Training on text alone leaves a tower's `lora_B` at zero, which changes nothing."""
+    return any(
+        any(tensor["data"])
+        for name, tensor in tensors.items()
+        if _TOWER.search(name) and not _AUDIO_TOWER.search(name) and ".lora_A." not in name
+    )
+
+
+def _matrices_by_module(tensors: dict[str, Any]) -> dict[str, dict[str, StoredMatrix]]:
     pairs: dict[str, dict[str, StoredMatrix]] = defaultdict(dict)
     for name, tensor in sorted(tensors.items()):
         if _TOWER.search(name):

@@ -29,12 +29,16 @@ class LoRAValidator:
     def __init__(self, settings: EngineSettings, model_config: ModelConfig) -> None:
         def read_digest(folder: Path, _file_stats: object) -> str:
             """Validates the adapter and hashes it. `_file_stats` is only part of the cache key."""
-            return read_adapter(folder, model_config, settings.max_lora_rank).digest
+            stored = read_adapter(folder, model_config, settings.max_lora_rank)
+            if stored.changes_vision_tower:
+                self._text_only_digests.add(stored.digest)
+            return stored.digest
 
         self._is_enabled = settings.enable_lora
         self._download = lru_cache(_CACHE_SIZE)(download_adapter)  # or each request asks the hub
         self._read_digest = lru_cache(_CACHE_SIZE)(read_digest)
         self._known_local_paths: set[str] = set()
+        self._text_only_digests: set[str] = set()
 
     def __call__(self, lora_request: object) -> Adapter | None:
         """Returns the engine's form of a `LoRARequest`, or None for None. Raises `RequestError`."""
@@ -52,6 +56,14 @@ class LoRAValidator:
         except (CheckpointError, OSError) as error:
             raise RequestError(f"the adapter {name!r} is refused: {error}", _PARAM) from None
         return Adapter(name, str(folder), digest)
+
+    def check_takes_images(self, adapter: Adapter) -> None:
+        if adapter.digest in self._text_only_digests:
+            raise RequestError(
+                f"the adapter {adapter.name!r} takes no images, as it changes the vision tower and "
+                "only the language model is adapted; merge it into the model",
+                _PARAM,
+            )
 
     def _resolve_folder(self, path: str) -> Path:
         folder = local_folder(path)
