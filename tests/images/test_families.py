@@ -367,6 +367,13 @@ def test_with_ngram_speculation(case):
         assert 0 < stats(llm).num_accepted_tokens < stats(llm).num_draft_tokens
 
 
+@families(among=("idefics3", "qwen3-vl"))
+def test_with_a_draft_model_that_sees_no_image(case):
+    with engine(case.folder, speculative_config={"model": case.folder}) as llm:
+        case.assert_same_bits(run(llm, case.prompts, SCORED))
+        assert 0 < stats(llm).num_accepted_tokens < stats(llm).num_draft_tokens
+
+
 @families(among=("qwen3.5", "qwen3.5-moe"))
 @pytest.mark.parametrize("token_budget", [16, 256])
 def test_with_mtp_speculation(tmp_path, name, token_budget):

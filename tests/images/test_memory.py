@@ -1,6 +1,7 @@
-"""A tower on a device with too little memory for the largest image."""
+"""A tower on a device with too little memory or time for the largest image."""
 
 import pytest
+import torch
 
 from manyrail import RequestError, SettingsError, sdk
 from manyrail.worker import tower_loader
@@ -33,7 +34,7 @@ def test_only_the_images_that_do_not_fit_are_refused(folder, monkeypatch):
     report_free_memory(monkeypatch, 2 * needed_for_40_tokens - 2)
     with engine(folder, max_model_len=40) as llm:
         assert bits(run(llm, small, greedy(4, logprobs=1))[0]) == bits(expected[0])
-        with pytest.raises(RequestError, match="takes 25 tokens, but there is memory to encode 20"):
+        with pytest.raises(RequestError, match=r"takes 25 tokens, but .* allow 20;"):
             run(llm, large)
 
 
@@ -41,3 +42,14 @@ def test_options_for_a_tower_that_cannot_run_are_an_error(folder, monkeypatch):
     report_free_memory(monkeypatch, 1000)
     with pytest.raises(SettingsError, match=r"takes no images, .* half of the free memory"):
         engine(folder, mm_processor_kwargs={"max_pixels": 400})
+
+
+def test_an_image_that_would_outlast_step_timeout_is_refused(folder, monkeypatch):
+    flops_for_20_tokens = 4 * 80**2 * 32 * 3  # 80 patches, in 3 layers that are 32 wide
+    monkeypatch.setattr(tower_loader, "_ORDINARY_TILE_TOKENS", 8)
+    monkeypatch.setattr(tower_loader, "_FLOPS_PER_THREAD", flops_for_20_tokens / 200)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    with engine(folder, step_timeout=100) as llm:
+        assert run(llm, FAMILY.prompt("{}", picture(20, 16)), greedy(1))[0].outputs[0].token_ids
+        with pytest.raises(RequestError, match=r"takes 25 tokens, .* step_timeout allow 20;"):
+            run(llm, FAMILY.prompt("{}", picture(20, 20)))

@@ -92,14 +92,15 @@ class EngineClient:
             self.replicas.wait_until_ready()
             infos = [replica.info for replica in self.replicas]
             smallest = min(infos, key=lambda info: (info.max_model_len, info.num_blocks))
+            strictest = min(infos, key=_max_tile_tokens)
             self.input_processor = InputProcessor(
                 settings,
                 self.model_metadata,
                 self.plugins,
                 smallest.max_model_len,
                 smallest.takes_snapshots,
-                smallest.image_limits,
-                smallest.no_images_reason,
+                strictest.image_limits,
+                strictest.no_images_reason,
             )
             self.pooling_processor = PoolingProcessor(
                 settings, self.model_metadata, self.input_processor, smallest.max_model_len
@@ -288,6 +289,10 @@ class EngineClient:
         if self._loop is not None:
             with contextlib.suppress(RuntimeError):  # the loop is closed, so nobody is waiting
                 self._loop.call_soon_threadsafe(function, *args)
+
+
+def _max_tile_tokens(info: EngineInfo) -> int:
+    return info.image_limits.max_tile_tokens if info.image_limits else 0
 
 
 def _create_router(settings: EngineSettings, info: EngineInfo) -> Router:

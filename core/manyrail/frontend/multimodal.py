@@ -109,8 +109,9 @@ class MultimodalProcessor:
         num_tile_tokens = max(tile.num_tokens for tile in tiles)
         if num_tile_tokens > self._max_tile_tokens:
             raise RequestError(
-                f"the image takes {num_tile_tokens} tokens, but there is memory to encode "
-                f"{self._max_tile_tokens}; send a smaller one, or set mm_processor_kwargs"
+                f"the image takes {num_tile_tokens} tokens, but the engine's memory and "
+                f"step_timeout allow {self._max_tile_tokens}; send a smaller one, or have it "
+                "scaled down with mm_processor_kwargs"
             )
         return prepared
 

@@ -12,7 +12,7 @@ class ImageLimits:
     """How an engine schedules images."""
 
     max_tile_tokens: int = 0
-    """The largest tile that there is memory to encode."""
+    """The largest tile that there is the memory and the time to encode."""
     cache_tokens: int = 0
     """The encoder outputs that are kept, which are at least any one tile's."""
     patches_per_step: int = 0

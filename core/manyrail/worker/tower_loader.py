@@ -1,5 +1,6 @@
 """Loads a model's vision tower, or finds why it must serve text alone."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -13,6 +14,7 @@ from manyrail.checkpoints.source import ModelSource
 from manyrail.checkpoints.weights import Weights
 from manyrail.config.engine import EngineSettings
 from manyrail.layers.attention import PagedAttention
+from manyrail.layers.encoder import EncoderSelfAttention
 from manyrail.layers.image_tokens import StepImages
 from manyrail.layers.linear import ParallelLinear
 from manyrail.layers.rope import RotaryEmbedding
@@ -32,8 +34,9 @@ from manyrail.worker.kernel_selector import KernelBuilder
 from manyrail.worker.weight_bytes import WeightByteCounter
 
 _MIN_CACHE_TOKENS = 8192
-_ORDINARY_TILE_TOKENS = 2048  # only what is larger is given up, to save memory
+_ORDINARY_TILE_TOKENS = 2048  # only what is larger is given up, to save memory or time
 _MEMORY_DIVISOR = 2
+_FLOPS_PER_THREAD = 50e9  # a cautious guess, about half of an older core's peak
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -113,6 +116,8 @@ class TowerLoader:
             each for each in modules if isinstance(each, PagedAttention) and each.is_bidirectional
         ]
         max_tile_tokens = min(tower.processor.max_tile_tokens, builder.max_model_len)
+        if builder.computes_on_host:
+            max_tile_tokens = _fit_to_time(tower, max_tile_tokens, self._settings.step_timeout)
         if bidirectional:
             _check_bidirectional(bidirectional, max_tile_tokens, token_budget)
         first_stage = replace(builder.shard, stage=0)
@@ -192,10 +197,26 @@ def _limits_for(max_tile_tokens: int, token_budget: int, needs_whole_spans: bool
     )
 
 
+def _fit_to_time(tower: VisionTower, max_tile_tokens: int, seconds: float) -> int:
+    """A tile is encoded in one step, and a step that takes too long fails the whole engine.
+
+    Attention, which is quadratic, is most of a large tile's work.
+    """
+    configs = [each.config for _, each in tower.modules() if isinstance(each, EncoderSelfAttention)]
+    flops_per_pair = sum(4 * config.num_heads * config.head_size for config in configs)
+    if not flops_per_pair:
+        return max_tile_tokens
+    num_flops = seconds * torch.get_num_threads() * _FLOPS_PER_THREAD
+    num_tokens = math.sqrt(num_flops / flops_per_pair) / _patches_per_token(tower)
+    return int(min(max_tile_tokens, max(num_tokens, _ORDINARY_TILE_TOKENS)))
+
+
+def _patches_per_token(tower: VisionTower) -> int:
+    return ceil_div(tower.processor.max_tile_patches, tower.processor.max_tile_tokens)
+
+
 def _peak_num_values(tower: VisionTower, hidden_size: int, limits: ImageLimits) -> int:
-    processor = tower.processor
-    patches_per_token = ceil_div(processor.max_tile_patches, processor.max_tile_tokens)
-    max_patches = patches_per_token * limits.max_tile_tokens
+    max_patches = _patches_per_token(tower) * limits.max_tile_tokens
     num_feature_rows = limits.cache_tokens + 2 * limits.patches_per_step  # and a step's copies
     feature_size = (1 + tower.num_deepstack_layers) * hidden_size
     return max_patches * peak_activation_size(tower) + num_feature_rows * feature_size
