@@ -60,7 +60,7 @@ PanelGroup* groups_of(const PackedLayer& layer, Index panel) {
 // The microkernel, for `BlockedGemm`.
 class Int16Gemm {
  public:
-  static constexpr int kRows = kTileRows;
+  static constexpr int kRows = 6;  // each takes four accumulators; AVX2 spills the two of floats
 
   PackedInputs<Group, kGroupsPerSlab * kGroupSize, kGroupsPerSlab> inputs;
 
@@ -89,22 +89,25 @@ class Int16Gemm {
                                                      Prefetch prefetch) const {
     auto next = reinterpret_cast<std::uintptr_t>(prefetch.address);  // may run past any object
     const Group* x = inputs.at(row, slab);
+    Tile<Height> tile;
     for (const Group* end = x + groups_in(slab); x < end; ++x, ++weights) {
       VecI32 dots[Height][2] = {};
-#pragma GCC unroll 2
+#pragma GCC unroll 16
       for (Index pair = 0; pair < kPairsPerGroup; ++pair, next += prefetch.step) {
         __builtin_prefetch(reinterpret_cast<void*>(next));
-        Tile<Height>::for_each([&](int r, int v) {
+        tile.for_each([&](int r, int v) {
           const VecU32 input = VecU32{} + x[r * kGroupsPerSlab].pairs[pair];
-          dots[r][v] = dot_int16(dots[r][v], weights->pairs[pair][v], input);
+          const VecU32 weight = weights->pairs[pair][v];
+          dots[r][v] = pair ? dot_int16(dots[r][v], weight, input) : dot_int16(weight, input);
           keep_in_register(dots[r][v]);
         });
       }
-      Tile<Height>::for_each([&](int r, int v) {
+      tile.for_each([&](int r, int v) {
         const Vec scales = weights->scales[v] * x[r * kGroupsPerSlab].scale;
-        sums[r][v] = fma(to_floats(dots[r][v]), scales, sums[r][v]);
+        tile.sums[r][v] = fma(to_floats(dots[r][v]), scales, tile.sums[r][v]);
       });
     }
+    tile.for_each([&](int r, int v) { sums[r][v] += tile.sums[r][v]; });
   }
 
  private:

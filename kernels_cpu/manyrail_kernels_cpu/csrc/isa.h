@@ -23,7 +23,7 @@
 //
 // A set with kHasInt16Dot also provides:
 //
-//   dot_int16              adds to each lane the dot product of its two pairs of int16
+//   dot_int16              the dot product of each lane's two pairs of int16, plus any sums
 //
 // A set with kHasBFloatDot also provides:
 //
@@ -105,6 +105,10 @@ ALWAYS_INLINE VecI32 dot_int8(VecI32 sums, VecU32 weights, VecU32 inputs) {
   return VecI32(_mm512_dpbusd_epi32(__m512i(sums), __m512i(weights), __m512i(inputs)));
 }
 
+ALWAYS_INLINE VecI32 dot_int16(VecU32 a, VecU32 b) {
+  return VecI32(_mm512_madd_epi16(__m512i(a), __m512i(b)));
+}
+
 ALWAYS_INLINE VecI32 dot_int16(VecI32 sums, VecU32 a, VecU32 b) {
   return VecI32(_mm512_dpwssd_epi32(__m512i(sums), __m512i(a), __m512i(b)));
 }
@@ -160,8 +164,12 @@ ALWAYS_INLINE VecI32 dot_int8(VecI32 sums, VecU32 weights, VecU32 inputs) {
                     VecI32(_mm256_maddubs_epi16(_mm256_abs_epi8(__m256i(weights)), signed_inputs)));
 }
 
+ALWAYS_INLINE VecI32 dot_int16(VecU32 a, VecU32 b) {
+  return VecI32(_mm256_madd_epi16(__m256i(a), __m256i(b)));
+}
+
 ALWAYS_INLINE VecI32 dot_int16(VecI32 sums, VecU32 a, VecU32 b) {
-  return VecI32(_mm256_add_epi32(__m256i(sums), _mm256_madd_epi16(__m256i(a), __m256i(b))));
+  return VecI32(VecU32(sums) + VecU32(dot_int16(a, b)));
 }
 
 ALWAYS_INLINE void keep_in_register(VecI32& sums) { asm volatile("" : "+x"(sums)); }
@@ -279,7 +287,9 @@ VecI32 widen_int16_sums(VecI32 sums);
 constexpr bool kHasInt16Dot = true;
 #else
 constexpr bool kHasInt16Dot = false;
-VecI32 dot_int16(VecI32 sums, VecU32 a, VecU32 b);  // not defined, and never called
+// Not defined: only discarded `if constexpr` branches lead to them.
+VecI32 dot_int16(VecU32 a, VecU32 b);
+VecI32 dot_int16(VecI32 sums, VecU32 a, VecU32 b);
 #endif
 
 #if defined(ISA_amx)
