@@ -99,7 +99,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="where the text is kept")
     parser.add_argument("--texts", type=int, default=2000)
-    parser.add_argument("--turns", type=int, default=5, help="the number of rounds")
+    parser.add_argument("--turns", type=int, default=7, help="the number of rounds")
     args = parser.parse_args()
     args.folder.mkdir(parents=True, exist_ok=True)
     texts = mixed_texts(fetch_text(args.folder).read_text(), args.texts)
