@@ -1,20 +1,17 @@
 """Fields that change the result are honoured, or refused by name."""
 
 import json
-from types import SimpleNamespace
+from functools import partial
 
 import pytest
 from openai.types import completion_create_params
 from openai.types.chat import completion_create_params as chat_create_params
 
 from manyrail import SamplingParams
-from manyrail.discovery import discover
-from manyrail.frontend.input_processor import InputProcessor
 from manyrail.sdk.errors import RequestError
 from manyrail.server import protocol
-from manyrail.server.serving import OpenAIServing
-from manyrail.server.settings import read_settings
-from manyrail.text.model_metadata import load_model_metadata, open_model
+from manyrail.server.openai.api import OpenAIApi
+from tests.support.serving import frontend_for, process
 
 HELLO = [{"role": "user", "content": "Hello"}]
 ROUTES = {"/v1/completions": {"prompt": "Hello"}, "/v1/chat/completions": {"messages": HELLO}}
@@ -24,23 +21,10 @@ NO_EFFECT_ON_THE_RESULT = {
 }
 
 
-def service_for(model, **given):
-    """What the server and `run-batch` both call, with no engine behind it."""
-    server, settings = read_settings({"model": str(model)} | given)
-    plugins = discover()
-    model_metadata = load_model_metadata(settings, open_model(settings), plugins)
-    info = SimpleNamespace(max_num_seqs=8, max_model_len=1024)
-    input_processor = InputProcessor(settings, model_metadata, plugins, info.max_model_len)
-    return OpenAIServing(
-        SimpleNamespace(
-            settings=settings,
-            model_metadata=model_metadata,
-            plugins=plugins,
-            input_processor=input_processor,
-            info=info,
-        ),
-        server,
-    )
+def route_for(model, path, **given):
+    frontend = frontend_for(model, **given)
+    routes = OpenAIApi(frontend.client, frontend.processor).generation_routes()
+    return partial(process, routes[path])
 
 
 @pytest.mark.parametrize(
@@ -85,7 +69,7 @@ def test_spaces_between_special_tokens_are_refused_where_they_would_show(server,
 @pytest.mark.parametrize("path", ROUTES)
 def test_the_generation_config_gives_the_default_length(tiny_copy, path):
     (tiny_copy / "generation_config.json").write_text(json.dumps({"max_new_tokens": 3}))
-    route = service_for(tiny_copy).routes[path]
+    route = route_for(tiny_copy, path)
     for fields, expected in [({}, 3), ({"max_tokens": 40}, 40), ({"min_tokens": 5}, 5)]:
         assert route(ROUTES[path] | fields).request_states[0].requests[0].max_tokens == expected
 
@@ -104,7 +88,7 @@ def test_the_generation_config_gives_the_default_length(tiny_copy, path):
 )
 def test_reasoning_effort_switches_thinking(tiny, fields, expected):
     template = "{{ messages[0].content }}|{{ reasoning_effort }}|{{ enable_thinking }}"
-    reply = service_for(tiny, chat_template=template).create_chat_completion(
+    reply = route_for(tiny, "/v1/chat/completions", chat_template=template)(
         {"messages": HELLO} | fields
     )
     assert reply.request_states[0].output.prompt == expected

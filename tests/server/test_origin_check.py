@@ -15,10 +15,16 @@ OWN = "localhost:8000"
 
 def status(host, origin=None, site=None, address="127.0.0.1", content_type=None, **settings):
     """From the check alone, as if the server were bound to `address`."""
+    from manyrail.server.context import CONTEXT_KEY, RequestContext
     from manyrail.server.origin_check import OriginCheckMiddleware
 
     server, _ = read_settings({"model": "m"} | settings)
-    transport = httpx.ASGITransport(OriginCheckMiddleware(Response(), server, address))
+    checked = OriginCheckMiddleware(Response(), server, address)
+
+    async def app(scope, receive, send):
+        await checked(scope | {CONTEXT_KEY: RequestContext()}, receive, send)
+
+    transport = httpx.ASGITransport(app)
     given = {"Host": host, "Origin": origin, "Sec-Fetch-Site": site, "Content-Type": content_type}
     headers = {name: value for name, value in given.items() if value}
     request = httpx.Request("POST", "http://127.0.0.1/", headers=headers)

@@ -1,18 +1,13 @@
 """What the openai client makes of a reply whose tokens the test dictates."""
 
 import random
-from types import SimpleNamespace
 
 import pytest
 from openai.lib.streaming.chat import ChatCompletionStreamState
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
-from manyrail.discovery import discover
-from manyrail.frontend.input_processor import InputProcessor
-from manyrail.sdk.scheduling import RequestUpdate
-from manyrail.server.serving import OpenAIServing
-from manyrail.server.settings import read_settings
-from manyrail.text.model_metadata import load_model_metadata, open_model
+from manyrail.server.openai.api import OpenAIApi
+from tests.support.serving import dictate, frontend_for, process
 from tests.tools.support import ASK, TOOLS
 
 CALLS = [("set", '{"on": true, "où": "café"}'), ("reset", "{}")]
@@ -22,32 +17,14 @@ SET, RESET = (f'<tool_call>\n{{"name": "{n}", "arguments": {a}}}\n</tool_call>' 
 @pytest.fixture(scope="module")
 def answer(marked):
     given = {"tool_call_parser": "hermes", "enable_auto_tool_choice": True}
-    server, settings = read_settings({"model": marked, "reasoning_parser": "deepseek_r1"} | given)
-    model_metadata, info = (
-        load_model_metadata(settings, open_model(settings), discover()),
-        SimpleNamespace(max_num_seqs=8),
-    )
-    frontend = {
-        "settings": settings,
-        "model_metadata": model_metadata,
-        "plugins": discover(),
-        "input_processor": InputProcessor(settings, model_metadata, discover(), 1024),
-    }
-    service = OpenAIServing(SimpleNamespace(**frontend, info=info), server)
+    frontend = frontend_for(marked, reasoning_parser="deepseek_r1", **given)
+    api = OpenAIApi(frontend.client, frontend.processor)
 
     def run(text, fields, rng=None):
         """The plain reply; or with `rng`, a stream that is read after runs of random length."""
-        reply = service.create_chat_completion({"messages": ASK, "tools": TOOLS} | fields)
-        (generation,), state = reply.request_states, ChatCompletionStreamState()
-        token_ids, request_id = (
-            model_metadata.tokenizer.encode(text, False),
-            generation.requests[0].request_id,
-        )
-        while not generation.output.finished:
-            count = rng.randint(1, 9) if rng else len(token_ids)
-            step, token_ids = token_ids[:count], token_ids[count:]
-            ending = None if token_ids else "stop" if text.endswith("</s>") else "length"
-            generation.apply(RequestUpdate(request_id, token_ids=step, finish_reason=ending))
+        reply = process(api.parse_chat, {"messages": ASK, "tools": TOOLS} | fields)
+        state = ChatCompletionStreamState()
+        for _ in dictate(frontend, reply, text, rng):
             for chunk in reply.chunks() if rng else ():
                 state.handle_chunk(ChatCompletionChunk.model_validate(chunk))
         whole = (

@@ -43,12 +43,18 @@ class RequestOutputStream:
     async def __aiter__(self) -> AsyncIterator[None]:
         finished = False
         while not finished:
-            await self.updated.wait()
-            self.updated.clear()
-            if self.error is not None:
-                raise self.error
-            finished = all(state.output.finished for state in self.request_states)
+            finished = await self.wait()
             yield
+
+    async def wait(self, deadline: float | None = None) -> bool:
+        """Waits for new output, or until that loop time. Returns whether all have finished."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout_at(deadline):
+                await self.updated.wait()
+        self.updated.clear()
+        if self.error is not None:
+            raise self.error
+        return all(state.output.finished for state in self.request_states)
 
     async def wait_until_finished(self) -> None:
         """Waits until every request has finished."""

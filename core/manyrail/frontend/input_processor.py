@@ -12,6 +12,7 @@ from manyrail.config.engine import EngineSettings
 from manyrail.discovery import Plugins
 from manyrail.engine.parallel_sampling import expand_samples
 from manyrail.frontend.cache_breakpoints import find_cache_breakpoints
+from manyrail.frontend.errors import ContextLengthError
 from manyrail.frontend.image_loader import ImageLoader
 from manyrail.frontend.multimodal import MultimodalProcessor, PreparedImage
 from manyrail.frontend.output_processor import RequestState
@@ -291,11 +292,9 @@ class InputProcessor:
             num_required = max(num_required, params.min_tokens)
         if num_available < num_required:
             detail = f" and needs room for {num_required} more" if num_available >= 0 else ""
-            raise RequestError(
-                f"the prompt has {num_prompt_tokens} tokens{detail}, "
-                f"but the maximum context length is {self._max_model_len} tokens",
-                "prompt",
-            )
+            size = f"the prompt has {num_prompt_tokens} tokens{detail}"
+            num_tokens = num_prompt_tokens + num_required
+            raise ContextLengthError(size, num_tokens, self._max_model_len, "prompt")
         if params.max_tokens is None:
             return num_available
         return min(params.max_tokens, num_available)

@@ -9,6 +9,7 @@ import numpy as np
 from PIL import Image
 
 from manyrail.config.engine import EngineSettings
+from manyrail.frontend.errors import ContextLengthError
 from manyrail.frontend.validation.fields import check_token_ids, raise_invalid
 from manyrail.media.decoding import decode_image, open_image
 from manyrail.media.errors import check_num_bytes, errors_about
@@ -102,10 +103,8 @@ class MultimodalProcessor:
         prepared = PreparedImage(text, tiles, list(map(_hash_tile, tiles)))
         num_tokens = sum(tile.num_tokens for each in (*earlier, prepared) for tile in each.tiles)
         if num_tokens > self._max_model_len:
-            raise RequestError(
-                f"the images up to this one take {num_tokens} tokens, "
-                f"but the maximum context length is {self._max_model_len} tokens"
-            )
+            size = f"the images up to this one take {num_tokens} tokens"
+            raise ContextLengthError(size, num_tokens, self._max_model_len, param=None)
         num_tile_tokens = max(tile.num_tokens for tile in tiles)
         if num_tile_tokens > self._max_tile_tokens:
             raise RequestError(

@@ -16,6 +16,7 @@ from manyrail.frontend.outputs import (
     RequestOutput,
 )
 from manyrail.frontend.params import SamplingParams
+from manyrail.frontend.reply import Reply
 from manyrail.sdk.errors import RequestError
 from manyrail.sdk.scheduling import Request, RequestUpdate
 from manyrail.sdk.step import TokenLogprobs
@@ -42,6 +43,7 @@ class _CompletionState:
 
     output: CompletionOutput
     detokenizer: Detokenizer | None
+    reply: Reply
     parser: ChatOutputParser | None = None
 
     def append_text(self, text: str, is_last: bool = False) -> bool:
@@ -51,6 +53,7 @@ class _CompletionState:
         """
         if self.parser is None:
             self.output.text += text
+            self.reply.update()
             return True
         try:
             self.parser.feed(text)
@@ -63,6 +66,7 @@ class _CompletionState:
             self.output.finish_reason = "error"
             self.output.stop_reason = f"the tool parser failed: {error!r:.500}"
             return False
+        self.reply.update()
         return True
 
 
@@ -99,6 +103,8 @@ class RequestState:
             metrics=RequestMetrics(arrival_time=time.monotonic()),
             num_cached_tokens=0,
         )
+        self.replies = [completion.reply for completion in self._unfinished.values()]
+        """Each completion as a sequence of parts."""
         self.compact_logprobs: list[CompactLogprobs] | None = None
         """With `use_compact_logprobs`: the logprobs of each completion."""
         self.compact_prompt_logprobs: CompactLogprobs | None = None
@@ -173,7 +179,7 @@ class RequestState:
         if self.params.logprobs is not None:
             output.logprobs = []
             output.cumulative_logprob = 0.0
-        return _CompletionState(output, self._new_detokenizer())
+        return _CompletionState(output, self._new_detokenizer(), Reply(output))
 
     def _new_detokenizer(self, marker_ids: Collection[int] = ()) -> Detokenizer | None:
         if self._tokenizer is None:

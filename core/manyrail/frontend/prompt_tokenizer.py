@@ -1,5 +1,6 @@
 """Tokenizes prompts in bounded memory, however long they are."""
 
+from manyrail.frontend.errors import ContextLengthError
 from manyrail.frontend.params import PromptDict
 from manyrail.frontend.validation.fields import check_text
 from manyrail.sdk.errors import RequestError
@@ -75,11 +76,9 @@ class PromptTokenizer:
             num_special_tokens = len(encode_span(0, 0))  # such as BOS, added to every slice
             num_tokens += len(encode_span(end - _CHARS_PER_SLICE, end)) - num_special_tokens
             if num_tokens > 2 * self._max_model_len:
-                raise RequestError(
-                    f"the prompt has about {num_tokens * num_chars // end} tokens, "
-                    f"but the maximum context length is {self._max_model_len} tokens",
-                    param,
-                )
+                estimate = num_tokens * num_chars // end
+                size = f"the prompt has about {estimate} tokens"
+                raise ContextLengthError(size, estimate, self._max_model_len, param)
 
 
 def _check_images_are_kept(prompt: ChatPrompt, truncate_to: int) -> None:

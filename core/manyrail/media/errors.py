@@ -12,8 +12,9 @@ def errors_about(where: str) -> Iterator[None]:
     try:
         yield
     except RequestError as error:
-        param = where.partition("[")[0].partition(".")[0]
-        raise RequestError(f"{where}: {error}", param) from None
+        error.args = (f"{where}: {error}",)
+        error.param = where.partition("[")[0].partition(".")[0]
+        raise
 
 
 def check_num_bytes(num_bytes: int, max_bytes: int) -> None:

@@ -1,5 +1,6 @@
-"""The OpenAI-compatible API, over HTTP and for batch files. Imports no torch.
+"""The HTTP APIs, and batch files. Imports no torch.
 
-`launch` and `lifecycle` start the server. A request passes through `app` (routes), `serving`
-(validation and tokenization), the frontend's `EngineClient`, and `response` (JSON and SSE chunks).
+`launch` and `lifecycle` start the server, and `app` lays out its routes. An endpoint in `endpoints`
+admits a request, and its API parses it. `generation` validates and tokenizes it, and the frontend's
+`EngineClient` runs it. The API's `ResponseBuilder` then encodes the events of `frontend.reply`.
 """

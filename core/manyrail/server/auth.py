@@ -7,31 +7,30 @@ from collections.abc import Sequence
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from manyrail.server.context import request_context
 from manyrail.server.errors import ApiError
-from manyrail.server.transport import error_response
 
 _PUBLIC_PATHS = ("/health", "/metrics")
 """Open to probes and scrapers. Every other path needs a key, whether or not it has a route."""
-
-_KEY_INDEX_IN_SCOPE = "manyrail.key_index"
 
 
 class AuthenticationMiddleware:
     """Rejects requests without a valid bearer key, and records which key the others used."""
 
-    def __init__(self, app: ASGIApp, api_keys: Sequence[str]) -> None:
+    def __init__(self, app: ASGIApp, api_keys: Sequence[str], shares_cache: bool) -> None:
         self._app = app
+        self._keys_are_tenants = len(api_keys) > 1 and not shares_cache
         self._key_digests = [_digest(os.fsencode(key)) for key in api_keys]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "lifespan":
-            return await self._app(scope, receive, send)
-        key_index = self._match_key(scope)
-        scope[_KEY_INDEX_IN_SCOPE] = key_index
-        if key_index is not None or scope["path"] in _PUBLIC_PATHS:
+        context = request_context(scope)
+        context.api_key_index = self._match_key(scope)
+        if self._keys_are_tenants:
+            context.cache_tenant = context.api_key_index
+        if context.api_key_index is not None or scope["path"] in _PUBLIC_PATHS:
             return await self._app(scope, receive, send)
         error = ApiError(401, "a valid API key is needed", headers={"WWW-Authenticate": "Bearer"})
-        return await error_response(error)(scope, receive, send)
+        return await context.error_response(error)(scope, receive, send)
 
     def _match_key(self, scope: Scope) -> int | None:
         authorization = dict(scope["headers"]).get(b"authorization", b"")
@@ -42,11 +41,6 @@ class AuthenticationMiddleware:
         if scheme.lower() == b"bearer" and any(matches):
             return matches.index(True)
         return None
-
-
-def api_key_index(scope: Scope) -> int | None:
-    """Returns the index of the API key that a request authenticated with, if any."""
-    return scope.get(_KEY_INDEX_IN_SCOPE)
 
 
 def _digest(key: bytes) -> bytes:

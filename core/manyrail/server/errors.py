@@ -1,9 +1,13 @@
-"""Error responses in the format of OpenAI's API."""
+"""Errors with an HTTP status, and their responses in the format of OpenAI's API."""
 
+import json
 import logging
 from collections.abc import Mapping
 from typing import Any
 
+from starlette.responses import Response
+
+from manyrail.frontend.errors import ContextLengthError
 from manyrail.sdk.errors import EngineError, RequestError
 from manyrail.utils.encoding import escape_surrogates
 
@@ -33,15 +37,20 @@ class ApiError(Exception):
         self.status = status
         self.param = param
         self.headers = headers
+        self.overflow: ContextLengthError | None = None
+        """The cause, if the prompt was too long."""
+
+    @property
+    def message(self) -> str:
+        """The text to send. It may quote a request's lone surrogates, which UTF-8 lacks."""
+        return escape_surrogates(str(self))
 
     def body(self) -> dict[str, Any]:
         """Returns the JSON body of the error response."""
-        # A message may quote request text with lone surrogates, which UTF-8 cannot encode.
-        message = escape_surrogates(str(self))
         error_type = _ERROR_TYPE_BY_STATUS.get(self.status, "invalid_request_error")
         return {
             "error": {
-                "message": message,
+                "message": self.message,
                 "type": error_type,
                 "param": self.param,
                 "code": self.status,
@@ -49,11 +58,19 @@ class ApiError(Exception):
         }
 
 
+def openai_error_response(error: ApiError) -> Response:
+    return Response(json.dumps(error.body()), error.status, error.headers, "application/json")
+
+
 def as_api_error(error: Exception) -> ApiError:
     """Maps any exception to an `ApiError`. An unexpected one is logged and becomes a 500."""
     match error:
         case ApiError():
             return error
+        case ContextLengthError():
+            api_error = ApiError(400, str(error), error.param)
+            api_error.overflow = error
+            return api_error
         case RequestError():
             return ApiError(400, str(error), error.param)
         case EngineError():

@@ -7,10 +7,9 @@ from fnmatch import fnmatchcase
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from manyrail.server.auth import api_key_index
+from manyrail.server.context import request_context
 from manyrail.server.errors import ApiError
 from manyrail.server.settings import ServerSettings, host_name
-from manyrail.server.transport import error_response
 
 # These resolve locally, so an attacker's DNS server cannot rebind them.
 _LOCAL_NAMES = ("localhost", "*.localhost", "host.docker.internal", "host.containers.internal")
@@ -37,10 +36,11 @@ class OriginCheckMiddleware:
         self._checks_host = bool(settings.allowed_hosts) or _is_loopback(bound_address)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "http" and api_key_index(scope) is None:
+        context = request_context(scope)
+        if context.api_key_index is None:
             reason = self._rejection_reason(Headers(scope=scope))
             if reason is not None:
-                return await error_response(ApiError(403, reason))(scope, receive, send)
+                return await context.error_response(ApiError(403, reason))(scope, receive, send)
         return await self._app(scope, receive, send)
 
     def _rejection_reason(self, headers: Headers) -> str | None:

@@ -49,6 +49,12 @@ class ServerSettings:
     client_timeout: float = setting(
         60.0, "Seconds that a client may go without sending or reading.", low=0.1, high=86400
     )
+    sse_keep_alive_interval: float | None = setting(
+        None,
+        "Seconds of silence until a stream is sent a keep-alive; 0 for none. "
+        "By default 15, but none for completions and chat completions.",
+        low=0,
+    )
     engine_timeout: float = setting(120.0, "Seconds without a step until /health fails.", low=1)
     shutdown_timeout: float = setting(60.0, "Seconds to drain for after SIGTERM.", low=0)
 

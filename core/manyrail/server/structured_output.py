@@ -34,13 +34,12 @@ class StructuredOutputField:
             raise error_under_field(error, self.name) from None
 
 
-def may_need_grammar(fields: object) -> bool:
-    """Whether a request's JSON, not yet validated, may need a grammar to be compiled."""
-    if not isinstance(fields, dict):
-        return False
-    if fields.get("response_format") not in (None, {"type": "text"}):
+def may_need_grammar(body: GenerationRequest) -> bool:
+    """Whether a request, not yet validated, may need a grammar to be compiled."""
+    if body.response_format not in (None, {"type": "text"}):
         return True
-    return any(fields.get(name) for name in (_STRUCTURED_OUTPUTS, "tools", *_KIND_BY_GUIDED_FIELD))
+    names = (_STRUCTURED_OUTPUTS, "tools", *_KIND_BY_GUIDED_FIELD)
+    return any(getattr(body, name, None) for name in names)
 
 
 def parse_structured_output(body: GenerationRequest) -> StructuredOutputField:

@@ -3,7 +3,8 @@
 import asyncio
 import json
 import re
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Iterator
+from collections.abc import Callable, Coroutine, Iterable, Iterator
+from dataclasses import dataclass
 from itertools import chain
 from typing import Any, TypeVar
 
@@ -13,7 +14,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Send
 
 from manyrail.server import streaming_json
-from manyrail.server.errors import ApiError, as_api_error
+from manyrail.server.errors import ApiError
 
 T = TypeVar("T")
 
@@ -26,12 +27,23 @@ _SSE_HEADERS = [
 ]
 
 
+@dataclass(frozen=True, slots=True)
+class ServerSentEvent:
+    """An event whose data is lazy JSON. Without data it is a comment, which clients skip."""
+
+    data: object = None
+    name: str | None = None
+
+    def encode(self) -> Iterator[bytes]:
+        if self.data is None:
+            return iter([b": keep-alive\n\n"])
+        head = f"event: {self.name}\ndata: " if self.name else "data: "
+        json_pieces = map(_escape_non_ascii, streaming_json.encode(self.data))
+        return _fixed_size_slices(chain([head.encode()], json_pieces, [b"\n\n"]))
+
+
 def json_response(content: object) -> Response:
     return Response(msgspec.json.encode(content), media_type="application/json")
-
-
-def error_response(error: ApiError) -> Response:
-    return Response(json.dumps(error.body()), error.status, error.headers, "application/json")
 
 
 async def read_body(
@@ -107,18 +119,36 @@ async def send_json_from_thread(send: Send, build_content: Callable[[], object])
     await _write(send, body, more_body=False)
 
 
-async def send_sse(send: Send, event_batches: AsyncIterator[Iterable[object]]) -> None:
-    """Sends server-sent events, ending with `[DONE]`.
+class EventStream:
+    """A response of server-sent events, which knows when it has been silent for too long."""
 
-    The 200 status goes out first, so an error becomes the last event.
-    """
-    await send({"type": "http.response.start", "status": 200, "headers": _SSE_HEADERS})
-    try:
-        async for events in event_batches:
-            await _write_slices(send, chain.from_iterable(map(_encode_event, events)))
-    except Exception as error:
-        await _write_slices(send, _encode_event(as_api_error(error).body()))
-    await _write(send, b"data: [DONE]\n\n", more_body=False)
+    def __init__(self, send: Send, keep_alive_seconds: float | None) -> None:
+        self._send = send
+        self._keep_alive_seconds = keep_alive_seconds
+        self._loop = asyncio.get_running_loop()
+        self._last_write_time = self._loop.time()
+
+    @property
+    def keep_alive_time(self) -> float | None:
+        """The loop time by which something should be written, if any."""
+        if self._keep_alive_seconds is None:
+            return None
+        return self._last_write_time + self._keep_alive_seconds
+
+    @property
+    def needs_keep_alive(self) -> bool:
+        return self.keep_alive_time is not None and self._loop.time() >= self.keep_alive_time
+
+    async def open(self) -> None:
+        await self._send({"type": "http.response.start", "status": 200, "headers": _SSE_HEADERS})
+
+    async def write(self, events: Iterable[ServerSentEvent]) -> None:
+        slices = chain.from_iterable(event.encode() for event in events)
+        if await _write_slices(self._send, slices):
+            self._last_write_time = self._loop.time()
+
+    async def close(self) -> None:
+        await _write(self._send, b"", more_body=False)
 
 
 async def _start_json(send: Send, first_slice: bytes) -> None:
@@ -128,11 +158,15 @@ async def _start_json(send: Send, first_slice: bytes) -> None:
     await send({"type": "http.response.start", "status": 200, "headers": headers})
 
 
-async def _write_slices(send: Send, slices: Iterable[bytes]) -> None:
-    for index, body in enumerate(slices):
-        if index > 0:
+async def _write_slices(send: Send, slices: Iterable[bytes]) -> bool:
+    """Returns whether there were any."""
+    has_written = False
+    for body in slices:
+        if has_written:
             await asyncio.sleep(0)  # lets other requests run between slices
         await _write(send, body)
+        has_written = True
+    return has_written
 
 
 async def _write(send: Send, body: bytes, more_body: bool = True) -> None:
@@ -150,11 +184,6 @@ def _fixed_size_slices(pieces: Iterable[bytes]) -> Iterator[bytes]:
             del buffer[:_SLICE_BYTES]
     if buffer:
         yield bytes(buffer)
-
-
-def _encode_event(content: object) -> Iterator[bytes]:
-    json_pieces = map(_escape_non_ascii, streaming_json.encode(content))
-    return _fixed_size_slices(chain([b"data: "], json_pieces, [b"\n\n"]))
 
 
 def _escape_non_ascii(json_piece: bytes) -> bytes:

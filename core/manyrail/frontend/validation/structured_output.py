@@ -105,6 +105,8 @@ def error_under_field(error: RequestError, field: str) -> RequestError:
 
     Tools, `response_format` and `guided_*` are all validated as `structured_outputs`.
     """
+    if error.param != PARAM and PARAM not in str(error):
+        return error
     message = re.sub(rf"{PARAM}(\.\w+)?", lambda _: field, str(error), count=1)
     top_level_field = field.partition(".")[0]
     return RequestError(message, top_level_field if error.param == PARAM else error.param)

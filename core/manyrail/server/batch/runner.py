@@ -18,15 +18,18 @@ from manyrail.frontend.engine_client import EngineClient
 from manyrail.frontend.multimodal import PreparedImage
 from manyrail.frontend.output_processor import RequestState
 from manyrail.sdk.errors import EngineError, RequestError, SettingsError
+from manyrail.server.api import ResponseBuilder
 from manyrail.server.batch.fingerprint import Fingerprint, Fingerprinter
 from manyrail.server.batch.input_file import BatchLine, CustomId, check_is_json_lines, read_lines
 from manyrail.server.batch.line_budget import LineBudget
 from manyrail.server.batch.results import ResultsFile, StoredRow
+from manyrail.server.context import RequestContext
 from manyrail.server.errors import as_api_error
+from manyrail.server.generation import GenerationProcessor
+from manyrail.server.openai.api import OpenAIApi
 from manyrail.server.pooling.response import PoolingResponseBuilder
 from manyrail.server.pooling.serving import PoolingServing
-from manyrail.server.response import ResponseBuilder
-from manyrail.server.serving import OpenAIServing
+from manyrail.server.served_models import ServedModels
 from manyrail.server.settings import ServerSettings
 
 logger = logging.getLogger(__name__)
@@ -105,8 +108,10 @@ class _BatchRun:
         self, client: EngineClient, settings: ServerSettings, results: ResultsFile
     ) -> None:
         self._client = client
-        self._service = OpenAIServing(client, settings)
-        self._pooling = PoolingServing(client, settings, self._service.resolve_model_name)
+        models = ServedModels(client, settings)
+        processor = GenerationProcessor(client, settings, models)
+        self._generation_routes = OpenAIApi(client, processor).generation_routes()
+        self._pooling_routes = PoolingServing(client, settings, models).routes
         self._fingerprinter = Fingerprinter(client, settings)
         self._budget = LineBudget()
         self._results = results
@@ -189,34 +194,34 @@ class _BatchRun:
     async def _run_line(self, line: BatchLine) -> tuple[dict[str, Any], Fingerprint]:
         if line.error is not None:
             raise RequestError(line.error)
-        reply: ResponseBuilder[Any] | PoolingResponseBuilder
-        if line.url in self._service.routes:
+        reply: ResponseBuilder | PoolingResponseBuilder
+        if line.url in self._generation_routes:
             reply = await self._generate(line)
-        elif line.url in self._pooling.routes:
+        elif line.url in self._pooling_routes:
             reply = await self._pool(line)
         else:
-            urls = ", ".join([*self._service.routes, *self._pooling.routes])
+            urls = ", ".join([*self._generation_routes, *self._pooling_routes])
             raise RequestError(f"url must be one of {urls}, not {line.url!r:.80}", "url")
         assert isinstance(line.body, dict)  # the route refuses anything else
         response = reply.full_response()
         return response, self._fingerprinter.fingerprint(line.url, line.body, reply.request_states)
 
-    async def _generate(self, line: BatchLine) -> ResponseBuilder[Any]:
-        handler: Callable[..., ResponseBuilder[Any]] = self._service.routes[line.url]
-        image_parts = self._service.find_images(line.url, line.body)
+    async def _generate(self, line: BatchLine) -> ResponseBuilder:
+        parsed = self._generation_routes[line.url](line.body, RequestContext())
         async with AsyncExitStack() as held:
-            if image_parts:
-                loading = self._client.input_processor.image_loader.load(image_parts)
+            images: list[PreparedImage] = []
+            if parsed.image_parts:
+                loading = self._client.input_processor.image_loader.load(parsed.image_parts)
                 images = await held.enter_async_context(self._budget.hold(loading, _tile_bytes))
-                handler = partial(handler, images=images)
-            reply = await asyncio.to_thread(handler, line.body)
-            if reply.body.stream:
+            reply = await asyncio.to_thread(parsed.process, images)
+            if reply.streaming:
                 raise RequestError("a batch cannot stream", "stream")
             await self._run_requests(reply.request_states)
         return reply
 
     async def _pool(self, line: BatchLine) -> PoolingResponseBuilder:
-        tokenizing = asyncio.to_thread(self._pooling.routes[line.url], line.body)
+        parsed = self._pooling_routes[line.url](line.body, RequestContext())
+        tokenizing = asyncio.to_thread(parsed.process, ())
         async with self._budget.hold(tokenizing, _input_bytes) as reply:
             await self._run_requests(reply.request_states)
         return reply

@@ -11,8 +11,8 @@ from manyrail.frontend.output_processor import RequestState
 from manyrail.frontend.pooling.job import PoolingJob, Vector
 from manyrail.sdk.errors import EngineError
 from manyrail.server import streaming_json
+from manyrail.server.api import Json
 from manyrail.server.errors import ApiError
-from manyrail.server.response import Json
 
 
 @dataclass(frozen=True)

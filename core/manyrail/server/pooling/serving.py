@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Protocol, TypeVar
+from typing import Any, TypeVar
 
 from manyrail.frontend.engine_client import EngineClient
 from manyrail.frontend.pooling.params import PoolingOptions
@@ -11,6 +11,8 @@ from manyrail.frontend.pooling.tasks import Task, require_task
 from manyrail.frontend.pooling.validation import as_input_list
 from manyrail.frontend.validation.fields import check_integer, check_text, raise_invalid
 from manyrail.sdk.errors import RequestError
+from manyrail.server.api import Json, ParsedRequest, RequestParser
+from manyrail.server.context import RequestContext
 from manyrail.server.pooling.protocol import (
     ClassificationRequest,
     EmbeddingRequest,
@@ -26,22 +28,10 @@ from manyrail.server.pooling.response import (
     score_results,
 )
 from manyrail.server.protocol import ROUTES_BY_TASK
-from manyrail.server.response import Json
-from manyrail.server.serving import tenant_cache_salt
+from manyrail.server.served_models import ServedModels
 from manyrail.server.settings import ServerSettings
 
 RequestT = TypeVar("RequestT", bound=PoolingRequest)
-
-
-class PoolingHandler(Protocol):
-    """Turns a request's parsed JSON into engine requests, and returns their response builder.
-
-    Requests with different `tenant` values share no prefix cache blocks.
-    """
-
-    def __call__(
-        self, request_json: object, tenant: int | None = None
-    ) -> PoolingResponseBuilder: ...
 
 
 class PoolingServing:
@@ -54,15 +44,15 @@ class PoolingServing:
         self,
         client: EngineClient,
         settings: ServerSettings,
-        resolve_model_name: Callable[[str | None], str],
+        models: ServedModels,
     ) -> None:
         self._model_config = client.model_metadata.model_config
         self._processor = client.pooling_processor
         self._capacity = settings.capacity(client.info.max_num_seqs)
         self._max_body_bytes = settings.body_limit(takes_images=False)
         self._max_model_len = client.info.max_model_len
-        self._resolve_model_name = resolve_model_name
-        self.routes: dict[str, PoolingHandler] = {
+        self._models = models
+        handlers = {
             "/v1/embeddings": self.embed,
             "/rerank": self.rerank,
             "/v1/rerank": self.rerank,
@@ -71,32 +61,33 @@ class PoolingServing:
             "/v1/score": self.score,
             "/classify": self.classify,
         }
+        self.routes = {path: _as_parser(handler) for path, handler in handlers.items()}
 
-    def embed(self, request_json: object, tenant: int | None = None) -> PoolingResponseBuilder:
+    def embed(self, request_json: object, context: RequestContext) -> PoolingResponseBuilder:
         body, model_name = self._parse("embed", EmbeddingRequest, request_json)
         texts = _as_inputs("input", body.input)
         self._check_size("input", len(texts), body)
-        job = self._processor.process_texts("embed", texts, _options(body, tenant))
+        job = self._processor.process_texts("embed", texts, _options(body, context))
         results = partial(embedding_results, encoding_format=body.encoding_format)
         return PoolingResponseBuilder(job, model_name, "embd", results)
 
-    def classify(self, request_json: object, tenant: int | None = None) -> PoolingResponseBuilder:
+    def classify(self, request_json: object, context: RequestContext) -> PoolingResponseBuilder:
         body, model_name = self._parse("classify", ClassificationRequest, request_json)
         texts = _as_inputs("input", body.input)
         self._check_size("input", len(texts), body)
-        job = self._processor.process_texts("classify", texts, _options(body, tenant))
+        job = self._processor.process_texts("classify", texts, _options(body, context))
         return PoolingResponseBuilder(job, model_name, "classify", classification_results)
 
-    def score(self, request_json: object, tenant: int | None = None) -> PoolingResponseBuilder:
+    def score(self, request_json: object, context: RequestContext) -> PoolingResponseBuilder:
         body, model_name = self._parse("score", ScoreRequest, request_json)
         data_1, data_2 = body.queries_and_documents()
         queries = _as_inputs("query", data_1)
         documents = _as_inputs("documents", data_2)
         self._check_pairs_size(queries, len(documents), body)
-        job = self._processor.process_pairs(queries, documents, _options(body, tenant))
+        job = self._processor.process_pairs(queries, documents, _options(body, context))
         return PoolingResponseBuilder(job, model_name, "score", score_results)
 
-    def rerank(self, request_json: object, tenant: int | None = None) -> PoolingResponseBuilder:
+    def rerank(self, request_json: object, context: RequestContext) -> PoolingResponseBuilder:
         body, model_name = self._parse("score", RerankRequest, request_json)
         top_n = check_integer("top_n", body.top_n, low=0)
         query = _as_document("query", body.query)["text"]
@@ -104,7 +95,7 @@ class PoolingServing:
         self._check_pairs_size([query], len(given), body)
         documents = [_as_document("documents", each, index) for index, each in enumerate(given)]
         texts = [document["text"] for document in documents]
-        job = self._processor.process_pairs(query, texts, _options(body, tenant))
+        job = self._processor.process_pairs(query, texts, _options(body, context))
         returned = documents if body.return_documents else None
         results = partial(rerank_results, top_n=top_n, documents=returned)
         return PoolingResponseBuilder(job, model_name, "rerank", results)
@@ -115,7 +106,7 @@ class PoolingServing:
         """Returns the body and the model's name."""
         require_task(self._model_config, task, ROUTES_BY_TASK)
         body = request_type.from_json(request_json)
-        return body, self._resolve_model_name(body.model)
+        return body, self._models.resolve_name(body.model)
 
     def _check_pairs_size(
         self, queries: list[Any], num_documents: int, body: PoolingRequest
@@ -148,9 +139,22 @@ class PoolingServing:
             )
 
 
-def _options(body: PoolingRequest, tenant: int | None) -> PoolingOptions:
+def _as_parser(
+    handler: Callable[[object, RequestContext], PoolingResponseBuilder],
+) -> RequestParser[PoolingResponseBuilder]:
+    """A pooling request has nothing to wait for, so it is all handled in one step."""
+
+    def parse(
+        request_json: object, context: RequestContext
+    ) -> ParsedRequest[PoolingResponseBuilder]:
+        return ParsedRequest(lambda _images: handler(request_json, context))
+
+    return parse
+
+
+def _options(body: PoolingRequest, context: RequestContext) -> PoolingOptions:
     options = body.options()
-    options["cache_salt"] = tenant_cache_salt(body.cache_salt, tenant)
+    options["cache_salt"] = context.cache_salt(body.cache_salt)
     return options
 
 

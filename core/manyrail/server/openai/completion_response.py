@@ -9,15 +9,15 @@ from itertools import chain
 from manyrail.frontend.output_processor import RequestState
 from manyrail.frontend.outputs import RequestOutput
 from manyrail.sdk.step import TokenLogprobs
-from manyrail.server.protocol import CompletionRequest
-from manyrail.server.response import (
+from manyrail.server.api import Json
+from manyrail.server.openai.response import (
     ChoiceDelta,
-    Json,
-    ResponseBuilder,
+    ChoicesResponseBuilder,
     clamp_logprob,
     iter_prompt_logprobs,
     keep_top_logprobs,
 )
+from manyrail.server.protocol import CompletionRequest
 from manyrail.text.tokenizer import Tokenizer
 
 
@@ -35,7 +35,7 @@ class _TextOffsetCounter:
         return offset
 
 
-class CompletionResponseBuilder(ResponseBuilder[CompletionRequest]):
+class CompletionResponseBuilder(ChoicesResponseBuilder[CompletionRequest]):
     """Builds a `text_completion`, or its stream of chunks.
 
     In its methods, `echo_text` is the prompt's text if the delta must begin with it, or else None.
@@ -55,7 +55,7 @@ class CompletionResponseBuilder(ResponseBuilder[CompletionRequest]):
         if self.body.echo and delta.is_first:
             echo_text = self._prompt_text(delta.request_state.output)
         content: Json = {
-            "text": (echo_text or "") + delta.text,
+            "text": (echo_text or "") + delta.text_of("text"),
             "logprobs": self._logprobs(delta, echo_text),
         }
         if delta.is_first:

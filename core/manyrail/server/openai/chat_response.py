@@ -1,44 +1,17 @@
 """Responses to `/v1/chat/completions`."""
 
-from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, field
-from functools import cached_property
+from dataclasses import asdict
 
 from manyrail.frontend.outputs import CompletionOutput, PositionLogprobs
+from manyrail.frontend.reply import PartDelta, PartStarted, ReplyPart
+from manyrail.server.api import Json
+from manyrail.server.openai.response import ChoiceDelta, ChoicesResponseBuilder, clamp_logprob
 from manyrail.server.protocol import ChatCompletionRequest
-from manyrail.server.response import ChoiceDelta, Json, ResponseBuilder, clamp_logprob
+from manyrail.text.tools.output_parser import ToolCall
 
 
-@dataclass
-class _MessageState:
-    """How much of a choice's reasoning, and of each tool call's arguments, has been sent."""
-
-    num_reasoning_chars: int = 0
-    num_argument_chars: list[int] = field(default_factory=list)
-
-    def take_reasoning_delta(self, completion: CompletionOutput) -> str:
-        new_text = (completion.reasoning or "")[self.num_reasoning_chars :]
-        self.num_reasoning_chars += len(new_text)
-        return new_text
-
-    def take_tool_call_deltas(self, completion: CompletionOutput) -> list[Json]:
-        deltas = []
-        for index, call in enumerate(completion.tool_calls):
-            arguments = call.function.arguments
-            if index == len(self.num_argument_chars):
-                # Clients concatenate the strings under one index, so id and name are sent once.
-                deltas.append({"index": index, **asdict(call)})
-                self.num_argument_chars.append(len(arguments))
-                continue
-            new_arguments = arguments[self.num_argument_chars[index] :]
-            if new_arguments:
-                deltas.append({"index": index, "function": {"arguments": new_arguments}})
-            self.num_argument_chars[index] = len(arguments)
-        return deltas
-
-
-class ChatResponseBuilder(ResponseBuilder[ChatCompletionRequest]):
+class ChatResponseBuilder(ChoicesResponseBuilder[ChatCompletionRequest]):
     """Builds a `chat.completion`, or its stream of chunks."""
 
     id_prefix = "chatcmpl"
@@ -54,11 +27,6 @@ class ChatResponseBuilder(ResponseBuilder[ChatCompletionRequest]):
                 yield self._role_chunk(index)
             self._role_chunks_sent = True
         yield from super().chunks()
-
-    @cached_property
-    def _message_states(self) -> defaultdict[int, _MessageState]:
-        """By choice index."""
-        return defaultdict(_MessageState)
 
     def _role_chunk(self, index: int) -> Json:
         choice = {
@@ -92,24 +60,23 @@ class ChatResponseBuilder(ResponseBuilder[ChatCompletionRequest]):
 
     def _message(self, delta: ChoiceDelta, streaming: bool) -> Json:
         """Returns a choice's `message`, or its `delta` in a stream."""
-        state = self._message_states[delta.index]
         completion = delta.completion
         message: Json = {} if streaming else {"role": "assistant"}
 
-        if self.body.include_reasoning:
-            reasoning = state.take_reasoning_delta(completion)
-            if reasoning:
-                message["reasoning"] = reasoning
+        reasoning = delta.text_of("reasoning")
+        if reasoning and self.body.include_reasoning:
+            message["reasoning"] = reasoning
 
         if streaming:
-            tool_calls = state.take_tool_call_deltas(completion)
+            tool_calls = _tool_call_deltas(delta)
         else:
             tool_calls = [asdict(call) for call in completion.tool_calls]
         if tool_calls:
             message["tool_calls"] = tool_calls
 
-        has_only_tool_calls = completion.tool_calls and not delta.text
-        message["content"] = None if has_only_tool_calls else delta.text
+        text = delta.text_of("text")
+        has_only_tool_calls = completion.tool_calls and not text
+        message["content"] = None if has_only_tool_calls else text
         return message
 
     def _logprobs_entry(self, token_id: int, position: PositionLogprobs) -> Json:
@@ -126,3 +93,24 @@ class ChatResponseBuilder(ResponseBuilder[ChatCompletionRequest]):
             "logprob": clamp_logprob(position[token_id].logprob),
             "bytes": list(self._tokenizer.token_bytes(token_id)) if self._tokenizer else None,
         }
+
+
+def _tool_call_deltas(delta: ChoiceDelta) -> list[Json]:
+    """Clients concatenate the strings under one index, so a call's id and name are sent once."""
+    deltas: dict[str, Json] = {}  # by the call's id
+
+    def function_of(call: ToolCall) -> Json:
+        if call.id not in deltas:
+            index = delta.completion.tool_calls.index(call)
+            deltas[call.id] = {"index": index, "function": {"arguments": ""}}
+        function: Json = deltas[call.id]["function"]
+        return function
+
+    for event in delta.events:
+        match event:
+            case PartStarted(ReplyPart(tool_call=ToolCall() as call)):
+                function_of(call)["name"] = call.function.name
+                deltas[call.id] |= {"id": call.id, "type": call.type}
+            case PartDelta(ReplyPart(tool_call=ToolCall() as call), arguments):
+                function_of(call)["arguments"] += arguments
+    return list(deltas.values())

@@ -6,37 +6,46 @@ two cannot disagree. Long arrays in a response are iterators, which `streaming_j
 
 import time
 import uuid
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import ClassVar, Generic, TypeVar
+
+import msgspec
 
 from manyrail.frontend.compact_logprobs import CompactLogprobs
 from manyrail.frontend.output_processor import RequestState
 from manyrail.frontend.outputs import CompletionOutput, PositionLogprobs
-from manyrail.sdk.step import GRAMMAR_FAILED, NO_TOKEN_LEFT, TokenLogprobs
-from manyrail.server import streaming_json
+from manyrail.frontend.reply import PartDelta, PartKind, ReplyEvent, ReplyReader
+from manyrail.sdk.step import TokenLogprobs
+from manyrail.server.api import Json, ResponseBuilder
 from manyrail.server.errors import ApiError
+from manyrail.server.generation import generation_error
 from manyrail.server.protocol import GenerationRequest
+from manyrail.server.transport import ServerSentEvent
 from manyrail.text.tokenizer import Tokenizer
 
-Json = dict[str, Any]
 RequestT = TypeVar("RequestT", bound=GenerationRequest)
 
 _MIN_LOGPROB = -9999.0  # JSON has no infinity; this is the value that OpenAI uses
+_DONE = ServerSentEvent(msgspec.Raw(b"[DONE]"))
 
 
 @dataclass
 class ChoiceDelta:
-    """The text, tokens and logprobs that one choice has gained since its previous delta."""
+    """The events, tokens and logprobs that one choice has gained since its previous delta."""
 
     index: int
     request_state: RequestState
     completion: CompletionOutput
     is_first: bool
-    text: str
+    events: list[ReplyEvent]
     token_ids: list[int]
     logprobs: CompactLogprobs | None
+
+    def text_of(self, kind: PartKind) -> str:
+        deltas = (event for event in self.events if isinstance(event, PartDelta))
+        return "".join(delta.text for delta in deltas if delta.part.kind == kind)
 
 
 @dataclass
@@ -45,14 +54,16 @@ class _ChoiceState:
 
     index: int
     request_state: RequestState
-    completion: CompletionOutput
+    reader: ReplyReader
     num_sent_tokens: int = 0
-    num_sent_chars: int = 0
     first_delta_sent: bool = False
-    finish_reason_sent: bool = False
+
+    @property
+    def completion(self) -> CompletionOutput:
+        return self.reader.reply.completion
 
     def has_unsent_output(self) -> bool:
-        if self.finish_reason_sent:
+        if self.reader.is_finished:
             return False
         return len(self.completion.token_ids) > self.num_sent_tokens or self.completion.finished()
 
@@ -68,19 +79,17 @@ class _ChoiceState:
             request_state=state,
             completion=completion,
             is_first=not self.first_delta_sent,
-            text=completion.text[self.num_sent_chars :],
+            events=self.reader.read(),
             token_ids=completion.token_ids[self.num_sent_tokens :],
             logprobs=logprobs,
         )
         self.num_sent_tokens = len(completion.token_ids)
-        self.num_sent_chars = len(completion.text)
         self.first_delta_sent = True
-        self.finish_reason_sent = completion.finished()
         return delta
 
 
-class ResponseBuilder(ABC, Generic[RequestT]):
-    """Builds the response to one API request, in full or as stream chunks, as its outputs grow."""
+class ChoicesResponseBuilder(ResponseBuilder, Generic[RequestT]):
+    """Builds a response that has `choices`, in full or as stream chunks."""
 
     id_prefix: ClassVar[str]
     response_object_type: ClassVar[str]
@@ -95,8 +104,8 @@ class ResponseBuilder(ABC, Generic[RequestT]):
         request_states: list[RequestState],
         tokenizer: Tokenizer | None,
     ) -> None:
+        super().__init__(request_states, body.stream)
         self.body = body
-        self.request_states = request_states
         self._tokenizer = tokenizer
         self._common_fields = {
             "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
@@ -106,18 +115,8 @@ class ResponseBuilder(ABC, Generic[RequestT]):
         self._choices: list[_ChoiceState] = []
         for state in request_states:
             state.use_compact_logprobs()
-            for completion in state.output.outputs:
-                self._choices.append(_ChoiceState(len(self._choices), state, completion))
-
-    @property
-    def num_sequences(self) -> int:
-        """The number of prompts times `n`."""
-        return len(self._choices)
-
-    def full_response(self) -> Json:
-        """Returns the non-streaming response. Every request must have finished."""
-        response: Json = streaming_json.evaluate(self.lazy_full_response())
-        return response
+            for reply in state.replies:
+                self._choices.append(_ChoiceState(len(self._choices), state, ReplyReader(reply)))
 
     def lazy_full_response(self) -> Json:
         """Returns the non-streaming response as lazy JSON: a choice is built when it is written.
@@ -139,10 +138,21 @@ class ResponseBuilder(ABC, Generic[RequestT]):
             chunk |= self._top_level_fields(delta)
             yield self._with_chunk_usage(chunk)
 
-    def final_chunks(self) -> Iterator[Json]:
-        """Yields the usage chunk that ends a stream, if the request asked for one."""
+    def new_events(self) -> Iterator[ServerSentEvent]:
+        return map(ServerSentEvent, self.chunks())
+
+    def keep_alive_events(self) -> Iterator[ServerSentEvent]:
+        yield ServerSentEvent()
+
+    def closing_events(self) -> Iterator[ServerSentEvent]:
         if self.body.stream_options.include_usage:
-            yield self._response(self.chunk_object_type, []) | {"usage": self._usage()}
+            chunk = self._response(self.chunk_object_type, []) | {"usage": self._usage()}
+            yield ServerSentEvent(chunk)
+        yield _DONE
+
+    def error_events(self, error: ApiError) -> Iterator[ServerSentEvent]:
+        yield ServerSentEvent(error.body())
+        yield _DONE
 
     @abstractmethod
     def _choice_content(self, delta: ChoiceDelta, streaming: bool) -> Json:
@@ -161,7 +171,7 @@ class ResponseBuilder(ABC, Generic[RequestT]):
             if not choice.has_unsent_output():
                 continue
             if choice.completion.finish_reason == "error":
-                raise self._generation_error(str(choice.completion.stop_reason))
+                raise generation_error(choice.request_state, str(choice.completion.stop_reason))
             if not _is_waiting_for_prompt_logprobs(choice.request_state):
                 yield choice.take_delta()
 
@@ -178,17 +188,6 @@ class ResponseBuilder(ABC, Generic[RequestT]):
         if self.body.return_token_ids:
             choice["token_ids"] = delta.token_ids
         return choice
-
-    def _generation_error(self, reason: str) -> ApiError:
-        """Returns a 400 if the request's own constraints caused the failure, or else a 500.
-
-        Clients retry a 500, which would only fail again.
-        """
-        spec = self.request_states[0].requests[0].sampling
-        masks_may_conflict = spec.grammar and (spec.allowed_token_ids or spec.bad_token_sequences)
-        if reason == NO_TOKEN_LEFT and masks_may_conflict:
-            return ApiError(400, "allowed_token_ids or bad_words left the grammar no token")
-        return ApiError(400 if reason.startswith(GRAMMAR_FAILED) else 500, reason)
 
     def _with_chunk_usage(self, chunk: Json) -> Json:
         options = self.body.stream_options
