@@ -55,6 +55,8 @@ class SamplingParams:
     structured_outputs: StructuredOutputsParams | None = None
     logits_processors: list[str | dict[str, Any]] | None = None
     """Processors from plugins, each as its name or as `{"name": ..., "kwargs": {...}}`."""
+    thinking_token_budget: int | None = None
+    """After this many tokens of reasoning, the model is made to answer. -1 means no limit."""
 
 
 class PromptDict(TypedDict, total=False):

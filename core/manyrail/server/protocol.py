@@ -41,7 +41,6 @@ _UNSUPPORTED_FIELDS: dict[str, tuple[object, ...]] = {
     "web_search_options": (),
     "truncation_side": ("left",),
     "repetition_detection": (),
-    "thinking_token_budget": (),
     "logprob_token_ids": (),
     "kv_transfer_params": (),
     "ec_transfer_params": (),
@@ -123,6 +122,7 @@ class GenerationRequest(OpenAIRequest):
     allowed_token_ids: Any = None
     bad_words: Any = None
     logits_processors: Any = None
+    thinking_token_budget: int | None = None
 
     response_format: dict[str, Any] | None = None
     structured_outputs: dict[str, Any] | None = None

@@ -138,9 +138,17 @@ def _check_stopping_fields(params: SamplingParams, limits: RequestLimits) -> dic
     return {
         "max_tokens": max_tokens,
         "min_tokens": min_tokens,
+        "thinking_token_budget": _check_thinking_token_budget(params.thinking_token_budget),
         "stop": _check_strings("stop", params.stop, limits),
         "stop_token_ids": _check_limited_token_ids("stop_token_ids", stop_token_ids, limits),
     }
+
+
+def _check_thinking_token_budget(value: object) -> int | None:
+    if value is None:
+        return None
+    budget = check_integer("thinking_token_budget", value, low=-1)
+    return None if budget == -1 else budget
 
 
 def _check_num_logprobs(name: str, value: object, limits: RequestLimits) -> int | None:
