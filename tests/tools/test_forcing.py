@@ -147,7 +147,7 @@ def test_required(parser, marker_kind):
 @pytest.mark.parametrize("choices", [None, ["\nyes", "no"]])
 def test_auto_gives_valid_calls_or_an_answer_after_any_reasoning(name, reasoning, choices):
     schemas = {"set": SCHEMAS["set"]}
-    options = {"is_strict": choices is None, "is_parallel": False}
+    options = {"strict_names": frozenset(schemas), "is_parallel": False}
     model = RandomModel(
         reply_format(TOOL_PARSERS[name], "auto", schemas, reasoning, **options), "special"
     )

@@ -32,7 +32,7 @@ from manyrail.text.tools.reasoning import THINK
 from manyrail.text.tools.reply_format import ReplyFormat
 from manyrail.text.tools.response_grammar import build_response_grammar
 from manyrail.text.tools.syntaxes.json_objects import BareJsonToolParser
-from manyrail.text.tools.tool_choice import Tool, ToolChoice, read_tool_choice
+from manyrail.text.tools.tool_choice import Tool, ToolChoice, as_function_tools, read_tool_choice
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -98,7 +98,7 @@ class ChatProcessor:
         assert len(images) == len(image_markers(conversation)), "the images must be loaded first"
         inputs = ChatInputs(
             conversation,
-            sanitize_tools(options.tools),
+            as_function_tools(sanitize_tools(options.tools)),
             sanitize_template_kwargs(options.chat_template_kwargs),
         )
         if options.tool_choice is None:

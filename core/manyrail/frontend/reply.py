@@ -22,7 +22,7 @@ class ReplyPart:
 
     kind: PartKind
     text: str = ""
-    """All of it so far. For a tool call, its arguments."""
+    """All of it so far. For a tool call, its arguments, or a custom tool's input."""
     tool_call: ToolCall | None = None
 
 
@@ -65,7 +65,7 @@ class Reply:
         """Takes in what the completion has gained. Call it after each token."""
         completion = self.completion
         if self.parts and (call := self.parts[-1].tool_call):
-            self.parts[-1].text = call.function.arguments
+            self.parts[-1].text = call.text
             if self._may_gain_arguments(call):
                 return
 
@@ -77,7 +77,7 @@ class Reply:
         self._num_text_chars = len(completion.text)
 
         for call in completion.tool_calls[self._num_tool_calls :]:
-            self.parts.append(ReplyPart("tool_call", call.function.arguments, call))
+            self.parts.append(ReplyPart("tool_call", call.text, call))
         self._num_tool_calls = len(completion.tool_calls)
 
     def _may_gain_arguments(self, call: ToolCall) -> bool:

@@ -1,7 +1,6 @@
 """Responses to `/v1/chat/completions`."""
 
 from collections.abc import Iterator
-from dataclasses import asdict
 
 from manyrail.frontend.outputs import CompletionOutput, PositionLogprobs
 from manyrail.frontend.reply import PartDelta, PartStarted, ReplyPart
@@ -9,6 +8,8 @@ from manyrail.server.api import Json
 from manyrail.server.openai.response import ChoiceDelta, ChoicesResponseBuilder, clamp_logprob
 from manyrail.server.protocol import ChatCompletionRequest
 from manyrail.text.tools.output_parser import ToolCall
+
+_TEXT_KEY_BY_CALL_TYPE = {"function": "arguments", "custom": "input"}
 
 
 class ChatResponseBuilder(ChoicesResponseBuilder[ChatCompletionRequest]):
@@ -53,8 +54,9 @@ class ChatResponseBuilder(ChoicesResponseBuilder[ChatCompletionRequest]):
 
     def _finish_reason(self, completion: CompletionOutput) -> str | None:
         # As in OpenAI's API, a call to a tool that `tool_choice` named ends with "stop".
-        model_chose_tool = completion.tool_calls and isinstance(self.body.tool_choice, str)
-        if model_chose_tool and completion.finish_reason == "stop":
+        choice = self.body.tool_choice
+        is_named = isinstance(choice, dict) and choice.get("type") != "allowed_tools"
+        if completion.tool_calls and not is_named and completion.finish_reason == "stop":
             return "tool_calls"
         return completion.finish_reason
 
@@ -70,7 +72,7 @@ class ChatResponseBuilder(ChoicesResponseBuilder[ChatCompletionRequest]):
         if streaming:
             tool_calls = _tool_call_deltas(delta)
         else:
-            tool_calls = [asdict(call) for call in completion.tool_calls]
+            tool_calls = [call.to_json() for call in completion.tool_calls]
         if tool_calls:
             message["tool_calls"] = tool_calls
 
@@ -99,18 +101,18 @@ def _tool_call_deltas(delta: ChoiceDelta) -> list[Json]:
     """Clients concatenate the strings under one index, so a call's id and name are sent once."""
     deltas: dict[str, Json] = {}  # by the call's id
 
-    def function_of(call: ToolCall) -> Json:
+    def fields_of(call: ToolCall) -> Json:
         if call.id not in deltas:
             index = delta.completion.tool_calls.index(call)
-            deltas[call.id] = {"index": index, "function": {"arguments": ""}}
-        function: Json = deltas[call.id]["function"]
-        return function
+            deltas[call.id] = {"index": index, call.type: {_TEXT_KEY_BY_CALL_TYPE[call.type]: ""}}
+        fields: Json = deltas[call.id][call.type]
+        return fields
 
     for event in delta.events:
         match event:
             case PartStarted(ReplyPart(tool_call=ToolCall() as call)):
-                function_of(call)["name"] = call.function.name
+                fields_of(call)["name"] = call.function.name
                 deltas[call.id] |= {"id": call.id, "type": call.type}
-            case PartDelta(ReplyPart(tool_call=ToolCall() as call), arguments):
-                function_of(call)["arguments"] += arguments
+            case PartDelta(ReplyPart(tool_call=ToolCall() as call), text):
+                fields_of(call)[_TEXT_KEY_BY_CALL_TYPE[call.type]] += text
     return list(deltas.values())

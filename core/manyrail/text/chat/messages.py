@@ -14,6 +14,7 @@ ChatMessages = list[dict[str, Any]]
 """Normalized messages: `content` is text, with markers for any images, and no value is None."""
 
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")  # each template reads one
+CUSTOM_INPUT_KEY = "input"  # the one argument of the function that stands for a custom tool
 
 _TEXT_KEY_BY_PART_TYPE = {
     "text": "text",
@@ -94,6 +95,8 @@ def _part_to_text(part: object, where: str) -> str:
 def _normalize_tool_call(call: object, where: str) -> dict[str, Any]:
     if dataclasses.is_dataclass(call) and not isinstance(call, type):  # from one of our outputs
         call = dataclasses.asdict(call)
+    if isinstance(call, Mapping) and call.get("type") == "custom":
+        call = _as_function_call(call, where)
     function = call.get("function") if isinstance(call, Mapping) else None
     if not (isinstance(call, Mapping) and isinstance(function, Mapping) and function.get("name")):
         raise RequestError(f"{where} has a tool call without a function's name", "messages")
@@ -103,6 +106,16 @@ def _normalize_tool_call(call: object, where: str) -> dict[str, Any]:
     normalized = {**call, "function": {**function, "arguments": arguments}}
     normalized.setdefault("type", "function")
     return normalized
+
+
+def _as_function_call(call: Mapping[str, Any], where: str) -> dict[str, Any]:
+    """Turns a custom tool's call back into the function call that the model wrote."""
+    match call.get("custom"):
+        case {"name": str(name), "input": str(text)} if name:
+            function = {"name": name, "arguments": {CUSTOM_INPUT_KEY: text}}
+            others = {key: value for key, value in call.items() if key != "custom"}
+            return others | {"type": "function", "function": function}
+    raise RequestError(f"{where} has a custom tool call without a name and an input", "messages")
 
 
 def _parse_arguments(text: str) -> object:

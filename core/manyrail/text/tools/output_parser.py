@@ -2,11 +2,12 @@
 
 import secrets
 import string
-from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import Protocol
+from collections.abc import Container, Iterable
+from dataclasses import asdict, dataclass
+from typing import Any, Protocol
 
 from manyrail.sdk.tools import Piece, ToolParser
+from manyrail.text.tools.custom import InputDecoder
 from manyrail.text.tools.reasoning import ReasoningParser
 from manyrail.text.tools.streaming_parser import StreamingToolParser
 
@@ -31,6 +32,34 @@ class ToolCall:
     id: str
     function: Function
     type: str = "function"
+
+    @property
+    def text(self) -> str:
+        """What the tool is given: a function's arguments, or a custom tool's input."""
+        return self.function.arguments
+
+    def to_json(self) -> dict[str, Any]:
+        return {"id": self.id, "type": self.type, self.type: asdict(getattr(self, self.type))}
+
+
+@dataclass
+class Custom:
+    """The custom tool that a tool call names, and its input."""
+
+    name: str
+    input: str = ""
+
+
+@dataclass(kw_only=True)
+class CustomToolCall(ToolCall):
+    """A call to a custom tool. `function` is the call that the model wrote for it."""
+
+    custom: Custom
+    type: str = "custom"
+
+    @property
+    def text(self) -> str:
+        return self.custom.input
 
 
 class ParsedOutput(Protocol):
@@ -89,11 +118,14 @@ class ChatOutputParser:
         tool_parser: ToolParser | None,
         parallel_tool_calls: bool,
         tool_parser_for_reasoning: ToolParser | None = None,
+        custom_tool_names: Container[str] = (),
     ) -> None:
         self._output = output
         self._reasoning_parser = reasoning_parser
         self._tool_parser = tool_parser
         self._parallel_tool_calls = parallel_tool_calls
+        self._custom_tool_names = custom_tool_names
+        self._input_decoder = InputDecoder()
         self._calls_in_reasoning = None
         if tool_parser_for_reasoning is not None:
             self._calls_in_reasoning = _CallsInReasoning(tool_parser_for_reasoning)
@@ -126,6 +158,7 @@ class ChatOutputParser:
             self._calls_in_reasoning = None
             self._add_reasoning(reasoning)
             self._apply_deltas(call_deltas)
+        self._end_call()
         if not self._output.tool_calls:
             self._output.text += self._pending_whitespace
 
@@ -158,11 +191,29 @@ class ChatOutputParser:
             if self.began_disallowed_parallel_call:
                 return
             if kind == "name":
-                calls.append(ToolCall(_new_call_id(), Function(text)))
+                self._end_call()
+                self._begin_call(text)
             elif kind == "arguments":
-                calls[-1].function.arguments += text
+                self._add_arguments(calls[-1], text)
             else:
                 self._add_content(text)
+
+    def _begin_call(self, name: str) -> None:
+        call = ToolCall(_new_call_id(), Function(name))
+        if name in self._custom_tool_names:
+            call = CustomToolCall(call.id, call.function, custom=Custom(name))
+            self._input_decoder = InputDecoder()
+        self._output.tool_calls.append(call)
+
+    def _add_arguments(self, call: ToolCall, text: str) -> None:
+        call.function.arguments += text
+        if isinstance(call, CustomToolCall):
+            call.custom.input += self._input_decoder.feed(text)
+
+    def _end_call(self) -> None:
+        calls = self._output.tool_calls
+        if calls and isinstance(calls[-1], CustomToolCall):
+            calls[-1].custom.input += self._input_decoder.finish()
 
     def _add_content(self, text: str) -> None:
         stripped = text.rstrip()

@@ -54,6 +54,7 @@ class ReplyFormat:
             tool_parser,
             self.tool_choice.is_parallel,
             tool_parser_for_reasoning,
+            self.tool_choice.custom_tools,
         )
 
 

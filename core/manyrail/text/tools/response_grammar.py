@@ -27,8 +27,10 @@ def build_response_grammar(
     The user's `structured_outputs` constrains only the answer, and neither reasoning nor calls.
     """
     tool_choice = reply_format.tool_choice
-    if not (tool_choice.is_forced or tool_choice.is_strict or structured_outputs):
+    if not (tool_choice.needs_grammar or structured_outputs):
         return None
+    if any(tool_choice.custom_tools.values()):
+        raise RequestError("a custom tool's grammar cannot be enforced", "tools")
     builder = _ResponseGrammarBuilder(reply_format, marker_ids)
     if tool_choice.is_forced:
         alternatives = [builder.calls()]
