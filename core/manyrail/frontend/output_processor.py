@@ -55,6 +55,7 @@ class _CompletionState:
             self.output.text += text
             self.reply.update()
             return True
+        was_in_reasoning = self.parser.is_in_reasoning
         try:
             self.parser.feed(text)
             if is_last:
@@ -66,6 +67,8 @@ class _CompletionState:
             self.output.finish_reason = "error"
             self.output.stop_reason = f"the tool parser failed: {error!r:.500}"
             return False
+        if was_in_reasoning and self.parser.is_in_reasoning and not is_last:
+            self.reply.num_reasoning_tokens += 1
         self.reply.update()
         return True
 

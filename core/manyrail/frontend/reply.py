@@ -57,6 +57,8 @@ class Reply:
     def __init__(self, completion: CompletionOutput) -> None:
         self.completion = completion
         self.parts: list[ReplyPart] = []
+        self.num_reasoning_tokens = 0
+        """Of the completion's tokens, those between the markers of reasoning."""
         self._num_reasoning_chars = 0
         self._num_text_chars = 0
         self._num_tool_calls = 0

@@ -38,6 +38,11 @@ class ChatResponseBuilder(ChoicesResponseBuilder[ChatCompletionRequest]):
         }
         return self._with_chunk_usage(self._response(self.chunk_object_type, [choice]))
 
+    def _usage(self) -> Json:
+        replies = [reply for state in self.request_states for reply in state.replies]
+        details = {"reasoning_tokens": sum(reply.num_reasoning_tokens for reply in replies)}
+        return super()._usage() | {"completion_tokens_details": details}
+
     def _choice_content(self, delta: ChoiceDelta, streaming: bool) -> Json:
         message = self._message(delta, streaming)
         logprobs = None

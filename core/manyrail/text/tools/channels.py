@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from manyrail.text.tools.grammar_builder import GrammarBuilder, excluding
-from manyrail.text.tools.reasoning import Emit, ReasoningFormat, ReasoningState
+from manyrail.text.tools.reasoning import Emit, ReasoningFormat, ReasoningState, ReplySink
 from manyrail.text.tools.scanner import Resumable, Scanner
 
 NEXT_MESSAGE = "<|start|>assistant"
@@ -38,6 +38,14 @@ class ChannelFormat(ReasoningFormat):
     message_ends: tuple[str, ...]
     """The first ends a message that another one follows."""
 
+    @property
+    def opening(self) -> str:
+        return self.reasoning_header
+
+    @property
+    def closing(self) -> str:
+        return self.message_ends[0] + NEXT_MESSAGE
+
     def state_after(self, prompt: str, continued_message: str | None = None) -> ReasoningState:
         return "possible" if continued_message is None else "closed"
 
@@ -50,20 +58,23 @@ class ChannelFormat(ReasoningFormat):
     def _route(self, channel: str, recipient: str) -> _Route:
         """Says what a message is, by the parts of its header. A missing part is ""."""
 
-    def _parse(
-        self, is_open: bool, scanner: Scanner, emit_reasoning: Emit, emit_answer: Emit
-    ) -> Resumable[None]:
+    def _parse(self, scanner: Scanner, sink: ReplySink) -> Resumable[None]:
         has_reasoned = False
         while (yield from scanner.peek()):
-            route = yield from self._parse_header(scanner, emit_answer)
+            if sink.state == "open":  # the prompt has the header
+                route = _Route(is_reasoning=True)
+            else:
+                route = yield from self._parse_header(scanner, sink.emit_answer)
+            sink.state = "open" if route.is_reasoning else "closed"
             if route.is_reasoning and has_reasoned:
-                emit_reasoning("\n")
+                sink.emit_reasoning("\n")
             has_reasoned |= route.is_reasoning
-            emit = emit_reasoning if route.is_reasoning else emit_answer
+            emit = sink.emit_reasoning if route.is_reasoning else sink.emit_answer
             emit(route.prefix)
             # A model may begin its next message without ending this one.
             yield from scanner.stream_until([*self.message_ends, "<|start|>", "<|channel|>"], emit)
             emit(route.suffix)
+            sink.state = "possible"
             for end in self.message_ends:
                 yield from scanner.consume(end)
             scanner.flush()

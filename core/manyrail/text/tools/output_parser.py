@@ -133,6 +133,10 @@ class ChatOutputParser:
         self.began_disallowed_parallel_call = False
         """Set when the model begins a second call without `parallel_tool_calls`."""
 
+    @property
+    def is_in_reasoning(self) -> bool:
+        return self._reasoning_parser is not None and self._reasoning_parser.state == "open"
+
     def feed(self, text: str) -> None:
         reasoning = ""
         if self._reasoning_parser:

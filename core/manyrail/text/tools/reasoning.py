@@ -3,29 +3,46 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from typing import Literal
 
 from manyrail.text.tools.grammar_builder import GrammarBuilder
 from manyrail.text.tools.scanner import Resumable, Scanner
 
 ReasoningState = Literal["open", "possible", "closed"]
-"""After a prompt: whether reasoning has been opened, may still begin, or cannot any more."""
+"""After some text: whether reasoning is under way, may begin, or has given way to the answer."""
 
 Emit = Callable[[str], None]
+
+
+@dataclass
+class ReplySink:
+    """Takes what a format's parser finds in a reply."""
+
+    state: ReasoningState
+    emit_reasoning: Emit
+    emit_answer: Emit
 
 
 class ReasoningParser:
     """A streaming parser. `feed` and `finish` return the new reasoning and the new answer text.
 
-    `parse` reads a whole reply from a scanner, and gives its two callbacks those two parts.
+    `parse` reads a whole reply from a scanner, and gives a sink those two parts.
     """
 
-    def __init__(self, parse: Callable[[Scanner, Emit, Emit], Resumable[None]]) -> None:
+    def __init__(
+        self, parse: Callable[[Scanner, ReplySink], Resumable[None]], is_open: bool
+    ) -> None:
         self._scanner = Scanner()
         self._reasoning: list[str] = []
         self._answer: list[str] = []
-        self._parsing = parse(self._scanner, self._reasoning.append, self._answer.append)
+        state: ReasoningState = "open" if is_open else "possible"
+        self._sink = ReplySink(state, self._reasoning.append, self._answer.append)
+        self._parsing = parse(self._scanner, self._sink)
+
+    @property
+    def state(self) -> ReasoningState:
+        """The state after the text so far. A marker counts once all of it has come."""
+        return self._sink.state
 
     def feed(self, text: str) -> tuple[str, str]:
         self._scanner.feed(text)
@@ -61,7 +78,21 @@ class ReasoningFormat(ABC):
 
     def create_parser(self, is_open: bool) -> ReasoningParser:
         """`is_open` says that the prompt ends inside the reasoning, so the output starts there."""
-        return ReasoningParser(partial(self._parse, is_open))
+        return ReasoningParser(self._parse, is_open)
+
+    @property
+    @abstractmethod
+    def opening(self) -> str:
+        """The text that begins reasoning."""
+
+    @property
+    @abstractmethod
+    def closing(self) -> str:
+        """The text that ends reasoning, after which the model may answer or call a tool."""
+
+    def is_open_after(self, text: str) -> bool:
+        """Whether a prompt that no chat template wrote ends inside reasoning."""
+        return text.rfind(self.opening.strip()) > text.rfind(self.closing)
 
     @abstractmethod
     def state_after(self, prompt: str, continued_message: str | None = None) -> ReasoningState:
@@ -75,9 +106,7 @@ class ReasoningFormat(ABC):
         """Matches reasoning or, if the prompt has opened it, the rest of it."""
 
     @abstractmethod
-    def _parse(
-        self, is_open: bool, scanner: Scanner, emit_reasoning: Emit, emit_answer: Emit
-    ) -> Resumable[None]:
+    def _parse(self, scanner: Scanner, sink: ReplySink) -> Resumable[None]:
         """Parses the model's whole output."""
 
 
@@ -91,6 +120,14 @@ class TagFormat(ReasoningFormat):
     """Whether a model that chooses not to reason writes the end tag alone."""
     may_reopen: bool = False
     """Whether the model may reason even though the prompt has closed its reasoning."""
+
+    @property
+    def opening(self) -> str:
+        return self.start
+
+    @property
+    def closing(self) -> str:
+        return self.end
 
     def state_after(self, prompt: str, continued_message: str | None = None) -> ReasoningState:
         if continued_message and continued_message.strip():
@@ -113,22 +150,24 @@ class TagFormat(ReasoningFormat):
             alternatives.append(grammar.literal(self.end))
         return grammar.any_of(alternatives)
 
-    def _parse(
-        self, is_open: bool, scanner: Scanner, emit_reasoning: Emit, emit_answer: Emit
-    ) -> Resumable[None]:
+    def _parse(self, scanner: Scanner, sink: ReplySink) -> Resumable[None]:
         tag = self.start.rstrip()
         if (yield from scanner.consume_after_space(tag)):  # some models repeat the prompt's tag
             yield from scanner.consume(self.start.removeprefix(tag))
             scanner.flush()
-            is_open = True
+            sink.state = "open"
         elif self.may_skip_start and (yield from scanner.starts_with([self.end])):
-            is_open = True
-        if is_open and (yield from scanner.stream_until([self.end], emit_reasoning)):
+            sink.state = "open"
+        if sink.state == "open":
+            if not (yield from scanner.stream_until([self.end], sink.emit_reasoning)):
+                return
+            sink.state = "closed"
             yield from scanner.consume(self.end)
             for char in self.separator:
                 yield from scanner.consume(char)
             scanner.flush()
-        yield from scanner.stream_until([], emit_answer)
+        sink.state = "closed"
+        yield from scanner.stream_until([], sink.emit_answer)
 
 
 THINK = TagFormat(
