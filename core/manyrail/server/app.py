@@ -11,6 +11,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from manyrail.frontend.engine_client import EngineClient
 from manyrail.sdk.errors import ManyrailError
 from manyrail.server.admin import admin_router
+from manyrail.server.anthropic.api import AnthropicApi
 from manyrail.server.api import ApiProtocol
 from manyrail.server.auth import AuthenticationMiddleware
 from manyrail.server.context import CONTEXT_KEY, RequestContext, request_context
@@ -34,6 +35,7 @@ def create_app(
     processor = GenerationProcessor(client, settings, models)
     apis: list[ApiProtocol] = [
         OpenAIApi(client, processor),
+        AnthropicApi(processor),
     ]
 
     app = FastAPI(openapi_url=None)

@@ -3,7 +3,7 @@
 import hashlib
 import hmac
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
@@ -15,7 +15,7 @@ _PUBLIC_PATHS = ("/health", "/metrics")
 
 
 class AuthenticationMiddleware:
-    """Rejects requests without a valid bearer key, and records which key the others used."""
+    """Rejects requests without a valid API key, and records which key the others used."""
 
     def __init__(self, app: ASGIApp, api_keys: Sequence[str], shares_cache: bool) -> None:
         self._app = app
@@ -33,14 +33,23 @@ class AuthenticationMiddleware:
         return await context.error_response(error)(scope, receive, send)
 
     def _match_key(self, scope: Scope) -> int | None:
-        authorization = dict(scope["headers"]).get(b"authorization", b"")
-        scheme, _, key = authorization.partition(b" ")
-        # Digests all have one length, and all are compared, so timing reveals nothing of a key.
-        key_digest = _digest(key.strip())
-        matches = [hmac.compare_digest(key_digest, digest) for digest in self._key_digests]
-        if scheme.lower() == b"bearer" and any(matches):
-            return matches.index(True)
+        for key in _offered_keys(scope):
+            # Digests all have one length, and all are compared, so timing reveals nothing of a key.
+            key_digest = _digest(key.strip())
+            matches = [hmac.compare_digest(key_digest, digest) for digest in self._key_digests]
+            if any(matches):
+                return matches.index(True)
         return None
+
+
+def _offered_keys(scope: Scope) -> Iterator[bytes]:
+    """Yields the bearer token, then `x-api-key`. A client may send both, and only one be ours."""
+    headers = dict(scope["headers"])
+    scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
+    if scheme.lower() == b"bearer":
+        yield token
+    if b"x-api-key" in headers:
+        yield headers[b"x-api-key"]
 
 
 def _digest(key: bytes) -> bytes:

@@ -102,7 +102,7 @@ def _normalize_tool_call(call: object, where: str) -> dict[str, Any]:
         raise RequestError(f"{where} has a tool call without a function's name", "messages")
     arguments = function.get("arguments") or {}
     if isinstance(arguments, str):
-        arguments = _parse_arguments(arguments)
+        arguments = parse_arguments(arguments)
     normalized = {**call, "function": {**function, "arguments": arguments}}
     normalized.setdefault("type", "function")
     return normalized
@@ -118,7 +118,7 @@ def _as_function_call(call: Mapping[str, Any], where: str) -> dict[str, Any]:
     raise RequestError(f"{where} has a custom tool call without a name and an input", "messages")
 
 
-def _parse_arguments(text: str) -> object:
+def parse_arguments(text: str) -> object:
     """Parses a tool call's arguments: the API sends JSON text, and templates expect the object.
 
     What a model wrote may be truncated or malformed, and then stays text.
