@@ -47,6 +47,8 @@ class ChatOptions:
     add_generation_prompt: bool
     continue_final_message: bool
     chat_template_kwargs: Mapping[str, Any] | None
+    separates_reasoning: bool = False
+    """Whether `<think>` is split off even if no `reasoning_parser` is set."""
 
 
 @dataclass(frozen=True)
@@ -109,6 +111,7 @@ class ChatProcessor:
             )
 
         formats = self._get_model_formats(options.template.source)
+        formats = replace(formats, separates_reasoning=options.separates_reasoning)
 
         def apply_template(chat_inputs: ChatInputs) -> str:
             return _apply_template(chat_inputs, tool_choice, options, formats)

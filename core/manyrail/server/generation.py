@@ -154,6 +154,7 @@ class GenerationProcessor:
             parallel_tool_calls=body.parallel_tool_calls,
             add_generation_prompt=body.add_generation_prompt,
             continue_final_message=body.continue_final_message,
+            separates_reasoning=body.separates_reasoning,
             chat_template_kwargs=body.merged_template_kwargs(),
         )
         return self._chat_processor.render(body.messages, options, images)

@@ -171,6 +171,9 @@ class CompletionRequest(GenerationRequest):
 class ChatFields(OpenAIRequest):
     """The fields that go into rendering a chat template."""
 
+    separates_reasoning: ClassVar[bool] = False
+    """Set by an API whose clients never expect `<think>` in a reply's text."""
+
     messages: Any
     tools: list[dict[str, Any]] | None = None
     tool_choice: Any = "auto"

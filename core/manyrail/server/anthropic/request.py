@@ -28,6 +28,7 @@ _OWN_WORDS = {
 class _ChatRequest(ChatCompletionRequest):
     """Any field of a chat request passes through, unless a message has no place for its result."""
 
+    separates_reasoning: ClassVar[bool] = True
     unsupported_fields: ClassVar[dict[str, tuple[object, ...]]] = {
         **ChatCompletionRequest.unsupported_fields,
         "n": (1,),

@@ -20,6 +20,8 @@ class ModelFormats:
     named_tool_parser: type[ToolParser] | None
     reasoning_parser_name: str | None
     detected: DetectedFormats
+    separates_reasoning: bool = False
+    """Whether the request's API has a place of its own for reasoning, which clients expect."""
 
     @property
     def tool_parser(self) -> type[ToolParser] | None:
@@ -59,7 +61,7 @@ class ModelFormats:
 
     def _leaves_reasoning_in_content(self, tool_choice: ToolChoice) -> bool:
         """Clients read `<think>` themselves. So unasked, it is split off only to find the calls."""
-        if self.reasoning is not THINK or self.reasoning_parser_name:
+        if self.reasoning is not THINK or self.reasoning_parser_name or self.separates_reasoning:
             return False
         return self.named_tool_parser is not None or tool_choice.mode != "auto"
 
