@@ -60,11 +60,11 @@ def _root(
 
 def main() -> None:
     """Runs a command, and reports an expected failure in one line, with no traceback."""
-    ensure_logging()
     if isinstance(sys.stdout, io.TextIOWrapper):  # a narrow locale must not lose the results
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         try:
+            ensure_logging()
             app(join_dotted_flags(expand_list_flags(sys.argv[1:])), prog_name="manyrail")
         finally:
             _flush_output()

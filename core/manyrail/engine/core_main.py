@@ -25,7 +25,7 @@ from manyrail.engine.prefilling_requests import PrefillingRequestsFile
 from manyrail.ipc.child_process import exit_with_parent
 from manyrail.models.registry import read_model_config
 from manyrail.sdk.errors import ManyrailError
-from manyrail.utils.logs import ensure_logging
+from manyrail.utils.logs import configure_logging
 
 if TYPE_CHECKING:
     from manyrail.engine.core import EngineCore
@@ -97,7 +97,7 @@ def _load_engine_core(sockets: EngineSockets, replica_index: int) -> "EngineCore
         start = sockets.receive(HEARTBEAT_SECONDS)
 
     has_replicas = start.settings.data_parallel_size > 1
-    ensure_logging(f"[replica {replica_index}] " if has_replicas else "")
+    configure_logging(source=f"replica {replica_index}" if has_replicas else "")
     gguf_path = Path(start.gguf_path) if start.gguf_path else None
     source = ModelSource(Path(start.model_folder), start.repo_id, gguf_path)
     plugins = discover()
@@ -113,6 +113,7 @@ def _load_engine_core(sockets: EngineSockets, replica_index: int) -> "EngineCore
 def main(replica_index: int, folder: Path) -> NoReturn:
     """Serves until this process is killed, or the engine fails. `folder` holds the sockets."""
     exit_with_parent(folder)
+    configure_logging()
     sockets = EngineSockets(folder, is_engine=True)
     try:
         core = _load_engine_core(sockets, replica_index)

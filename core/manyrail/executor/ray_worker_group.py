@@ -26,6 +26,7 @@ from manyrail.executor.worker_group import (
 )
 from manyrail.ipc.child_process import make_private_folder
 from manyrail.sdk.errors import EngineError
+from manyrail.utils.logs import configure_logging, logging_environment
 
 logger = logging.getLogger(__name__)
 
@@ -56,8 +57,11 @@ class StageActor(WorkerProcesses):
         status_endpoint: str,
         folder: Path | None,
         omp_num_threads: str | None,
+        logging_env: Mapping[str, str],
     ) -> None:
         """Starts the stage's workers, with the engine's own `OMP_NUM_THREADS` if it has one."""
+        os.environ.update(logging_env)
+        configure_logging()
         # Ray sets it to the number of CPUs reserved, but the workers divide the whole node.
         env = dict(os.environ)
         env.pop("OMP_NUM_THREADS", None)
@@ -111,7 +115,7 @@ class RayWorkerGroup(WorkerGroup):
             endpoints = {rank: command_endpoints[rank] for rank in ranks}
             pending_starts.append(
                 actor.start_workers.remote(
-                    endpoints, status_endpoint, self._folder, omp_num_threads
+                    endpoints, status_endpoint, self._folder, omp_num_threads, logging_environment()
                 )
             )
         with _as_engine_errors():

@@ -41,7 +41,7 @@ from manyrail.models.registry import read_model_config
 from manyrail.sdk.errors import ManyrailError
 from manyrail.sdk.step import StepResult
 from manyrail.utils.encoding import escape_surrogates
-from manyrail.utils.logs import ensure_logging
+from manyrail.utils.logs import configure_logging
 
 if TYPE_CHECKING:
     from manyrail.worker.worker import Worker
@@ -189,7 +189,7 @@ def main(rank: str, command_endpoint: str, status_endpoint: str, folder: str) ->
     """Takes the command line. `folder` is empty if the ranks are on several machines."""
     exit_with_parent(Path(folder) if folder else None)
     tempfile.tempdir = folder or None  # so a killed worker's temporary files go with the folder
-    ensure_logging()
+    configure_logging()
     WorkerProc(int(rank), command_endpoint, status_endpoint).run()
 
 

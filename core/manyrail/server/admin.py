@@ -7,14 +7,18 @@ import manyrail
 from manyrail.server.endpoints import ServerState
 from manyrail.server.errors import ApiError
 from manyrail.server.metrics import PrometheusMetrics
+from manyrail.server.request_record import RequestTracker
 from manyrail.server.transport import json_response
 
 
-def admin_router(state: ServerState, metrics: PrometheusMetrics) -> APIRouter:
+def admin_router(
+    state: ServerState, metrics: PrometheusMetrics, tracker: RequestTracker
+) -> APIRouter:
     router = APIRouter()
     client = state.client
 
     @router.api_route("/health", methods=["GET", "HEAD"])
+    @router.api_route("/ping", methods=["GET", "HEAD", "POST"])
     async def health() -> Response:
         client.check_health()
         if client.seconds_silent > state.settings.engine_timeout:
@@ -22,6 +26,10 @@ def admin_router(state: ServerState, metrics: PrometheusMetrics) -> APIRouter:
                 503, f"the engine has made no progress for {client.seconds_silent:.0f} s"
             )
         return Response()
+
+    @router.get("/load")
+    async def load() -> Response:
+        return json_response({"server_load": tracker.load})
 
     @router.get("/version")
     async def version() -> Response:

@@ -7,11 +7,8 @@ from collections.abc import Iterator, Sequence
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from manyrail.server.context import request_context
+from manyrail.server.context import PROBE_PATHS, request_context
 from manyrail.server.errors import ApiError
-
-_PUBLIC_PATHS = ("/health", "/metrics")
-"""Open to probes and scrapers. Every other path needs a key, whether or not it has a route."""
 
 
 class AuthenticationMiddleware:
@@ -27,7 +24,7 @@ class AuthenticationMiddleware:
         context.api_key_index = self._match_key(scope)
         if self._keys_are_tenants:
             context.cache_tenant = context.api_key_index
-        if context.api_key_index is not None or scope["path"] in _PUBLIC_PATHS:
+        if context.api_key_index is not None or scope["path"] in PROBE_PATHS:
             return await self._app(scope, receive, send)
         error = ApiError(401, "a valid API key is needed", headers={"WWW-Authenticate": "Bearer"})
         return await context.error_response(error)(scope, receive, send)

@@ -1,10 +1,45 @@
-"""Keeps the server from running out of file descriptors for its connections."""
+"""Keeps slow clients from holding connections, and the server from running out of them."""
 
 import asyncio
 import contextlib
 import resource
+import socket
+import ssl
 
+import uvicorn
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+# An idle client does not answer the close of TLS, and would hold up a drain.
+_TLS_CLOSE_SECONDS = 5
+
+
+class TlsServer(uvicorn.Server):
+    """Serves HTTPS with timeouts on the handshake and the close, which uvicorn does not offer."""
+
+    def __init__(
+        self, config: uvicorn.Config, context: ssl.SSLContext, handshake_seconds: float
+    ) -> None:
+        super().__init__(config)
+        self._context = context
+        self._handshake_seconds = handshake_seconds
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets=[])
+        for listener in sockets or ():
+            server = await asyncio.get_running_loop().create_server(
+                self._create_protocol,
+                sock=listener,
+                backlog=self.config.backlog,
+                ssl=self._context,
+                ssl_handshake_timeout=self._handshake_seconds,
+                ssl_shutdown_timeout=_TLS_CLOSE_SECONDS,
+            )
+            self.servers.append(server)
+
+    def _create_protocol(self) -> asyncio.Protocol:
+        return self.config.http_protocol_class(  # type: ignore[call-arg]
+            config=self.config, server_state=self.server_state, app_state=self.lifespan.state
+        )
 
 
 def raise_open_file_limit() -> None:
@@ -14,11 +49,12 @@ def raise_open_file_limit() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
 
 
-def http_protocol_with_header_timeout(timeout_seconds: float) -> type[asyncio.Protocol]:
-    """Returns uvicorn's HTTP protocol, extended to close connections with slow request headers."""
+def http_protocol_with_timeouts(timeout_seconds: float) -> type[asyncio.Protocol]:
+    """Returns uvicorn's HTTP protocol, extended to close the connections of stalled clients."""
 
-    class HeaderTimeoutProtocol(HttpToolsProtocol):
+    class TimeoutProtocol(HttpToolsProtocol):
         _close_timer: asyncio.TimerHandle
+        _write_timer: asyncio.TimerHandle | None = None
 
         def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
             super().connection_made(transport)
@@ -33,8 +69,19 @@ def http_protocol_with_header_timeout(timeout_seconds: float) -> type[asyncio.Pr
             self._close_timer.cancel()
             super().on_headers_complete()
 
+        def pause_writing(self) -> None:
+            super().pause_writing()
+            # Over TCP the kernel drops a client that has stopped reading, but not here.
+            if self.transport.get_extra_info("socket").family == socket.AF_UNIX:
+                self._write_timer = self.loop.call_later(timeout_seconds, self.transport.abort)
+
+        def resume_writing(self) -> None:
+            if self._write_timer:
+                self._write_timer.cancel()
+            super().resume_writing()
+
         def connection_lost(self, exc: Exception | None) -> None:
             self._close_timer.cancel()
             super().connection_lost(exc)
 
-    return HeaderTimeoutProtocol
+    return TimeoutProtocol

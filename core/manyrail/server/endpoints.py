@@ -9,7 +9,7 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Generic, TypeVar
+from typing import ClassVar, Generic, TypeVar
 
 from starlette.requests import Request
 from starlette.types import Receive, Scope, Send
@@ -21,6 +21,7 @@ from manyrail.server.context import RequestContext, request_context
 from manyrail.server.errors import as_api_error
 from manyrail.server.limits import CapacityLimiter, Reservation
 from manyrail.server.pooling.response import PoolingResponseBuilder
+from manyrail.server.request_record import RequestRecord, as_label
 from manyrail.server.settings import ServerSettings
 from manyrail.server.thread_pools import RequestThreadPool
 from manyrail.server.transport import (
@@ -91,6 +92,7 @@ class ServerState:
         """Parses, validates and tokenizes a request in a thread, once its images are loaded."""
 
         def process_or_defer(request_json: object) -> T | _Deferred:
+            self._read_labels(request_json, admitted.context)
             parsed = parse(request_json, admitted.context)
             if parsed.image_parts or parsed.needs_grammar:
                 return _Deferred(parsed.image_parts, parsed.needs_grammar)
@@ -111,15 +113,29 @@ class ServerState:
         pool = self._grammar_pool if result.needs_grammar else self._preprocess_pool
         return await pool.run(partial(process, images), admitted.body)
 
+    def _read_labels(self, request_json: object, context: RequestContext) -> None:
+        """Notes a body's id and model before it is validated, so that an error has them too."""
+        if not isinstance(request_json, dict):
+            return
+        request_id = request_json.get("request_id")
+        if isinstance(request_id, str | int):
+            context.offer_request_id(str(request_id))
+        model = request_json.get("model") or self.settings.served_model_name[0]
+        if isinstance(model, str):
+            context.record.model = as_label(model)
+
 
 class _Endpoint(ABC, Generic[T]):
     """A POST route whose body `parse` turns into a `T`."""
+
+    runs_model: ClassVar[bool] = True
 
     def __init__(self, state: ServerState, parse: RequestParser[T]) -> None:
         self._state = state
         self._parse = parse
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        request_context(scope).record.runs_model = self.runs_model
         async with self._state.admit(Request(scope, receive)) as admitted:
             await cancel_on_disconnect(receive, self._handle(admitted, send))
 
@@ -134,6 +150,8 @@ class _Endpoint(ABC, Generic[T]):
 class JsonEndpoint(_Endpoint[Json]):
     """Answers without the engine."""
 
+    runs_model = False
+
     async def _respond(self, content: Json, admitted: _Admitted, send: Send) -> None:
         await send_json_from_thread(send, lambda: content)
 
@@ -145,6 +163,7 @@ class PoolingEndpoint(_Endpoint[PoolingResponseBuilder]):
         self, builder: PoolingResponseBuilder, admitted: _Admitted, send: Send
     ) -> None:
         admitted.sequences.resize(len(builder.request_states))
+        admitted.context.record.request_states = builder.request_states
         with self._state.client.submit(builder.request_states, streaming=False) as outputs:
             await outputs.wait_until_finished()
         await send_json_from_thread(send, builder.lazy_full_response)
@@ -155,15 +174,21 @@ class GenerationEndpoint(_Endpoint[ResponseBuilder]):
 
     async def _respond(self, builder: ResponseBuilder, admitted: _Admitted, send: Send) -> None:
         admitted.sequences.resize(builder.num_sequences)
+        record = admitted.context.record
+        record.request_states = builder.request_states
         with self._state.client.submit(builder.request_states, builder.streaming) as outputs:
             if builder.streaming:
-                await self._stream(builder, outputs, send)
+                await self._stream(builder, outputs, record, send)
                 return
             await outputs.wait_until_finished()
         await send_json(send, builder.lazy_full_response())
 
     async def _stream(
-        self, builder: ResponseBuilder, outputs: RequestOutputStream, send: Send
+        self,
+        builder: ResponseBuilder,
+        outputs: RequestOutputStream,
+        record: RequestRecord,
+        send: Send,
     ) -> None:
         keep_alive_seconds = self._state.settings.sse_keep_alive_interval
         if keep_alive_seconds is None:
@@ -181,5 +206,7 @@ class GenerationEndpoint(_Endpoint[ResponseBuilder]):
                     await events.write(builder.keep_alive_events())
             await events.write(builder.closing_events())
         except Exception as error:  # the 200 status has gone out, so it becomes an event
-            await events.write(builder.error_events(as_api_error(error)))
+            api_error = as_api_error(error)
+            record.error_status = api_error.status
+            await events.write(builder.error_events(api_error))
         await events.close()

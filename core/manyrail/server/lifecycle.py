@@ -6,43 +6,54 @@ import json
 import logging
 import shlex
 import signal
-import socket
 
 import uvicorn
 
 from manyrail.frontend.engine_client import EngineClient
 from manyrail.frontend.pooling.tasks import main_task
-from manyrail.sdk.errors import SettingsError
 from manyrail.server.app import create_app
-from manyrail.server.connections import http_protocol_with_header_timeout, raise_open_file_limit
+from manyrail.server.connections import (
+    TlsServer,
+    http_protocol_with_timeouts,
+    raise_open_file_limit,
+)
+from manyrail.server.listener import BACKLOG, Listener
 from manyrail.server.metrics import PrometheusMetrics
+from manyrail.server.request_record import RequestTracker
 from manyrail.server.settings import ServerSettings
 from manyrail.server.stats_logger import log_stats_periodically
 from manyrail.text.model_metadata import ModelMetadata
 
 logger = logging.getLogger(__name__)
 
-_BACKLOG = 4096
 _POLL_SECONDS = 0.1
 _ERROR_FLUSH_SECONDS = 3  # for clients to receive their errors
 _KEEP_ALIVE_SECONDS = 75  # longer than clients' and load balancers', so that they close first
 
 
-def run_server(client: EngineClient, settings: ServerSettings, listener: socket.socket) -> None:
+def run_server(
+    client: EngineClient, settings: ServerSettings, listener: Listener, tracker: RequestTracker
+) -> None:
     """Serves on a bound socket until shutdown. Raises `EngineError` if the engine dies."""
     metrics = PrometheusMetrics(client, settings.served_model_name[0], settings.metrics_prefix)
-    app = create_app(client, settings, metrics, bound_address=listener.getsockname()[0])
+    app = create_app(client, settings, metrics, tracker, listener.ip_address)
     config = uvicorn.Config(
         app,
-        http=http_protocol_with_header_timeout(settings.client_timeout),
+        http=http_protocol_with_timeouts(settings.client_timeout),
         ws="none",
         lifespan="off",
-        backlog=_BACKLOG,
+        backlog=BACKLOG,
+        log_config=None,  # its lines go to our handler
         access_log=settings.access_log,
         timeout_keep_alive=_KEEP_ALIVE_SECONDS,
     )
-    logging.getLogger("uvicorn.error").setLevel(logging.WARNING)
+    if settings.access_log:
+        access_logger = logging.getLogger("uvicorn.access")
+        access_logger.setLevel(logging.INFO)
+        access_logger.addHandler(logging.StreamHandler())  # uvicorn writes only if there is one
     server = uvicorn.Server(config)
+    if listener.tls_context:
+        server = TlsServer(config, listener.tls_context, settings.client_timeout)
 
     def request_exit(*_: object) -> None:
         server.should_exit = True
@@ -50,10 +61,7 @@ def run_server(client: EngineClient, settings: ServerSettings, listener: socket.
     # uvicorn raises the signal again once it has drained. This handler makes that a clean exit.
     for signal_number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(signal_number, request_exit)
-    try:
-        listener.listen(_BACKLOG)
-    except OSError as error:  # another process took the port while the model loaded
-        raise SettingsError(f"cannot listen on {settings.host}:{settings.port}: {error}") from None
+    listener.listen()
     raise_open_file_limit()
     _log_example_request(client, settings, listener)
     gc.freeze()  # later collections skip the objects made at start-up
@@ -62,12 +70,12 @@ def run_server(client: EngineClient, settings: ServerSettings, listener: socket.
 
 async def _serve(
     server: uvicorn.Server,
-    listener: socket.socket,
+    listener: Listener,
     client: EngineClient,
     settings: ServerSettings,
     metrics: PrometheusMetrics,
 ) -> None:
-    server_task = asyncio.create_task(server.serve([listener]))
+    server_task = asyncio.create_task(server.serve([listener.socket]))
     if settings.log_stats_interval:
         stats_task = asyncio.create_task(
             log_stats_periodically(client, metrics, settings.log_stats_interval)
@@ -92,17 +100,16 @@ async def _serve(
 
 
 def _log_example_request(
-    client: EngineClient, settings: ServerSettings, listener: socket.socket
+    client: EngineClient, settings: ServerSettings, listener: Listener
 ) -> None:
     """Logs the server's URL, with a curl command that works for this model."""
-    host, port = listener.getsockname()[:2]
-    url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
     path, fields = example_request(client.model_metadata)
     auth_option = ' -H "Authorization: Bearer $API_KEY"' if settings.api_key else ""
     logger.info(
-        "Serving on %s. Try:\n  curl %s%s -H 'Content-Type: application/json'%s -d %s",
-        url,
-        url,
+        "Serving on %s. Try:\n  curl%s %s%s -H 'Content-Type: application/json'%s -d %s",
+        listener.location,
+        listener.curl_options(),
+        listener.url,
         path,
         auth_option,
         shlex.quote(json.dumps({"model": settings.served_model_name[0], **fields})),

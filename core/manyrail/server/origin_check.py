@@ -24,7 +24,7 @@ class OriginCheckMiddleware:
     holds that domain.
     """
 
-    def __init__(self, app: ASGIApp, settings: ServerSettings, bound_address: str) -> None:
+    def __init__(self, app: ASGIApp, settings: ServerSettings, bound_address: str | None) -> None:
         self._app = app
         self._allowed_origins: Sequence[str] = settings.allowed_origins
         self._allowed_host_patterns = [
@@ -32,8 +32,10 @@ class OriginCheckMiddleware:
             settings.host.lower(),
             *settings.allowed_hosts,
         ]
-        # Proxies and clusters reach a public address by names that the server cannot know.
-        self._checks_host = bool(settings.allowed_hosts) or _is_loopback(bound_address)
+        # Proxies and clusters reach a public address or a Unix socket by names that we cannot know.
+        is_loopback = bound_address is not None and _is_loopback(bound_address)
+        self._checks_host = bool(settings.allowed_hosts) or is_loopback
+        self._serves_tls = settings.ssl_certfile is not None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         context = request_context(scope)
@@ -63,6 +65,8 @@ class OriginCheckMiddleware:
         if headers.get("sec-fetch-site") == "same-origin":  # the proxy may have replaced `Host`
             return scheme == "https" or self._is_allowed_host(authority)
         if authority != headers.get("host", "").lower():
+            return False
+        if self._serves_tls and scheme != "https":  # anyone on the network can forge such a page
             return False
         # A form, unlike a script, may go from an https page to plain HTTP at the same name.
         may_be_form = headers.get("content-type", "").lower().startswith(_FORM_CONTENT_TYPES)

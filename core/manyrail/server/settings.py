@@ -14,6 +14,7 @@ from manyrail.config.parsing import from_values, normalize_keys, setting, unknow
 from manyrail.config.yaml_file import merge_config_file
 from manyrail.sdk.errors import SettingsError
 from manyrail.server.lora_modules import LoRAModule, check_lora_modules, normalize_lora_modules
+from manyrail.utils.logs import LogFormat, LogLevel
 
 # vLLM's variable counts too: ignoring it would leave open a server that was meant to need a key.
 _API_KEY_ENV_VARS = ("MANYRAIL_API_KEY", "VLLM_API_KEY")
@@ -25,6 +26,15 @@ class ServerSettings:
 
     host: str = setting("127.0.0.1", "The address to listen on; 0.0.0.0 for every one.")
     port: int = setting(8000, "0 takes any free port.", low=0, high=65535)
+    uds: str | None = setting(None, "Listen on this Unix socket, and not on a host and port.")
+    root_path: str = setting("", "The path under which a proxy serves the routes, such as /llm.")
+    ssl_certfile: str | None = setting(None, "Serve HTTPS with this PEM certificate chain.")
+    ssl_keyfile: str | None = setting(None, "Its private key, unless the same file holds that.")
+    ssl_ca_certs: str | None = setting(None, "The authorities that sign clients' certificates.")
+    ssl_cert_reqs: int = setting(
+        0, "A client's certificate is ignored (0), optional (1) or required (2).", low=0, high=2
+    )
+    ssl_ciphers: str | None = setting(None, "An OpenSSL cipher list, for TLS 1.2.")
     served_model_name: tuple[str, ...] = setting((), "The model's names in the API.")
     lora_modules: tuple[LoRAModule, ...] = setting((), "Adapters to serve, each as NAME=PATH.")
     api_key: tuple[str, ...] = setting((), "Require one of these keys; or set MANYRAIL_API_KEY.")
@@ -35,6 +45,9 @@ class ServerSettings:
         (), "Names that the server answers to, beside localhost and addresses; * is a wildcard."
     )
     allowed_origins: tuple[str, ...] = setting((), "Origins that browsers may call from (CORS).")
+    allowed_methods: tuple[str, ...] = setting(("GET", "POST", "DELETE"), "Their methods (CORS).")
+    allowed_headers: tuple[str, ...] = setting(("*",), "Their request headers (CORS).")
+    allow_credentials: bool = setting(False, "Let them send cookies (CORS).")
     enable_reset_prefix_cache: bool = setting(False, "Offer POST /reset_prefix_cache.")
     enable_prompt_tokens_details: bool = setting(
         False, "No effect: cached tokens are always shown."
@@ -60,7 +73,22 @@ class ServerSettings:
 
     metrics_prefix: str = setting("vllm:", "What the metrics' names begin with.")
     log_stats_interval: float = setting(10.0, "Seconds between load lines; 0 for none.", low=0)
-    access_log: bool = setting(False, "Log every request.")
+    log_level: LogLevel | None = setting(None, "By default MANYRAIL_LOG_LEVEL, or info.")
+    log_format: LogFormat | None = setting(None, "By default MANYRAIL_LOG_FORMAT, or text.")
+    request_log: bool = setting(True, "Log each request's tokens and latencies, never its text.")
+    access_log: bool = setting(False, "Also log each client's address and URL, even for probes.")
+    otlp_traces_endpoint: str | None = setting(
+        None, "Send a span for each request to this OpenTelemetry collector."
+    )
+
+    def __post_init__(self) -> None:
+        if not re.fullmatch(r"[\w.~/@:+=-]*", self.root_path, re.ASCII) or "//" in self.root_path:
+            raise SettingsError(f"root_path must be a path such as /llm, not {self.root_path!r}")
+
+    @property
+    def path_prefix(self) -> str:
+        """`root_path` with a slash before it and none after it, or empty."""
+        return f"/{self.root_path.strip('/')}".rstrip("/")
 
     def model_names(self) -> list[str]:
         """Returns every valid value of a request's `model`, with the default first."""
@@ -90,7 +118,8 @@ def read_settings(options: Mapping[str, Any]) -> tuple[ServerSettings, EngineSet
     engine_values = {name: value for name, value in values.items() if name not in server_names}
 
     server_values["api_key"] = _read_api_keys(server_values)
-    server_values["allowed_origins"] = _parse_origins(server_values.get("allowed_origins"))
+    for name in ("allowed_origins", "allowed_methods", "allowed_headers"):
+        server_values[name] = _parse_json_list(name, server_values.get(name))
     server_values["lora_modules"] = normalize_lora_modules(server_values.get("lora_modules"))
     server = from_values(ServerSettings, server_values)
     engine = EngineSettings.from_values(engine_values)
@@ -148,12 +177,12 @@ def _read_api_keys(values: Mapping[str, Any]) -> list[str]:
     return [key.strip() for key in keys]
 
 
-def _parse_origins(value: Any) -> Any:
-    """Parses `allowed_origins` if it is one JSON list, the form that vLLM takes."""
+def _parse_json_list(name: str, value: Any) -> Any:
+    """Parses a setting if it is one JSON list, the form that vLLM takes."""
     text = value[0] if isinstance(value, list) and len(value) == 1 else value
     if not (isinstance(text, str) and text.startswith("[")):
         return value
     try:
         return json.loads(text)
     except ValueError as error:
-        raise SettingsError(f"allowed_origins is not a JSON list: {error}") from None
+        raise SettingsError(f"{name} is not a JSON list: {error}") from None

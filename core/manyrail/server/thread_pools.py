@@ -1,6 +1,7 @@
 """The threads that parse, validate and tokenize requests, off the event loop."""
 
 import asyncio
+import contextvars
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
@@ -29,6 +30,7 @@ class RequestThreadPool:
         """Parses `body` as JSON and calls `handler` with the result, both in a thread."""
         is_large = len(body) > _LARGE_BODY_BYTES
         executor = self._large_body_executor if is_large else self._small_body_executor
+        context = contextvars.copy_context()  # so that what it logs has the request's id
         return await asyncio.get_running_loop().run_in_executor(
-            executor, lambda: handler(parse_json(body, self._max_json_depth))
+            executor, context.run, lambda: handler(parse_json(body, self._max_json_depth))
         )

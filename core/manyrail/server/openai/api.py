@@ -64,7 +64,9 @@ class OpenAIApi(ApiProtocol):
         def process(_images: Sequence[PreparedImage]) -> CompletionResponseBuilder:
             states = self._processor.process_completion(body, context)
             tokenizer = self._model_metadata.tokenizer
-            return CompletionResponseBuilder(body, model_name, states, tokenizer)
+            return CompletionResponseBuilder(
+                body, model_name, states, tokenizer, context.request_id
+            )
 
         return ParsedRequest(process, needs_grammar=may_need_grammar(body))
 
@@ -77,7 +79,8 @@ class OpenAIApi(ApiProtocol):
 
         def process(images: Sequence[PreparedImage]) -> ChatResponseBuilder:
             state = self._processor.process_chat(body, context, images)
-            return ChatResponseBuilder(body, model_name, [state], self._model_metadata.tokenizer)
+            tokenizer = self._model_metadata.tokenizer
+            return ChatResponseBuilder(body, model_name, [state], tokenizer, context.request_id)
 
         return ParsedRequest(process, self._processor.find_images(body), may_need_grammar(body))
 

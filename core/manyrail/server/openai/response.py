@@ -5,7 +5,6 @@ two cannot disagree. Long arrays in a response are iterators, which `streaming_j
 """
 
 import time
-import uuid
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -103,12 +102,13 @@ class ChoicesResponseBuilder(ResponseBuilder, Generic[RequestT]):
         model_name: str,
         request_states: list[RequestState],
         tokenizer: Tokenizer | None,
+        request_id: str,
     ) -> None:
         super().__init__(request_states, body.stream)
         self.body = body
         self._tokenizer = tokenizer
         self._common_fields = {
-            "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
+            "id": f"{self.id_prefix}-{request_id}",
             "created": int(time.time()),
             "model": model_name,
         }

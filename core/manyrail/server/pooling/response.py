@@ -2,7 +2,6 @@
 
 import base64
 import time
-import uuid
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -21,7 +20,7 @@ class PoolingResponseBuilder:
 
     job: PoolingJob
     model_name: str
-    id_prefix: str
+    response_id: str
     build_results: Callable[[PoolingJob], Json]
     """Returns the fields that differ between the routes."""
 
@@ -42,7 +41,7 @@ class PoolingResponseBuilder:
         num_tokens = self.job.num_tokens
         num_cached_tokens = sum(state.output.num_cached_tokens for state in self.request_states)
         return {
-            "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
+            "id": self.response_id,
             "object": "list",
             "created": int(time.time()),
             "model": self.model_name,

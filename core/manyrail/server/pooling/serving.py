@@ -69,14 +69,16 @@ class PoolingServing:
         self._check_size("input", len(texts), body)
         job = self._processor.process_texts("embed", texts, _options(body, context))
         results = partial(embedding_results, encoding_format=body.encoding_format)
-        return PoolingResponseBuilder(job, model_name, "embd", results)
+        response_id = f"embd-{context.request_id}"
+        return PoolingResponseBuilder(job, model_name, response_id, results)
 
     def classify(self, request_json: object, context: RequestContext) -> PoolingResponseBuilder:
         body, model_name = self._parse("classify", ClassificationRequest, request_json)
         texts = _as_inputs("input", body.input)
         self._check_size("input", len(texts), body)
         job = self._processor.process_texts("classify", texts, _options(body, context))
-        return PoolingResponseBuilder(job, model_name, "classify", classification_results)
+        response_id = f"classify-{context.request_id}"
+        return PoolingResponseBuilder(job, model_name, response_id, classification_results)
 
     def score(self, request_json: object, context: RequestContext) -> PoolingResponseBuilder:
         body, model_name = self._parse("score", ScoreRequest, request_json)
@@ -85,7 +87,8 @@ class PoolingServing:
         documents = _as_inputs("documents", data_2)
         self._check_pairs_size(queries, len(documents), body)
         job = self._processor.process_pairs(queries, documents, _options(body, context))
-        return PoolingResponseBuilder(job, model_name, "score", score_results)
+        response_id = f"score-{context.request_id}"
+        return PoolingResponseBuilder(job, model_name, response_id, score_results)
 
     def rerank(self, request_json: object, context: RequestContext) -> PoolingResponseBuilder:
         body, model_name = self._parse("score", RerankRequest, request_json)
@@ -98,7 +101,8 @@ class PoolingServing:
         job = self._processor.process_pairs(query, texts, _options(body, context))
         returned = documents if body.return_documents else None
         results = partial(rerank_results, top_n=top_n, documents=returned)
-        return PoolingResponseBuilder(job, model_name, "rerank", results)
+        response_id = f"rerank-{context.request_id}"
+        return PoolingResponseBuilder(job, model_name, response_id, results)
 
     def _parse(
         self, task: Task, request_type: type[RequestT], request_json: object
