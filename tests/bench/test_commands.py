@@ -7,6 +7,7 @@ from typer.testing import CliRunner
 
 from manyrail.bench.plot import draw_sweep
 from manyrail.bench.report import Report
+from manyrail.bench.settings import parse_percentile_metrics
 from manyrail.cli import bench
 from manyrail.sdk.errors import SettingsError
 from tests.bench.support import manyrail, refusal, scripted_server
@@ -23,7 +24,8 @@ def sweep(tiny, tmp_path_factory):
     flags = (
         "--num-prompts 6 --random-input-len 20 --random-prefix-len 64 --random-output-len 5 "
         "--ignore-eos --request-rate inf,200 --goodput ttft:600000 tpot:600000 --api-key secret "
-        "--metric-percentiles 99.9 --max-concurrency 4 --save-result --plot sweep.png --json"
+        "--metric-percentiles 99.9 --max-concurrency 4 --save-result --plot sweep.png --json "
+        "--percentile-metrics ttft,e2el"
     )
     with running_server(tiny, "--api-key", "secret", "--served-model-name", r"$\x$") as server:
         env = os.environ | {"PYTHONPROFILEIMPORTTIME": "1"}
@@ -33,6 +35,15 @@ def sweep(tiny, tmp_path_factory):
         assert result.returncode == 0, result.stderr[-3000:]
         names = ("prompt_tokens_total", "generation_tokens_total", "prefix_cache_hits_total")
         return result, folder, list(map(server.metric, names))
+
+
+def test_percentile_metrics_choose_the_rows_of_the_table(sweep):
+    result, _, _ = sweep
+    assert "Time to first token" in result.stderr
+    assert "Inter-token latency" not in result.stderr
+    assert json.loads(result.stdout)["runs"][0]["latency_ms"]["itl"]
+    with pytest.raises(SettingsError, match="takes ttft, tpot, itl, e2el; not 'ttfb'"):
+        parse_percentile_metrics(["ttft,ttfb"])
 
 
 def test_a_sweep_counts_what_the_server_counts(sweep):

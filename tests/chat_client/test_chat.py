@@ -17,7 +17,8 @@ from tests.support.server import running_server
 
 
 def shout(body):
-    return 200, [delta(content=body["messages"][-1]["content"].upper()), delta("stop"), DONE]
+    content = body["messages"][-1]["content"].upper()
+    return 200, [b": keep-alive\n\n", delta(content=content), delta("stop"), DONE]
 
 
 def said(request):

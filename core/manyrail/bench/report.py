@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
@@ -98,17 +99,18 @@ def format_rate(run: Metrics) -> str:
     return "inf" if run["request_rate"] is None else f"{run['request_rate']:g}"
 
 
-def print_run(run: Metrics, console: Console) -> None:
-    """Prints a run's totals, its latencies and its commonest errors."""
+def print_run(run: Metrics, console: Console, latency_names: Collection[str] = ()) -> None:
+    """Prints a run's totals, its latencies (those named, or else all) and its commonest errors."""
     heading = f"Rate {format_rate(run)}" if "request_rate" in run else "Totals"
     rows = [(title, run[key]) for key, title in _TOTAL_TITLES.items() if run.get(key) is not None]
     console.print(_make_table([heading, ""], rows))
-    _print_latencies(run, console)
+    _print_latencies(run, console, latency_names or LATENCY_TITLES)
     _print_errors(run, console)
 
 
-def _print_latencies(run: Metrics, console: Console) -> None:
-    summaries = {name: summary for name, summary in run.get("latency_ms", {}).items() if summary}
+def _print_latencies(run: Metrics, console: Console, names: Collection[str]) -> None:
+    latencies = run.get("latency_ms", {})
+    summaries = {name: summary for name, summary in latencies.items() if summary and name in names}
     if not summaries:
         return
     statistic_names = list(next(iter(summaries.values())))

@@ -11,6 +11,7 @@ from manyrail.sdk.errors import SettingsError
 
 T = TypeVar("T")
 
+_PERCENTILE_METRICS = ("ttft", "tpot", "itl", "e2el")
 _SLO_NAMES = ("ttft", "tpot", "e2el")
 
 
@@ -96,6 +97,9 @@ class LoadSettings:
     request_timeout: float = setting(600.0, "Seconds of silence that fail a request.", low=0.01)
     seed: int | None = setting(None, "Repeats a run's prompts and arrivals.", low=0)
     metric_percentiles: str = setting("90,99", "The percentiles to show beside the median.")
+    percentile_metrics: tuple[str, ...] = setting(
+        (), "The latencies to show, among ttft,tpot,itl,e2el; by default all. The JSON has all."
+    )
     goodput: tuple[str, ...] = setting(
         (), "Limits in ms that a good request meets, as in ttft:500 tpot:50 e2el:9000."
     )
@@ -139,6 +143,16 @@ def parse_percentiles(text: str) -> list[float]:
             raise SettingsError(f"--metric-percentiles takes numbers from 0 to 100, not {item!r}")
         percentiles.add(percentile)
     return sorted(percentiles)
+
+
+def parse_percentile_metrics(texts: Iterable[str]) -> list[str]:
+    """Parses --percentile-metrics, as in `ttft,e2el`."""
+    names = _split_items(texts)
+    for name in names:
+        if name not in _PERCENTILE_METRICS:
+            choices = ", ".join(_PERCENTILE_METRICS)
+            raise SettingsError(f"--percentile-metrics takes {choices}; not {name!r}")
+    return names
 
 
 def parse_goodput_slos(texts: Iterable[str]) -> dict[str, float]:

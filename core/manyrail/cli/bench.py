@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -18,6 +18,7 @@ from manyrail.bench.settings import (
     EndpointSettings,
     LatencySettings,
     LoadSettings,
+    parse_percentile_metrics,
     pop_settings,
 )
 from manyrail.cli.flags import (
@@ -69,9 +70,10 @@ def serve(
     if plot:
         ensure_plottable(plot)
     load = pop_settings(LoadSettings, values)
+    latency_names = parse_percentile_metrics(load.percentile_metrics)
     benchmark = ServingBenchmark(endpoint, dataset, load, api_key)
     report = Report("serve", benchmark.reported_settings)
-    _report_runs(report, benchmark.run(), as_json, result_path, plot)
+    _report_runs(report, benchmark.run(), as_json, result_path, plot, latency_names)
 
 
 @app.command(cls=SectionedCommand)
@@ -128,6 +130,7 @@ def _report_runs(
     as_json: bool,
     result_path: Path | None,
     plot: Path | None = None,
+    latency_names: Collection[str] = (),
 ) -> None:
     """Shows and saves each run as it ends, so that an interrupted sweep keeps its results."""
     console = Console(stderr=as_json, markup=False, emoji=False, highlight=False)
@@ -137,7 +140,7 @@ def _report_runs(
             if result_path:
                 report.save(result_path)
         finally:  # show the run even if the disk is full
-            print_run(run, console)
+            print_run(run, console, latency_names)
     if len(report.runs) > 1:
         print_sweep(report.runs, console)
     if as_json:
