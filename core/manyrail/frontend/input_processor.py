@@ -161,6 +161,7 @@ class InputProcessor:
             request_ids = [next(self._request_ids) for _ in range(params.n)]
             requests = expand_samples(parent_request, request_ids)
             state = RequestState(prompt.text, params, requests, self._model_metadata.tokenizer)
+            state.lora_request = lora_request
             request_states.append(state)
         return request_states
 

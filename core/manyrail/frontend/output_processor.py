@@ -112,6 +112,8 @@ class RequestState:
         """With `use_compact_logprobs`: the logprobs of each completion."""
         self.compact_prompt_logprobs: CompactLogprobs | None = None
         """With `use_compact_logprobs`: those of each prompt token but the first, once known."""
+        self.lora_request: object = None
+        """Held until the request ends: an adapter's files may last only as long as it does."""
         self.pooled = b""
         """A pooling model's float32 vector, once the request has finished."""
 

@@ -15,9 +15,16 @@ from manyrail.server.api import ApiProtocol
 from manyrail.server.auth import AuthenticationMiddleware
 from manyrail.server.context import request_context
 from manyrail.server.context_middleware import REQUEST_ID_HEADERS, RequestContextMiddleware
-from manyrail.server.endpoints import GenerationEndpoint, JsonEndpoint, PoolingEndpoint, ServerState
+from manyrail.server.endpoints import (
+    GenerationEndpoint,
+    JsonEndpoint,
+    PoolingEndpoint,
+    ServerState,
+    TextEndpoint,
+)
 from manyrail.server.errors import ApiError, as_api_error
 from manyrail.server.generation import GenerationProcessor
+from manyrail.server.lora_routes import RuntimeLoRAUpdater
 from manyrail.server.metrics import PrometheusMetrics
 from manyrail.server.openai.api import OpenAIApi
 from manyrail.server.origin_check import OriginCheckMiddleware
@@ -49,6 +56,9 @@ def create_app(
         _add_api(app, state, api)
     for path, parse in PoolingServing(client, settings, models).routes.items():
         _add_post_route(app, path, PoolingEndpoint(state, parse))
+    if settings.allow_runtime_lora_updating:
+        for path, parse_update in RuntimeLoRAUpdater(client, settings, models).routes.items():
+            _add_post_route(app, path, TextEndpoint(state, parse_update))
     app.include_router(admin_router(state, metrics, tracker))
 
     for error_type in (ApiError, ManyrailError, HTTPException, Exception):

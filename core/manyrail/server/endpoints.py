@@ -12,6 +12,7 @@ from functools import partial
 from typing import ClassVar, Generic, TypeVar
 
 from starlette.requests import Request
+from starlette.responses import PlainTextResponse
 from starlette.types import Receive, Scope, Send
 
 from manyrail.frontend.engine_client import EngineClient, RequestOutputStream
@@ -154,6 +155,17 @@ class JsonEndpoint(_Endpoint[Json]):
 
     async def _respond(self, content: Json, admitted: _Admitted, send: Send) -> None:
         await send_json_from_thread(send, lambda: content)
+
+
+class TextEndpoint(_Endpoint[str]):
+    """Answers without the engine, with a line of plain text."""
+
+    runs_model = False
+
+    async def _respond(self, text: str, admitted: _Admitted, send: Send) -> None:
+        response = PlainTextResponse(text)
+        await send({"type": "http.response.start", "status": 200, "headers": response.raw_headers})
+        await send({"type": "http.response.body", "body": response.body})
 
 
 class PoolingEndpoint(_Endpoint[PoolingResponseBuilder]):

@@ -37,6 +37,10 @@ class ServerSettings:
     ssl_ciphers: str | None = setting(None, "An OpenSSL cipher list, for TLS 1.2.")
     served_model_name: tuple[str, ...] = setting((), "The model's names in the API.")
     lora_modules: tuple[LoRAModule, ...] = setting((), "Adapters to serve, each as NAME=PATH.")
+    allow_runtime_lora_updating: bool = setting(
+        False, "Offer POST /v1/load_lora_adapter and /v1/unload_lora_adapter."
+    )
+    max_runtime_loras: int = setting(128, "Adapters that may be loaded over HTTP at once.", low=1)
     api_key: tuple[str, ...] = setting((), "Require one of these keys; or set MANYRAIL_API_KEY.")
     share_prefix_cache_across_keys: bool = setting(
         False, "Let each API key find the prompts that the others have cached."

@@ -1,5 +1,7 @@
 """Validates that a request's LoRA adapter fits the model. Imports no torch."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import lru_cache
 from pathlib import Path
 
@@ -46,16 +48,21 @@ class LoRAValidator:
             return None
         if not isinstance(lora_request, LoRARequest):
             raise_invalid(_PARAM, "a LoRARequest", lora_request)
-        if not self._is_enabled:
-            raise RequestError(f"{_PARAM} needs enable_lora", _PARAM)
+        self._check_is_enabled(_PARAM)
         name = check_text(_PARAM, lora_request.lora_name)
         path = _check_path(lora_request.lora_path)
-        try:
+        with _refusing(name, _PARAM):
             folder = self._resolve_folder(path)
             digest = self._read_digest(folder, _file_stats(folder))
-        except (CheckpointError, OSError) as error:
-            raise RequestError(f"the adapter {name!r} is refused: {error}", _PARAM) from None
         return Adapter(name, str(folder), digest)
+
+    def validate_afresh(self, name: str, path: str, param: str) -> Path:
+        """Validates an adapter, and returns its folder. The hub is asked for its latest files."""
+        self._check_is_enabled(param)
+        with _refusing(name, param):
+            folder = local_folder(path) or download_adapter(path)
+            self._read_digest(folder, _file_stats(folder))
+        return folder
 
     def check_takes_images(self, adapter: Adapter) -> None:
         if adapter.digest in self._text_only_digests:
@@ -65,15 +72,28 @@ class LoRAValidator:
                 _PARAM,
             )
 
+    def _check_is_enabled(self, param: str) -> None:
+        if not self._is_enabled:
+            raise RequestError(f"{param} needs enable_lora", param)
+
     def _resolve_folder(self, path: str) -> Path:
         folder = local_folder(path)
         if folder is not None:
-            self._known_local_paths.add(path)
+            if not Path(path).is_absolute():  # only then could it be taken for a hub name
+                self._known_local_paths.add(path)
             return folder
         # A deleted folder must not fall back to an unrelated hub repository of the same name.
         if path in self._known_local_paths:
             raise CheckpointError(f"the folder {path!r} is gone")
         return self._download(path)
+
+
+@contextmanager
+def _refusing(name: str, param: str) -> Iterator[None]:
+    try:
+        yield
+    except (CheckpointError, OSError) as error:
+        raise RequestError(f"the adapter {name!r} is refused: {error}", param) from None
 
 
 def _check_path(path: object) -> str:
