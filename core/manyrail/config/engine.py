@@ -33,6 +33,14 @@ class MediaCounts:
     audio: int = setting(0, "Recordings.", low=0, high=0)
 
 
+@dataclass(frozen=True)
+class ReasoningConfig:
+    """`reasoning_config`. A field that is empty means the model's own marker."""
+
+    reasoning_start_str: str = setting("", "What begins reasoning.")
+    reasoning_end_str: str = setting("", "Last words for the model, and then what ends reasoning.")
+
+
 @dataclass(frozen=True, kw_only=True)
 class EngineSettings:
     """The engine's settings as the user gave them, like vLLM's `EngineArgs`."""
@@ -57,6 +65,10 @@ class EngineSettings:
     )
     reasoning_parser: str | None = setting(
         None, "vLLM's name for it, or `none`; by default found from the checkpoint."
+    )
+    reasoning_config: ReasoningConfig = setting(
+        ReasoningConfig(),
+        'What ends a spent thinking budget, as in {"reasoning_end_str": "Enough.</think>"}.',
     )
     generation_config: str = setting(
         "auto", "Sampling defaults: `auto` (the model's), `vllm` (none), or a folder."

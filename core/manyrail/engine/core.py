@@ -14,6 +14,7 @@ from manyrail.config.parsing import unknown_name_error
 from manyrail.discovery import Plugins
 from manyrail.engine.draft_worker import make_proposer
 from manyrail.engine.structured_output.manager import StructuredOutputManager
+from manyrail.engine.thinking_budget import ThinkingBudgetManager
 from manyrail.executor.factory import start_executor
 from manyrail.planning.info import new_kv_cache_manager
 from manyrail.planning.resolve import check_features, check_max_model_len, check_parallel_sizes
@@ -25,6 +26,8 @@ from manyrail.scheduling.spec_decode.controller import SpecDecodeController
 from manyrail.scheduling.spec_decode.mtp import MtpProposer
 from manyrail.sdk.scheduling import Request, RequestUpdate, Scheduler, SchedulerStats
 from manyrail.sdk.step import ChunkResult, StepPlan, StepResult
+from manyrail.text.model_metadata import load_model_metadata
+from manyrail.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
 
@@ -75,6 +78,10 @@ class EngineCore:
         self.on_plan: Callable[[StepPlan], None] = lambda _: None
         """Called before each step runs."""
 
+        def load_tokenizer() -> Tokenizer:
+            return load_model_metadata(settings, source, plugins).require_tokenizer("the engine")
+
+        self._thinking_budgets = ThinkingBudgetManager(load_tokenizer, model_config.vocab_size)
         with ExitStack() as cleanup:
             self._structured_output = StructuredOutputManager(settings, source, plugins)
             cleanup.callback(self._structured_output.close)
@@ -97,11 +104,14 @@ class EngineCore:
             return
         if request.sampling.grammar is not None:
             self._structured_output.add_request(request)
+        if request.thinking_budget is not None:
+            self._thinking_budgets.add_request(request)
 
     def abort_request(self, request_id: int) -> None:
         """Ends a request, which gets no further update. Unknown ids are ignored."""
         self.scheduler.abort(request_id)
         self._structured_output.remove_request(request_id)
+        self._thinking_budgets.remove_request(request_id)
         self._failures.pop(request_id, None)
 
     def has_work(self) -> bool:
@@ -112,7 +122,8 @@ class EngineCore:
 
         If it has launched a step, and `max_steps_in_flight` allows another, it does not wait.
         """
-        for request_id, reason in self._structured_output.poll().items():
+        errors = self._structured_output.poll() | self._thinking_budgets.poll()
+        for request_id, reason in errors.items():
             self.abort_request(request_id)
             self._failures[request_id] = reason
 
@@ -131,6 +142,7 @@ class EngineCore:
             request_id, reason = self._failures.popitem()
             updates.append(RequestUpdate(request_id, finish_reason="error", stop_reason=reason))
         self._structured_output.update_from_output(updates)
+        self._thinking_budgets.update_from_output(updates)
         return updates
 
     def stats(self) -> SchedulerStats:
@@ -151,8 +163,9 @@ class EngineCore:
         self.on_plan(plan)
         self.executor.forward(plan)
         # On an accelerator, the masks are computed while the forward pass runs.
-        grammar_masks, unmasked_chunks = self._structured_output.grammar_bitmasks(plan)
-        wait = self.executor.sample(grammar_masks)
+        masks, unmasked_chunks = self._structured_output.grammar_bitmasks(plan)
+        self._thinking_budgets.add_masks(plan, masks)
+        wait = self.executor.sample(masks)
         return _StepInFlight(plan, wait, unmasked_chunks)
 
     def _new_scheduler(self) -> Scheduler:
@@ -172,6 +185,7 @@ class EngineCore:
             image_limits=self.info.image_limits,
         )
         self._structured_output.reset(scheduler)
+        self._thinking_budgets.reset(scheduler)
         return scheduler
 
     def _new_spec_decode(self, kv_cache: KVCacheManager) -> SpecDecodeController | None:

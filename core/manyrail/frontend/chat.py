@@ -16,6 +16,7 @@ from manyrail.frontend.params import PromptDict, SamplingParams, StructuredOutpu
 from manyrail.frontend.validation.fields import raise_invalid
 from manyrail.frontend.validation.parsers import check_parsers
 from manyrail.frontend.validation.structured_output import error_under_field
+from manyrail.frontend.validation.thinking_budget import ReplyReasoning
 from manyrail.sdk.errors import RequestError
 from manyrail.text.chat.control_token_filter import ChatInputs, ControlTokenFilter
 from manyrail.text.chat.image_parts import has_images, image_markers, without_markers
@@ -153,6 +154,7 @@ class ChatProcessor:
             lora_request=lora_request,
             num_turns_after_query=rendered.num_turns_after_query,
             chat_images=rendered.images,
+            chat_reasoning=_reply_reasoning(rendered, reply_format, params),
         )
         if reply_format.tool_parser is None and reply_format.reasoning is None:
             return build_request(prompt, params)
@@ -258,6 +260,20 @@ class ChatProcessor:
                 self._input_processor.validate_params(params)
             except RequestError as error:
                 raise error_under_field(error, f"tools.{name}") from None
+
+
+def _reply_reasoning(
+    rendered: RenderedPrompt, reply_format: ReplyFormat, params: SamplingParams
+) -> ReplyReasoning:
+    """Returns how the replies reason, even if that is left in their content."""
+    if reply_format.reasoning:
+        return ReplyReasoning(reply_format.reasoning, reply_format.starts_in_reasoning)
+    reasoning = rendered.model_formats.reasoning or rendered.model_formats.detected.reasoning
+    # These grammars leave room for reasoning only if it is split off.
+    if reasoning is None or rendered.tool_choice.is_forced or params.structured_outputs:
+        return ReplyReasoning(None)
+    state = reasoning.state_after(rendered.prompt.text, rendered.continued_message)
+    return ReplyReasoning(None if state == "closed" else reasoning, is_open=state == "open")
 
 
 def _apply_template(

@@ -29,6 +29,7 @@ from manyrail.frontend.validation.logits_processors import LogitsProcessorValida
 from manyrail.frontend.validation.lora import LoRAValidator
 from manyrail.frontend.validation.sampling import RequestLimits, check_sampling_params
 from manyrail.frontend.validation.structured_output import StructuredOutputValidator
+from manyrail.frontend.validation.thinking_budget import ReplyReasoning, ThinkingBudgetValidator
 from manyrail.scheduling.encoder_cache import ImageLimits
 from manyrail.sdk.errors import RequestError
 from manyrail.sdk.scheduling import Request
@@ -87,6 +88,7 @@ class InputProcessor:
         self.validate_lora_request = LoRAValidator(settings, model_metadata.model_config)
         self._check_structured_outputs = StructuredOutputValidator(settings, model_metadata)
         self._check_logits_processors = LogitsProcessorValidator(plugins.processors)
+        self._check_thinking_budget = ThinkingBudgetValidator(settings, model_metadata)
         self._request_ids = itertools.count()
         self._seed_rng = (
             random.SystemRandom() if settings.seed is None else random.Random(settings.seed)
@@ -105,10 +107,17 @@ class InputProcessor:
         lora_request: object = None,
         num_turns_after_query: int = 0,
         chat_images: Sequence[PreparedImage] = (),
+        chat_reasoning: ReplyReasoning | None = None,
     ) -> RequestState:
         """Processes one prompt. See `process_batch`."""
         states = self.process_batch(
-            [prompt], params, priority, lora_request, num_turns_after_query, chat_images
+            [prompt],
+            params,
+            priority,
+            lora_request,
+            num_turns_after_query,
+            chat_images,
+            chat_reasoning,
         )
         return states[0]
 
@@ -120,12 +129,13 @@ class InputProcessor:
         lora_request: object = None,
         num_turns_after_query: int = 0,
         chat_images: Sequence[PreparedImage] = (),
+        chat_reasoning: ReplyReasoning | None = None,
     ) -> list[RequestState]:
         """Processes prompts that share their parameters, and returns a state for each.
 
         A state's `requests` are ready for the engine core: one for each of its `n` completions.
         `num_turns_after_query` is for chats: see `find_cache_breakpoints`. `chat_images` are those
-        that a chat's prompt has written out already.
+        that a chat's prompt has written out already. `chat_reasoning` is how its replies reason.
         """
         # Validate what the prompts share, once.
         if params is None:
@@ -157,6 +167,9 @@ class InputProcessor:
                 cache_breakpoints=self._cache_breakpoints(prompt.token_ids, num_turns_after_query),
                 image_spans=image_spans,
                 image_tiles=image_tiles,
+                thinking_budget=self._check_thinking_budget(
+                    params.thinking_token_budget, sampling_spec, prompt.token_ids, chat_reasoning
+                ),
             )
             request_ids = [next(self._request_ids) for _ in range(params.n)]
             requests = expand_samples(parent_request, request_ids)

@@ -133,6 +133,14 @@ class TokenBudgetScheduler(Scheduler):
         sequence.paused_time = None
         self._waiting.resume(sequence)
 
+    def limit_lookahead(self, request_id: int, output_index: int) -> None:
+        """From that output token on, a request's steps neither overlap nor take drafts."""
+        self._unfinished[request_id].lookahead_limit = output_index
+
+    def row_of(self, request_id: int) -> int | None:
+        """The row by which chunks name a request. None while it waits."""
+        return self._unfinished[request_id].row
+
     def schedule(self) -> StepPlan | None:
         if self._spec_decode:
             self._spec_decode.propose(self._running, self._max_num_batched_tokens)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -41,6 +42,8 @@ class Sequence:
     """Tokens that the steps in flight will sample."""
     needs_last_token_on_host: bool = False
     """Its next chunk is not scheduled until the last sampled token has reached the host."""
+    lookahead_limit: int = sys.maxsize
+    """From this output token on, each is sampled only once those before it are on the host."""
     paused_time: float | None = None
     """When it was paused, by `time.monotonic`. None unless it is."""
 
@@ -82,7 +85,7 @@ class Sequence:
             return len(self.token_ids) + len(self.draft_token_ids) - self.num_computed_tokens
         # Its next token is still on the device, from where the next step can take it.
         num_outputs = self.num_output_tokens + self.num_output_placeholders
-        if num_outputs >= self.request.max_tokens:
+        if num_outputs >= self.request.max_tokens or num_outputs >= self.lookahead_limit:
             return 0
         return 0 if self.needs_last_token_on_host or self.is_verifying_drafts else 1
 

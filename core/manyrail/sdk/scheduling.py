@@ -24,6 +24,19 @@ FinishReason = Literal["stop", "length", "abort", "error"]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class ThinkingBudget:
+    """A limit on a sequence's reasoning, and the tokens that are forced when it is reached."""
+
+    max_tokens: int
+    reasoning_parser: str
+    """The name of the reasoning's format."""
+    starts_in_reasoning: bool
+    end_token_ids: tuple[int, ...]
+    answer_header_token_ids: tuple[int, ...] = ()
+    """Forced as well, if the model goes back to reasoning."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Request:
     """One sequence to generate. A user's request with `n` samples becomes `n` of these."""
 
@@ -45,6 +58,7 @@ class Request:
     """Set for a pooling model, which ends the request with a vector and samples nothing."""
     input_index: int = 0
     """Its place among the inputs of a pooling call. Calls of one priority take turns by it."""
+    thinking_budget: ThinkingBudget | None = None
 
 
 class RequestUpdate(msgspec.Struct, array_like=True):

@@ -122,5 +122,6 @@ class SpecDecodeController:
         if len(sequence.token_ids) < history.backoff_until_length:
             return 0
         count = history.num_worthwhile_drafts(self._max_drafts, self._proposer.min_acceptance_rate)
-        num_tokens_left = sequence.request.max_tokens - sequence.num_output_tokens
+        max_outputs = min(sequence.request.max_tokens, sequence.lookahead_limit)
+        num_tokens_left = max_outputs - sequence.num_output_tokens
         return min(max(1, count), num_tokens_left - 1)
