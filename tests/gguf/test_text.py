@@ -86,3 +86,9 @@ def test_a_refused_tokenizer_can_be_replaced(values, reason, tensors, tiny, tmp_
     with pytest.raises(CheckpointError, match=f"{reason}.*set `tokenizer`"):
         assets_of(path)
     assert assets_of(path, tokenizer=str(tiny)).tokenizer.encode("") == [BOS]
+
+
+def test_hf_overrides_change_the_metadata(tensors, tmp_path):
+    path = write(tmp_path / "m.gguf", metadata(), tensors)
+    model = assets_of(path, hf_overrides={"max_position_embeddings": 77}).model_config
+    assert model.max_position_embeddings == 77

@@ -30,6 +30,7 @@ class MockHub(ThreadingHTTPServer):
         self.commits = {}
         self.faults = {}
         self.requests = []
+        self.authorizations = set()
         self.has_listing = False
         self.has_error_codes = True
 
@@ -56,6 +57,7 @@ class _Handler(BaseHTTPRequestHandler):
         file, api = _FILE.fullmatch(path), _API.fullmatch(path)
         self.fault = self.server.faults.get(file and file[3]) or self.server.faults.get("*")
         if file:
+            self.server.authorizations.add(self.headers["Authorization"])
             self.server.requests.append((self.command, file[2], file[3]))
         if isinstance(self.fault, tuple):
             self.refuse(*self.fault)

@@ -1,10 +1,12 @@
 """Reads a checkpoint's EOS token ids and its default sampling parameters."""
 
 import reprlib
+from collections.abc import Mapping
 from typing import Any
 
 from manyrail.checkpoints.source import ModelSource
-from manyrail.sdk.errors import CheckpointError
+from manyrail.config.parsing import unknown_name_error
+from manyrail.sdk.errors import CheckpointError, SettingsError
 
 GENERATION_CONFIG = "generation_config.json"
 
@@ -66,10 +68,18 @@ def eos_token_ids(
     return found
 
 
-def sampling_defaults(source: ModelSource) -> dict[str, Any]:
-    """Returns the generation config's values, under the names of `SamplingParams`."""
+def sampling_defaults(source: ModelSource | None, overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the generation config's values, under the names of `SamplingParams`.
+
+    `overrides` are those of `override_generation_config`, where a null removes the file's key.
+    """
+    overridden = _overridden_defaults(overrides)
+    if source is None:
+        return overridden
     stored = source.read_json(GENERATION_CONFIG) or {}
-    config = {key: value for key, value in stored.items() if value is not None}
+    config = {
+        key: value for key, value in stored.items() if value is not None and key not in overrides
+    }
     path = source.path_of(GENERATION_CONFIG)
     unsupported = _describe_unsupported(config)
     if unsupported:
@@ -81,7 +91,23 @@ def sampling_defaults(source: ModelSource) -> dict[str, Any]:
         raise sampling_defaults_error(f"{path}: do_sample must be true or false, not {do_sample!r}")
     if not do_sample:
         defaults["temperature"] = 0.0
-    return defaults
+    return defaults | overridden
+
+
+def _overridden_defaults(overrides: Mapping[str, Any]) -> dict[str, Any]:
+    params = _SAMPLING_KEYS | {"skip_special_tokens": "skip_special_tokens"}
+    known = [*params, "do_sample", *_UNSUPPORTED]
+    for key in overrides:
+        if key not in known:
+            raise unknown_name_error("key in override_generation_config:", key, known)
+    config = {key: value for key, value in overrides.items() if value is not None}
+    if unsupported := _describe_unsupported(config):
+        raise SettingsError(f"override_generation_config: {unsupported} is not supported")
+    do_sample = config.get("do_sample", True)
+    if not isinstance(do_sample, bool):
+        raise SettingsError("override_generation_config: do_sample must be true or false")
+    defaults = {param: config[key] for key, param in params.items() if key in config}
+    return defaults if do_sample else defaults | {"temperature": 0.0}
 
 
 def sampling_defaults_error(problem: str) -> CheckpointError:

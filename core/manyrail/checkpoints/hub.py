@@ -15,6 +15,7 @@ import huggingface_hub
 from huggingface_hub import errors
 from tqdm.auto import tqdm
 
+from manyrail.checkpoints.hub_access import HubAccess
 from manyrail.sdk.errors import CheckpointError
 
 logger = logging.getLogger(__name__)
@@ -37,7 +38,7 @@ class _SilentProgressBar(tqdm):  # type: ignore[type-arg]
 
 
 def open_snapshot(
-    repo_id: str, revision: str | None, names: Sequence[str], quiet: bool = True
+    access: HubAccess, repo_id: str, revision: str | None, names: Sequence[str], quiet: bool = True
 ) -> Snapshot | None:
     """Finds a revision's commit, by downloading the first of these files that it has.
 
@@ -48,8 +49,8 @@ def open_snapshot(
         try:
             # A download would fall back on the cache, and not say that the hub is down.
             url = huggingface_hub.hf_hub_url(repo_id, name, revision=revision)
-            huggingface_hub.get_hf_file_metadata(url)
-            path = _download(repo_id, revision, name, quiet)
+            huggingface_hub.get_hf_file_metadata(url, token=access.token)
+            path = _download(access, repo_id, revision, name, quiet)
             return Snapshot(_snapshot_folder(path, name))
         except errors.RemoteEntryNotFoundError:
             continue
@@ -61,7 +62,7 @@ def open_snapshot(
     if failed is None:
         return None
     name, failure = failed
-    folder = _cached_folder(repo_id, revision, names)
+    folder = _cached_folder(access, repo_id, revision, names)
     if folder is None:
         raise _fetch_error(f"{repo_id!r} is not a folder, and its {name}", failure) from failure
     if not isinstance(failure, errors.OfflineModeIsEnabled):
@@ -69,28 +70,30 @@ def open_snapshot(
     return Snapshot(folder, _describe_error(failure))
 
 
-def fetch(repo_id: str, folder: Path, name: str, quiet: bool = False) -> Path | None:
+def fetch(
+    access: HubAccess, repo_id: str, folder: Path, name: str, quiet: bool = False
+) -> Path | None:
     """Returns a file of the commit in `folder`, downloading it if needed; None if it is absent."""
     if (folder / name).is_file():
         return folder / name
     try:
-        return _fetch(repo_id, folder, name, quiet)
+        return _fetch(access, repo_id, folder, name, quiet)
     except Exception as error:
         raise _fetch_error(f"{repo_id}'s {name}", error) from error
 
 
-def fetch_small_files(repo_id: str, folder: Path, names: Iterable[str]) -> None:
+def fetch_small_files(access: HubAccess, repo_id: str, folder: Path, names: Iterable[str]) -> None:
     """Downloads those of the files that exist. Most do not, so the requests run in parallel."""
     with ThreadPoolExecutor(_PARALLEL_REQUESTS) as pool:
-        list(pool.map(lambda name: fetch(repo_id, folder, name, quiet=True), names))
+        list(pool.map(lambda name: fetch(access, repo_id, folder, name, quiet=True), names))
 
 
-def list_gguf_files(repo_id: str, revision: str | None) -> list[str]:
+def list_gguf_files(access: HubAccess, repo_id: str, revision: str | None) -> list[str]:
     """Lists the repository's files or, if the hub fails, its GGUF files in the local cache."""
     try:
-        return huggingface_hub.list_repo_files(repo_id, revision=revision)
+        return huggingface_hub.list_repo_files(repo_id, revision=revision, token=access.token)
     except Exception as error:
-        if cached := _cached_gguf_files(repo_id, revision):
+        if cached := _cached_gguf_files(access, repo_id, revision):
             return cached
         raise CheckpointError(
             f"the files of {repo_id!r} could not be listed: {_describe_error(error)}; "
@@ -98,13 +101,13 @@ def list_gguf_files(repo_id: str, revision: str | None) -> list[str]:
         ) from error
 
 
-def _fetch(repo_id: str, folder: Path, name: str, quiet: bool) -> Path | None:
+def _fetch(access: HubAccess, repo_id: str, folder: Path, name: str, quiet: bool) -> Path | None:
     commit = folder.name
-    cached = huggingface_hub.try_to_load_from_cache(repo_id, name, revision=commit)
+    cached = huggingface_hub.try_to_load_from_cache(repo_id, name, access.cache_dir, commit)
     if cached is huggingface_hub._CACHED_NO_EXIST:
         return None
     try:
-        return _download(repo_id, commit, name, quiet)
+        return _download(access, repo_id, commit, name, quiet)
     except errors.RemoteEntryNotFoundError:
         return None
     except errors.LocalEntryNotFoundError as error:
@@ -113,10 +116,16 @@ def _fetch(repo_id: str, folder: Path, name: str, quiet: bool) -> Path | None:
         raise
 
 
-def _download(repo_id: str, revision: str | None, name: str, quiet: bool) -> Path:
+def _download(
+    access: HubAccess, repo_id: str, revision: str | None, name: str, quiet: bool
+) -> Path:
     shows_progress = not quiet and sys.stderr.isatty()
     path = huggingface_hub.hf_hub_download(
-        repo_id, name, revision=revision, tqdm_class=None if shows_progress else _SilentProgressBar
+        repo_id,
+        name,
+        revision=revision,
+        tqdm_class=None if shows_progress else _SilentProgressBar,
+        **access.keywords,
     )
     return Path(path)
 
@@ -125,19 +134,21 @@ def _snapshot_folder(path: Path, name: str) -> Path:
     return path.parents[len(Path(name).parts) - 1]
 
 
-def _cached_folder(repo_id: str, revision: str | None, names: Sequence[str]) -> Path | None:
+def _cached_folder(
+    access: HubAccess, repo_id: str, revision: str | None, names: Sequence[str]
+) -> Path | None:
     for name in names:
         with suppress(ValueError, OSError):  # a name that is not valid is not cached
-            path = huggingface_hub.try_to_load_from_cache(repo_id, name, revision=revision)
+            path = huggingface_hub.try_to_load_from_cache(repo_id, name, access.cache_dir, revision)
             if isinstance(path, str):
                 return _snapshot_folder(Path(path), name)
     return None
 
 
-def _cached_gguf_files(repo_id: str, revision: str | None) -> list[str]:
+def _cached_gguf_files(access: HubAccess, repo_id: str, revision: str | None) -> list[str]:
     try:
         folder = huggingface_hub.snapshot_download(
-            repo_id, revision=revision, allow_patterns=[], local_files_only=True
+            repo_id, revision=revision, allow_patterns=[], local_files_only=True, **access.keywords
         )
     except (ValueError, OSError):
         return []

@@ -3,14 +3,17 @@
 import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeGuard, TypeVar
 
+from manyrail.checkpoints.config_overrides import with_overrides
 from manyrail.checkpoints.gguf.locating import choose_file, is_gguf, split_file_names
+from manyrail.checkpoints.hub_access import DEFAULT_ACCESS, HubAccess
+from manyrail.config.engine import EngineSettings
 from manyrail.sdk import Unsupported
 from manyrail.sdk.errors import CheckpointError
 
@@ -80,9 +83,17 @@ class ModelSource:
     """A file that is the whole model. Whatever else is in the folder is then ignored."""
     hub_failure: str | None = field(default=None, compare=False)
     """Why the hub was unreachable, if `folder` holds only what an earlier run fetched."""
+    access: HubAccess = field(default=DEFAULT_ACCESS, compare=False)
+    config_overrides: Mapping[str, Any] = field(default_factory=dict, compare=False)
+    """What `read_json` changes in `config.json`."""
 
     @staticmethod
-    def open(name: str, revision: str | None = None, with_code: bool = False) -> "ModelSource":
+    def open(
+        name: str,
+        revision: str | None = None,
+        with_code: bool = False,
+        access: HubAccess = DEFAULT_ACCESS,
+    ) -> "ModelSource":
         """Resolves a folder, a GGUF file or a hub name, and downloads a hub model's small files.
 
         `with_code` also downloads the tokenizer's remote code.
@@ -92,7 +103,7 @@ class ModelSource:
         # Unlike pathlib's, these functions take any name without raising.
         path = Path(os.path.expanduser(name))  # noqa: PTH111
         if os.path.isdir(path):  # noqa: PTH112
-            return ModelSource(path.absolute())
+            return ModelSource(path.absolute(), access=access)
         if os.path.isfile(path):  # noqa: PTH113
             if not is_gguf(path):
                 raise CheckpointError(
@@ -102,12 +113,17 @@ class ModelSource:
         if hub_gguf := _HUB_GGUF.fullmatch(name):
             repo_id, file_name, quantization = hub_gguf.groups()
             if not os.path.isdir(repo_id):  # noqa: PTH112
-                return _download_gguf(repo_id, revision, file_name, quantization)
+                return _download_gguf(access, repo_id, revision, file_name, quantization)
         if name.endswith(".gguf"):
             raise CheckpointError(f"the file {name} does not exist")
         if name.startswith((".", "/", "~")) or name.count("/") > 1:
             raise CheckpointError(f"the model folder {name} does not exist")
-        return _download_small_files(name, revision, with_code)
+        return _download_small_files(access, name, revision, with_code)
+
+    def as_model_of(self, settings: EngineSettings) -> "ModelSource":
+        """The same files, read and downloaded as these settings say. Each process calls this."""
+        overrides = settings.hf_overrides or {}
+        return replace(self, access=HubAccess.of(settings), config_overrides=overrides)
 
     @cached_property
     def gguf_file(self) -> "GgufFile":
@@ -128,7 +144,9 @@ class ModelSource:
         except ModelFileError:
             raise
         except (CheckpointError, Unsupported, TypeError, OverflowError) as error:
-            raise ModelFileError(f"{self.path_of(name)}: {error}") from None
+            is_overridden = name == "config.json" and self.config_overrides
+            note = " with hf_overrides" if is_overridden else ""
+            raise ModelFileError(f"{self.path_of(name)}{note}: {error}") from None
 
     def missing_file_error(self, what: str) -> CheckpointError:
         """Returns the error for a model that is missing a file, with advice where there is any."""
@@ -153,15 +171,19 @@ class ModelSource:
             return None
         from manyrail.checkpoints import hub
 
-        return hub.fetch(self.repo_id, self.folder, name)
+        return hub.fetch(self.access, self.repo_id, self.folder, name)
 
     def read_json(self, name: str) -> dict[str, Any] | None:
         """Reads a JSON file, or its equivalent in a GGUF file's metadata. None if it is absent."""
         if self.gguf is not None:
             from manyrail.checkpoints.gguf.config import read_json
 
-            return read_json(self.gguf_file, name)
-        return self._read_json_file(name, dict, "object")
+            content = read_json(self.gguf_file, name)
+        else:
+            content = self._read_json_file(name, dict, "object")
+        if content is None or name != "config.json":
+            return content
+        return with_overrides(content, self.config_overrides)
 
     def read_json_list(self, name: str) -> list[Any] | None:
         """Reads a JSON file that holds an array. None if it is absent."""
@@ -185,17 +207,19 @@ def is_inside_folder(name: object) -> TypeGuard[str]:
     return isinstance(name, str) and not Path(name).is_absolute() and ".." not in Path(name).parts
 
 
-def _download_small_files(repo_id: str, revision: str | None, with_code: bool) -> ModelSource:
+def _download_small_files(
+    access: HubAccess, repo_id: str, revision: str | None, with_code: bool
+) -> ModelSource:
     from manyrail.checkpoints import hub
 
-    snapshot = hub.open_snapshot(repo_id, revision, _MAIN_FILES)
+    snapshot = hub.open_snapshot(access, repo_id, revision, _MAIN_FILES)
     if snapshot is None:
         raise CheckpointError(f"{repo_id} has no config.json or tokenizer{_gguf_advice(repo_id)}")
-    source = ModelSource(snapshot.folder, repo_id, hub_failure=snapshot.hub_failure)
+    source = ModelSource(snapshot.folder, repo_id, hub_failure=snapshot.hub_failure, access=access)
     if source.hub_failure is None:
-        hub.fetch_small_files(repo_id, source.folder, _SMALL_FILES)
+        hub.fetch_small_files(access, repo_id, source.folder, _SMALL_FILES)
         named = [*_files_named_by_tokenizer(source, with_code), *_files_of_modules(source)]
-        hub.fetch_small_files(repo_id, source.folder, named)
+        hub.fetch_small_files(access, repo_id, source.folder, named)
     return source
 
 
@@ -230,19 +254,21 @@ def _strings(values: object) -> list[str]:
 
 
 def _download_gguf(
-    repo_id: str, revision: str | None, name: str | None, quantization: str
+    access: HubAccess, repo_id: str, revision: str | None, name: str | None, quantization: str
 ) -> ModelSource:
     from manyrail.checkpoints import hub
 
-    name = name or choose_file(repo_id, hub.list_gguf_files(repo_id, revision), quantization)
+    name = name or choose_file(
+        repo_id, hub.list_gguf_files(access, repo_id, revision), quantization
+    )
     first, *others = split_file_names(name)
-    snapshot = hub.open_snapshot(repo_id, revision, [first], quiet=False)
+    snapshot = hub.open_snapshot(access, repo_id, revision, [first], quiet=False)
     if snapshot is None:
         raise CheckpointError(f"{repo_id} has no file {first}")
     for part in others:
-        if hub.fetch(repo_id, snapshot.folder, part) is None:
+        if hub.fetch(access, repo_id, snapshot.folder, part) is None:
             raise CheckpointError(f"{repo_id} has no file {part}")
-    return ModelSource(snapshot.folder, repo_id, snapshot.folder / first)
+    return ModelSource(snapshot.folder, repo_id, snapshot.folder / first, access=access)
 
 
 def _gguf_advice(repo_id: str) -> str:

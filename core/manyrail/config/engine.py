@@ -1,20 +1,34 @@
 """The engine's settings. Each is a keyword, a flag and a YAML key. Imports no torch."""
 
+import json
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from manyrail.config.parsing import from_values, normalize_keys, read_mapping, setting
+from manyrail.config.parsing import (
+    from_values,
+    normalize_keys,
+    read_mapping,
+    secret_setting,
+    setting,
+)
 from manyrail.config.quantization import CHECKPOINT_FORMATS, ONLINE_QUANTIZATIONS
 from manyrail.config.speculative import SpeculativeConfig
 from manyrail.config.yaml_file import merge_config_file
 from manyrail.sdk.errors import SettingsError
 
+ContentFormat = Literal["auto", "string", "openai"]
 ModelImpl = Literal["auto", "manyrail", "transformers"]
 Runner = Literal["auto", "generate", "pooling"]
 
 _HOST = re.compile(r"[\w.-]+|\[?[\da-fA-F]*(:[\da-fA-F.]*){2,}\]?")  # a name, IPv4 or IPv6
+_JSON_SETTINGS = (
+    "default_chat_template_kwargs",
+    "hf_overrides",
+    "mm_processor_kwargs",
+    "override_generation_config",
+)
 _DTYPE_ALIASES = {
     "half": "float16",
     "float": "float32",
@@ -48,6 +62,12 @@ class EngineSettings:
     model: str
     tokenizer: str | None = setting(None, "A hub name or folder; by default the model's.")
     revision: str | None = setting(None, "The model's branch, tag or commit on the hub.")
+    tokenizer_revision: str | None = setting(
+        None, "The tokenizer's; by default `revision`, if the tokenizer is the model's."
+    )
+    download_dir: str | None = setting(None, "Where downloads go; by default the hub's cache.")
+    hf_token: str | None = secret_setting("The hub's token; by default HF_TOKEN, or the login's.")
+    hf_overrides: dict[str, Any] | None = setting(None, "Values to change in config.json, as JSON.")
     trust_remote_code: bool = setting(False, "Run the code that comes with a model or tokenizer.")
     model_impl: ModelImpl = setting(
         "auto", "Whose model code runs; `auto` is ours if we have the family, else transformers'."
@@ -57,6 +77,12 @@ class EngineSettings:
     )
     skip_tokenizer_init: bool = setting(False, "Load no tokenizer, and work in token ids.")
     chat_template: str | None = setting(None, "A Jinja template, or its file.")
+    chat_template_content_format: ContentFormat = setting(
+        "auto", "Whether the template gets a message's text whole, or (`openai`) as parts."
+    )
+    default_chat_template_kwargs: dict[str, Any] | None = setting(
+        None, 'Variables for the template, such as {"enable_thinking": false}; a request\'s win.'
+    )
     enable_auto_tool_choice: bool = setting(
         False, "Fail at start-up if no tool parser is named or found."
     )
@@ -72,6 +98,9 @@ class EngineSettings:
     )
     generation_config: str = setting(
         "auto", "Sampling defaults: `auto` (the model's), `vllm` (none), or a folder."
+    )
+    override_generation_config: dict[str, Any] | None = setting(
+        None, 'Changes to those, such as {"temperature": 0.6}; max_new_tokens is a server\'s limit.'
     )
     load_format: Literal["auto", "safetensors", "pt", "gguf", "dummy"] = setting(
         "auto", "Which weight files to read; `dummy` makes up random weights."
@@ -90,6 +119,7 @@ class EngineSettings:
     limit_mm_per_prompt: MediaCounts = setting(
         MediaCounts(), 'The most images in a request, as in {"image": 4}; 0 loads no vision tower.'
     )
+    language_model_only: bool = setting(False, "Load no vision tower, and take no images.")
     mm_processor_kwargs: dict[str, Any] | None = setting(
         None, 'Options of the image processor, such as {"max_pixels": 1048576}.'
     )
@@ -191,6 +221,11 @@ class EngineSettings:
                 )
 
     @property
+    def max_images(self) -> int:
+        """The most images in a request. With 0, no vision tower is loaded."""
+        return 0 if self.language_model_only else self.limit_mm_per_prompt.image
+
+    @property
     def num_mtp_drafts(self) -> int:
         """The most drafts in a row from the model's MTP head; 0 if that is not loaded."""
         config = self.speculative_config
@@ -215,11 +250,30 @@ class EngineSettings:
             values["model_impl"] = "manyrail"
         if str(values.get("max_model_len")) in ("auto", "-1"):
             del values["max_model_len"]
-        if values.get("mm_processor_kwargs") is not None:
-            name = "mm_processor_kwargs"
-            values[name] = read_mapping(values[name], name)
+        for name in _JSON_SETTINGS:
+            if values.get(name) is not None:
+                values[name] = _read_json_object(values[name], name)
+        values["hf_token"] = _read_token(values.get("hf_token"))
         values["quantization"] = _read_quantization(values.get("quantization"))
         return from_values(EngineSettings, values)
+
+
+def _read_json_object(value: object, name: str) -> dict[str, Any]:
+    """Copies a mapping into JSON's types, so that every process sees the same."""
+    try:
+        copy: dict[str, Any] = json.loads(json.dumps(read_mapping(value, name)))
+    except (TypeError, ValueError) as error:
+        raise SettingsError(f"{name} must hold only JSON data: {error}") from None
+    return copy
+
+
+def _read_token(value: object) -> str | None:
+    """Checked here, as the errors of the usual parser and of the HTTP client would quote it."""
+    if value is None or str(value).lower() == "true":  # vLLM's way to ask for the login's token
+        return None
+    if not isinstance(value, str) or not re.fullmatch(r"[!-~]+", value.strip()):
+        raise SettingsError("hf_token must be one word of ASCII text")
+    return value.strip()
 
 
 def _read_quantization(value: object) -> str | None:

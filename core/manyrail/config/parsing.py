@@ -32,6 +32,11 @@ def setting(default: Any, help: str, *, low: float | None = None, high: float | 
     return dataclasses.field(default=default, metadata=metadata)
 
 
+def secret_setting(help: str) -> Any:
+    """An optional setting that the dataclass's repr leaves out."""
+    return dataclasses.field(default=None, repr=False, metadata={"help": help})
+
+
 def from_values(cls: type[T], values: Mapping[str, Any], prefix: str = "") -> T:
     """Builds a dataclass, converting each value to its field's type. None leaves the default.
 

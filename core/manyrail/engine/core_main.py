@@ -99,9 +99,9 @@ def _load_engine_core(sockets: EngineSockets, replica_index: int) -> "EngineCore
     has_replicas = start.settings.data_parallel_size > 1
     configure_logging(source=f"replica {replica_index}" if has_replicas else "")
     gguf_path = Path(start.gguf_path) if start.gguf_path else None
-    source = ModelSource(Path(start.model_folder), start.repo_id, gguf_path)
-    plugins = discover()
     settings = start.settings
+    source = ModelSource(Path(start.model_folder), start.repo_id, gguf_path).as_model_of(settings)
+    plugins = discover()
     model_config = read_model_config(
         source, plugins, settings.model_impl, settings.trust_remote_code, settings.runner
     )

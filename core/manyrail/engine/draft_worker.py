@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
+from manyrail.checkpoints.hub_access import HubAccess
 from manyrail.checkpoints.model_config import ModelConfig
 from manyrail.checkpoints.source import ModelSource
 from manyrail.config.engine import EngineSettings, MediaCounts
@@ -35,7 +36,10 @@ def make_proposer(
         return None
     if config.is_ngram:
         return NgramProposer(*config.prompt_lookup_range)
-    source = ModelSource.open(str(config.model), config.revision, settings.trust_remote_code)
+    access = HubAccess.of(settings)
+    source = ModelSource.open(
+        str(config.model), config.revision, settings.trust_remote_code, access
+    )
     model = read_model_config(source, plugins, trust_remote_code=settings.trust_remote_code)
     if model.pooling:
         raise SettingsError(f"the draft model {config.model} is a pooling model")

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, NoReturn
 import zmq
 
 from manyrail import __version__
+from manyrail.checkpoints.hub_access import HubAccess
 from manyrail.checkpoints.source import ModelSource
 from manyrail.discovery import discover
 from manyrail.executor.worker_messages import (
@@ -134,7 +135,7 @@ class WorkerProc:
                 del self._pending_results[pending_step_id]
 
     def _load_model(self, command: LoadModel) -> None:
-        source = _find_model(command)
+        source = _find_model(command).as_model_of(command.settings)
         # Importing torch is slow, so it waits until the heartbeats have started.
         from manyrail.worker.worker import Worker
 
@@ -169,7 +170,9 @@ def _find_model(command: LoadModel) -> ModelSource:
     if command.repo_id is None:
         return ModelSource.open(str(model_path))  # raises an error that names the missing path
     revision = folder.name  # the hub's cache names each snapshot after its commit
-    return ModelSource.open(command.settings.model, revision, command.settings.trust_remote_code)
+    settings = command.settings
+    access = HubAccess.of(settings)
+    return ModelSource.open(settings.model, revision, settings.trust_remote_code, access)
 
 
 def _loading_progress() -> int:

@@ -198,8 +198,7 @@ class ChatProcessor:
         return prompt.with_images(placeholder, [image.text for image in images])
 
     def _find_model_formats(self, template_source: str) -> ModelFormats:
-        tokenizer = self._model_metadata.require_tokenizer("messages")
-        template = ChatTemplate(template_source, tokenizer.special_tokens)
+        template = self._model_metadata.new_chat_template(template_source)
         detected = detect_formats(template, self._model_metadata.response_template)
         return ModelFormats(self._named_tool_parser, self._settings.reasoning_parser, detected)
 
@@ -208,7 +207,7 @@ class ChatProcessor:
         markers = list(THINK.markers)
         for tool_parser in [*ALL_TOOL_PARSERS, self._named_tool_parser or BareJsonToolParser]:
             markers += tool_parser.markers
-        template = ChatTemplate(template_source, tokenizer.special_tokens)
+        template = self._model_metadata.new_chat_template(template_source)
         return ControlTokenFilter(template, tokenizer, markers)
 
     def _build_grammar(

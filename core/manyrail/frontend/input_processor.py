@@ -31,7 +31,7 @@ from manyrail.frontend.validation.sampling import RequestLimits, check_sampling_
 from manyrail.frontend.validation.structured_output import StructuredOutputValidator
 from manyrail.frontend.validation.thinking_budget import ReplyReasoning, ThinkingBudgetValidator
 from manyrail.scheduling.encoder_cache import ImageLimits
-from manyrail.sdk.errors import RequestError
+from manyrail.sdk.errors import RequestError, SettingsError
 from manyrail.sdk.scheduling import Request
 from manyrail.sdk.step import SamplingSpec
 from manyrail.text.model_metadata import ModelMetadata
@@ -97,6 +97,8 @@ class InputProcessor:
         try:
             self._check_params(self.make_sampling_params())
         except RequestError as error:
+            if settings.override_generation_config:
+                raise SettingsError(f"with override_generation_config, {error}") from None
             raise sampling_defaults_error(f"{GENERATION_CONFIG}: {error}") from None
 
     def process_inputs(

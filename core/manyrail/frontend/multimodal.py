@@ -84,7 +84,7 @@ class MultimodalProcessor:
         """Raises unless the engine takes a request with so many images."""
         if num_images and self._no_images_reason:
             raise RequestError(f"the model takes no images, as {self._no_images_reason}", param)
-        limit = self._settings.limit_mm_per_prompt.image
+        limit = self._settings.max_images
         if num_images > limit:
             raise RequestError(
                 f"the request has {num_images} images, but the limit is {limit} "

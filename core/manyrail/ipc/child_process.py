@@ -91,14 +91,16 @@ def start_child(
     return started.result()
 
 
-def ask_child(module: str, *arguments: object) -> bytes:
+def ask_child(module: str, *arguments: object, request: bytes = b"") -> bytes:
     """Runs a child to its end, and returns the last line that it printed.
 
-    Code that it imports may print other lines first. Raises `ChildFailedError`.
+    It reads `request` from stdin, which unlike its arguments no other user can see. Code that it
+    imports may print other lines first. Raises `ChildFailedError`.
     """
-    with start_child(module, *arguments, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as child:
+    pipe = subprocess.PIPE
+    with start_child(module, *arguments, stdin=pipe, stdout=pipe, stderr=pipe) as child:
         try:
-            stdout, stderr = child.communicate()
+            stdout, stderr = child.communicate(request)
         except BaseException:  # such as Ctrl-C, which the child ignores
             child.kill()
             raise

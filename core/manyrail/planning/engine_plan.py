@@ -89,7 +89,7 @@ def plan_engine(
 def _no_images_reason(settings: EngineSettings, reports: Sequence[WorkerReport]) -> str:
     """Any one worker's. It is an error if the settings show that images are wanted."""
     reason = max(report.no_images_reason for report in reports)
-    if reason and settings.mm_processor_kwargs and settings.limit_mm_per_prompt.image:
+    if reason and settings.mm_processor_kwargs and settings.max_images:
         raise SettingsError(
             f"mm_processor_kwargs is given, but the model takes no images, as {reason}"
         )
@@ -189,7 +189,7 @@ def _log_plan(settings: EngineSettings, model: ModelConfig, info: EngineInfo) ->
     logger.info("%s on %s%s", settings.model, info.summary(), note)
     if isinstance(model, BackendModelConfig):
         _log_backend(model)
-    if model.has_tower and settings.limit_mm_per_prompt.image and info.no_images_reason:
+    if model.has_tower and settings.max_images and info.no_images_reason:
         logger.warning("The model takes no images, as %s", info.no_images_reason)
     if len(info.rank_weight_bytes) > 1:
         sizes = ", ".join(map(format_bytes, info.rank_weight_bytes))

@@ -70,7 +70,8 @@ class GenerationProcessor:
             self._check_num_logprobs("logprobs", body.logprobs)
             sampling_kwargs["prompt_logprobs"] = max(body.logprobs, body.prompt_logprobs or 0)
         default_max_tokens = self._default_max_tokens(body, _DEFAULT_COMPLETION_MAX_TOKENS)
-        max_tokens = sampling_kwargs.setdefault("max_tokens", default_max_tokens)
+        max_tokens = self._cap_max_tokens(sampling_kwargs.get("max_tokens", default_max_tokens))
+        sampling_kwargs["max_tokens"] = max_tokens
 
         raw_prompts = _as_prompt_list(body.prompt)
         self._check_num_sequences(len(raw_prompts), body)
@@ -94,7 +95,8 @@ class GenerationProcessor:
         self._check_num_logprobs("top_logprobs", num_top_logprobs)
         sampling_kwargs["logprobs"] = num_top_logprobs if body.logprobs else None
         default_max_tokens = self._default_max_tokens(body, route_default=None)
-        max_tokens = sampling_kwargs.setdefault("max_tokens", default_max_tokens)
+        max_tokens = self._cap_max_tokens(sampling_kwargs.get("max_tokens", default_max_tokens))
+        sampling_kwargs["max_tokens"] = max_tokens
 
         self._check_num_sequences(1, body)
         rendered = self._render_chat(body, images)
@@ -184,6 +186,12 @@ class GenerationProcessor:
         if max_tokens is None:
             return None
         return max(max_tokens, body.min_tokens or 0)
+
+    def _cap_max_tokens(self, max_tokens: int | None) -> int | None:
+        """The operator's `max_new_tokens` is a limit, where the checkpoint's is only a default."""
+        overrides = self._client.settings.override_generation_config or {}
+        limits = [max_tokens, overrides.get("max_new_tokens")]
+        return min((limit for limit in limits if limit is not None), default=None)
 
     def _resolve_truncation(
         self, truncate_prompt_tokens: int | None, max_tokens: int | None

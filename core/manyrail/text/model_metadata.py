@@ -1,8 +1,11 @@
 """Loads what the frontend needs of a model: everything but the weights. Imports no torch."""
 
+import logging
 import os
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -11,13 +14,21 @@ from manyrail.checkpoints.generation_config import (
     eos_token_ids,
     sampling_defaults,
 )
+from manyrail.checkpoints.hub_access import HubAccess
 from manyrail.checkpoints.model_config import ModelConfig
 from manyrail.checkpoints.source import ModelSource
 from manyrail.config.engine import EngineSettings
 from manyrail.discovery import Plugins
 from manyrail.models.registry import read_model_config
+from manyrail.models.transformers.model import BackendModelConfig
+from manyrail.models.unread_overrides import find_unread_overrides
 from manyrail.sdk.errors import RequestError, SettingsError
-from manyrail.text.chat.template import ChatTemplate, read_model_template, read_user_template
+from manyrail.text.chat.template import (
+    ChatTemplate,
+    read_model_template,
+    read_user_template,
+    sanitize_template_kwargs,
+)
 from manyrail.text.tokenizer import Tokenizer
 from manyrail.text.tokenizer_loader import load_tokenizer
 from manyrail.text.tools.detection import detect_formats
@@ -25,7 +36,11 @@ from manyrail.text.tools.detection import detect_formats
 if TYPE_CHECKING:
     from manyrail.text.grammar.compiler import Vocabulary
 
+logger = logging.getLogger(__name__)
+
 _PAIR_ROLES = ("query", "document")
+
+TemplateFactory = Callable[[str], ChatTemplate]
 
 
 @dataclass(frozen=True)
@@ -37,6 +52,8 @@ class ModelMetadata:
     chat_template: ChatTemplate | None
     eos_token_ids: frozenset[int]
     sampling_defaults: dict[str, Any]
+    new_chat_template: TemplateFactory
+    """Makes a template from Jinja text, with the special tokens and the settings' variables."""
     response_template: object = None
     """The tokenizer config's description of the model's replies, unvalidated, if it has one."""
 
@@ -57,9 +74,9 @@ class ModelMetadata:
 
     def get_chat_template(self, override: str | None = None) -> ChatTemplate:
         """Returns the chat template: `override` (Jinja text or a path), or else the model's."""
-        special_tokens = self.require_tokenizer("messages").special_tokens
+        self.require_tokenizer("messages")
         if override is not None:
-            return ChatTemplate(read_user_template(override), special_tokens)
+            return self.new_chat_template(read_user_template(override))
         if self.chat_template is None:
             raise RequestError(
                 "this model has no chat template; set chat_template (--chat-template) to a Jinja "
@@ -71,7 +88,19 @@ class ModelMetadata:
 
 def open_model(settings: EngineSettings) -> ModelSource:
     """Locates the model's files: a local path, or a repository on the Hugging Face Hub."""
-    return ModelSource.open(settings.model, settings.revision, settings.trust_remote_code)
+    return _open(settings, settings.model, settings.revision).as_model_of(settings)
+
+
+def open_tokenizer(settings: EngineSettings, model: ModelSource) -> ModelSource:
+    """Locates the tokenizer's files. They are read as they are stored, without `hf_overrides`."""
+    name = settings.model if settings.tokenizer is None else settings.tokenizer
+    if name != settings.model or settings.tokenizer_revision not in (None, settings.revision):
+        return _open(settings, name, settings.tokenizer_revision)
+    return replace(model, config_overrides={}) if model.config_overrides else model
+
+
+def _open(settings: EngineSettings, name: str, revision: str | None) -> ModelSource:
+    return ModelSource.open(name, revision, settings.trust_remote_code, HubAccess.of(settings))
 
 
 def load_model_metadata(
@@ -80,26 +109,24 @@ def load_model_metadata(
     model_config = read_model_config(
         source, plugins, settings.model_impl, settings.trust_remote_code, settings.runner
     )
+    _warn_of_unread_overrides(settings, source, plugins, model_config)
     generates = model_config.pooling is None
     eos_ids = eos_token_ids(source) if generates else set()
-    defaults = {}
     generation_source = _generation_config_source(settings, source) if generates else None
+    defaults = sampling_defaults(generation_source, settings.override_generation_config or {})
     if generation_source is not None:
-        defaults = sampling_defaults(generation_source)
         eos_ids |= eos_token_ids(generation_source, (GENERATION_CONFIG,))
     tokenizer = None
     template = None
     response_template = None
+    new_template = _template_factory(settings, None)
     if settings.skip_tokenizer_init:
         defaults.pop("stop", None)  # stop strings need a detokenizer
     else:
-        tokenizer_source = source
-        if settings.tokenizer not in (None, settings.model):
-            tokenizer_source = ModelSource.open(
-                str(settings.tokenizer), None, settings.trust_remote_code
-            )
+        tokenizer_source = open_tokenizer(settings, source)
         tokenizer = load_tokenizer(tokenizer_source, settings.trust_remote_code)
-        template = _load_chat_template(settings, tokenizer_source, tokenizer)
+        new_template = _template_factory(settings, tokenizer)
+        template = _load_chat_template(settings, tokenizer_source, new_template)
         model_config = _with_pair_template(model_config, settings, template)
         tokenizer_config = tokenizer_source.read_json("tokenizer_config.json") or {}
         response_template = tokenizer_config.get("response_template")
@@ -109,7 +136,29 @@ def load_model_metadata(
     valid_eos_ids = frozenset(token_id for token_id in eos_ids if 0 <= token_id < vocab_size)
     _check_auto_tool_choice(settings, template, response_template)
     return ModelMetadata(
-        model_config, tokenizer, template, valid_eos_ids, defaults, response_template
+        model_config, tokenizer, template, valid_eos_ids, defaults, new_template, response_template
+    )
+
+
+def _warn_of_unread_overrides(
+    settings: EngineSettings, source: ModelSource, plugins: Plugins, model: ModelConfig
+) -> None:
+    if isinstance(model, BackendModelConfig):  # whose code may read a key at any step
+        return
+    if unread := find_unread_overrides(settings, source, plugins):
+        logger.warning("hf_overrides sets %s, which this model never reads", ", ".join(unread))
+
+
+def _template_factory(settings: EngineSettings, tokenizer: Tokenizer | None) -> TemplateFactory:
+    try:
+        defaults = sanitize_template_kwargs(settings.default_chat_template_kwargs)
+    except RequestError as error:
+        raise SettingsError(f"default_chat_template_kwargs: {error}") from None
+    special_tokens = tokenizer.special_tokens if tokenizer else {}
+    return partial(
+        ChatTemplate,
+        variables={**special_tokens, **defaults},
+        content_format=settings.chat_template_content_format,
     )
 
 
@@ -127,12 +176,12 @@ def _check_auto_tool_choice(
 
 
 def _load_chat_template(
-    settings: EngineSettings, source: ModelSource, tokenizer: Tokenizer
+    settings: EngineSettings, source: ModelSource, new_template: TemplateFactory
 ) -> ChatTemplate | None:
     if settings.chat_template is None:
         text = read_model_template(source)
-        return None if text is None else ChatTemplate(text, tokenizer.special_tokens)
-    template = ChatTemplate(read_user_template(settings.chat_template), tokenizer.special_tokens)
+        return None if text is None else new_template(text)
+    template = new_template(read_user_template(settings.chat_template))
     try:
         template.compile()
     except RequestError as error:

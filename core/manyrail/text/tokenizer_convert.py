@@ -14,17 +14,21 @@ _PROBE_TEXT = "It's camelCase: 12345 cafés,\n\n  東京Tower"
 
 
 def convert(
-    folder: str, repo_id: str | None, trust_remote_code: bool, may_download: bool
+    folder: str,
+    repo_id: str | None,
+    trust_remote_code: bool,
+    download_options: dict[str, Any] | None,
 ) -> dict[str, Any]:
     """Returns the serialized `tokenizers` pipeline, and the special tokens, of a tokenizer.
 
-    With a `repo_id`, `folder` is that repository's snapshot in the hub's cache.
+    With a `repo_id`, `folder` is that repository's snapshot in the hub's cache. Nothing is
+    downloaded without `download_options`.
     """
     if not trust_remote_code and _has_pattern_only_in_code(Path(folder)):
         raise ValueError(
             "only its own code says how to split text for tiktoken.model; set trust_remote_code"
         )
-    tokenizer = _load(folder, repo_id, trust_remote_code, may_download)
+    tokenizer = _load(folder, repo_id, trust_remote_code, download_options)
     backend = getattr(tokenizer, "backend_tokenizer", None)
     if backend is None:
         backend = _from_tiktoken(tokenizer)
@@ -36,13 +40,19 @@ def convert(
     }
 
 
-def _load(folder: str, repo_id: str | None, trust_remote_code: bool, may_download: bool) -> Any:
+def _load(
+    folder: str,
+    repo_id: str | None,
+    trust_remote_code: bool,
+    download_options: dict[str, Any] | None,
+) -> Any:
     from transformers import AutoTokenizer
 
     options = {"trust_remote_code": trust_remote_code, "config": _stand_in_config(Path(folder))}
     if repo_id is None:
         return AutoTokenizer.from_pretrained(folder, **options)
-    if may_download:
+    if download_options is not None:
+        options |= download_options
         return AutoTokenizer.from_pretrained(repo_id, revision=Path(folder).name, **options)
     # transformers chooses some classes by the model's name, so the folder is given that name.
     with tempfile.TemporaryDirectory() as scratch, chdir(scratch):
@@ -101,12 +111,12 @@ def _read_json(path: Path) -> Any:
     return json.loads(path.read_bytes()) if path.is_file() else {}
 
 
-def main(arguments_json: str, temp_folder: str) -> None:
+def main(temp_folder: str) -> None:
     exit_with_parent(Path(temp_folder))
     tempfile.tempdir = temp_folder  # which is removed even if this process is killed
     os.environ["TIKTOKEN_CACHE_DIR"] = ""  # its cache is keyed by path, and so goes stale
     try:
-        arguments = json.loads(arguments_json)
+        arguments = json.load(sys.stdin)
         print(json.dumps(convert(**arguments)))
     except Exception as error:
         # On one line, since the parent reports the last line of stderr.

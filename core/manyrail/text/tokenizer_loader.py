@@ -56,16 +56,17 @@ def _convert_arguments(source: ModelSource, trust_remote_code: bool) -> dict[str
         "folder": str(source.folder),
         "repo_id": source.repo_id,
         "trust_remote_code": trust_remote_code,
-        "may_download": may_download,
+        "download_options": source.access.keywords if may_download else None,
     }
 
 
 def _convert(source: ModelSource, trust_remote_code: bool) -> Any:
     """Runs `tokenizer_convert.convert` in a child process, and returns its result."""
-    arguments = json.dumps(_convert_arguments(source, trust_remote_code))
+    arguments = json.dumps(_convert_arguments(source, trust_remote_code)).encode()
     try:
         with TemporaryDirectory(prefix="manyrail-") as temp_folder:
-            return json.loads(ask_child("manyrail.text.tokenizer_convert", arguments, temp_folder))
+            answer = ask_child("manyrail.text.tokenizer_convert", temp_folder, request=arguments)
+        return json.loads(answer)
     except ChildFailedError as error:
         raise CheckpointError(
             f"cannot load the tokenizer in {source.folder}: {error.last_error}"

@@ -99,8 +99,10 @@ class TowerLoader:
         model_config = self._model_config
         if model_config.pooling:
             raise sdk.Unsupported("it is a pooling model")
-        if model_config.has_tower and not self._settings.limit_mm_per_prompt.image:
-            raise sdk.Unsupported("limit_mm_per_prompt allows none")
+        if model_config.has_tower and not self._settings.max_images:
+            is_text_only = self._settings.language_model_only
+            setting = "language_model_only" if is_text_only else "limit_mm_per_prompt"
+            raise sdk.Unsupported(f"{setting} allows none")
         tower = model_config.new_tower(self._settings.mm_processor_kwargs or {})
         if isinstance(tower, BackendTower):
             tower.check(self._builder, Uploader(self._platform, self._builder.dtype))

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import safetensors
 
+from manyrail.checkpoints.hub_access import HubAccess
 from manyrail.checkpoints.lora.config import AdapterConfig
 from manyrail.checkpoints.model_config import LoraTarget, ModelConfig
 from manyrail.checkpoints.source import ModelSource
@@ -66,14 +67,14 @@ def local_folder(name: str) -> Path | None:
     return None
 
 
-def download_adapter(name: str) -> Path:
+def download_adapter(access: HubAccess, name: str) -> Path:
     """Downloads an adapter from the hub, and returns its folder in the cache."""
     from manyrail.checkpoints import hub
 
-    snapshot = hub.open_snapshot(name, None, [_CONFIG_FILE])
+    snapshot = hub.open_snapshot(access, name, None, [_CONFIG_FILE])
     if snapshot is None:
         raise CheckpointError(f"{name} has no {_CONFIG_FILE}")
-    if hub.fetch(name, snapshot.folder, _WEIGHTS_FILE) is None:
+    if hub.fetch(access, name, snapshot.folder, _WEIGHTS_FILE) is None:
         raise CheckpointError(f"{name} has no {_WEIGHTS_FILE}; adapter_model.bin is not read")
     return snapshot.folder
 

@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 
+from manyrail.checkpoints.hub_access import HubAccess
 from manyrail.checkpoints.lora.loader import (
     ADAPTER_FILES,
     download_adapter,
@@ -37,7 +38,9 @@ class LoRAValidator:
             return stored.digest
 
         self._is_enabled = settings.enable_lora
-        self._download = lru_cache(_CACHE_SIZE)(download_adapter)  # or each request asks the hub
+        self._access = HubAccess.of(settings)
+        download = partial(download_adapter, self._access)
+        self._download = lru_cache(_CACHE_SIZE)(download)  # or each request asks the hub
         self._read_digest = lru_cache(_CACHE_SIZE)(read_digest)
         self._known_local_paths: set[str] = set()
         self._text_only_digests: set[str] = set()
@@ -60,7 +63,7 @@ class LoRAValidator:
         """Validates an adapter, and returns its folder. The hub is asked for its latest files."""
         self._check_is_enabled(param)
         with _refusing(name, param):
-            folder = local_folder(path) or download_adapter(path)
+            folder = local_folder(path) or download_adapter(self._access, path)
             self._read_digest(folder, _file_stats(folder))
         return folder
 

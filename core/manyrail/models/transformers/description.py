@@ -3,10 +3,12 @@
 import re
 import sys
 from dataclasses import dataclass
+from typing import Any
 
 import msgspec
 
 from manyrail import sdk
+from manyrail.checkpoints.hub_access import HubAccess
 from manyrail.checkpoints.source import ModelSource
 from manyrail.ipc.child_process import ChildFailedError, ask_child
 
@@ -64,6 +66,17 @@ class Description:
     """Or why it takes none."""
 
 
+@dataclass(frozen=True)
+class TraceRequest:
+    """The model that a child process is to trace."""
+
+    folder: str
+    repo_id: str | None
+    access: HubAccess
+    config_overrides: dict[str, Any]
+    trust_remote_code: bool
+
+
 def path_pattern(path: str) -> str:
     """A module's path without its indices: one expert stands for those that no token chose."""
     return re.sub(r"\d+", "*", path)
@@ -80,8 +93,12 @@ def describe(source: ModelSource, trust_remote_code: bool) -> Description:
 
 def describe_in_child(source: ModelSource, trust_remote_code: bool) -> Description:
     module = "manyrail.models.transformers.runtime.trace_main"
+    overrides = dict(source.config_overrides)
+    request = TraceRequest(
+        str(source.folder), source.repo_id, source.access, overrides, trust_remote_code
+    )
     try:
-        answer = ask_child(module, source.folder, source.repo_id or "", int(trust_remote_code))
+        answer = ask_child(module, request=msgspec.json.encode(request))
     except ChildFailedError as error:
         raise sdk.Unsupported(f"the process that traced it {error}") from None
     result: Description | str = msgspec.json.decode(answer, type=Description | str)

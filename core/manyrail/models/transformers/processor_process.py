@@ -14,6 +14,7 @@ from typing import IO, Any
 import msgspec
 from PIL.Image import Image
 
+from manyrail.checkpoints.hub_access import HubAccess
 from manyrail.ipc.child_process import ChildProcess, describe_exit, start_child
 from manyrail.models.transformers.description import ImageInputs
 from manyrail.sdk.errors import RequestError
@@ -31,6 +32,7 @@ class ProcessorSpec:
 
     folder: str
     repo_id: str | None
+    access: HubAccess
     trust_remote_code: bool
     inputs: ImageInputs
     options: dict[str, Any]

@@ -78,6 +78,7 @@ class BackendTower(VisionTower):
             ProcessorSpec(
                 folder=str(source.folder),
                 repo_id=source.repo_id,
+                access=source.access,
                 trust_remote_code=trust_remote_code,
                 inputs=inputs,
                 options=dict(options),

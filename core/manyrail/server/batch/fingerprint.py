@@ -24,6 +24,7 @@ from manyrail.sdk.errors import CheckpointError, RequestError
 from manyrail.server.settings import ServerSettings
 from manyrail.text.chat.image_parts import names_images
 from manyrail.text.chat.template import read_user_template
+from manyrail.text.model_metadata import open_tokenizer
 
 # Settings that cannot change a response. Any other one is hashed, so a new one is safe by default.
 _IGNORED_SETTINGS = {
@@ -58,7 +59,10 @@ _IGNORED_SETTINGS = {
     "ray_address",
     "rank_timeout",
     "step_timeout",
+    "download_dir",
+    "hf_token",
     "limit_mm_per_prompt",
+    "language_model_only",
     "max_image_bytes",
     "max_image_pixels",
     "allowed_media_domains",
@@ -70,6 +74,7 @@ _INDIRECT_SETTINGS = {
     "model",
     "revision",
     "tokenizer",
+    "tokenizer_revision",
     "chat_template",
     "generation_config",
     "seed",
@@ -223,10 +228,7 @@ def _describe_model(client: EngineClient) -> object:
     """The contents of the model's and the tokenizer's files, in a form to hash."""
     source = client.source
     settings = client.settings
-    tokenizer_source = source
-    if settings.tokenizer not in (None, settings.model) and not settings.skip_tokenizer_init:
-        tokenizer_name = str(settings.tokenizer)
-        tokenizer_source = ModelSource.open(tokenizer_name, None, settings.trust_remote_code)
+    tokenizer_source = source if settings.skip_tokenizer_init else open_tokenizer(settings, source)
     tokenizer_patterns = list(_TOKENIZER_FILES)
     if settings.trust_remote_code:
         tokenizer_patterns.append("*.py")

@@ -13,6 +13,7 @@ import jinja2
 from jinja2 import nodes
 
 from manyrail.checkpoints.source import ModelSource
+from manyrail.config.engine import ContentFormat
 from manyrail.sdk.errors import CheckpointError, RequestError, SettingsError
 from manyrail.text.chat.history import render_with_message_fallbacks
 from manyrail.text.chat.image_parts import has_images, image_markers, split_parts
@@ -47,9 +48,13 @@ _PROBE_TOOL_EXCHANGE: list[Message] = [
 class ChatTemplate:
     """A Jinja template, run in a sandbox with the helpers that models' templates rely on."""
 
-    def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
+    def __init__(
+        self, source: str, variables: Mapping[str, Any], content_format: ContentFormat = "auto"
+    ) -> None:
+        """`variables` are the special tokens, and any defaults for `template_kwargs`."""
         self.source = source
-        self._special_tokens = special_tokens
+        self._variables = variables
+        self._content_format = content_format
         # Compiled on first use, so that a broken template affects only chat.
         self._template: jinja2.Template | None = None
 
@@ -110,7 +115,7 @@ class ChatTemplate:
             )
         context = {
             "documents": None,
-            **self._special_tokens,
+            **self._variables,
             **sanitize_template_kwargs(template_kwargs),
         }
         context["tools"] = sanitize_tools(tools) or None
@@ -170,12 +175,14 @@ class ChatTemplate:
     @cached_property
     def _needs_parts(self) -> bool:
         """Whether it shows even plain text only if that comes as a list of parts."""
+        if self._content_format != "auto":
+            return self._content_format == "openai"
         text = _random_sentinel()
 
         def shows(content: object) -> bool:
             messages = [{"role": "user", "content": content}]
             try:
-                return text in self.compile().render(**self._special_tokens, messages=messages)
+                return text in self.compile().render(**self._variables, messages=messages)
             except Exception:
                 return False
 

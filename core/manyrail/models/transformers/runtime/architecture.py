@@ -1,7 +1,9 @@
 """Finds the transformers class and config of a checkpoint."""
 
+import json
 import threading
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
 import torch
@@ -103,14 +105,26 @@ def _is_saved_from(model_class: type, values: dict[str, Any]) -> bool:
     return not names or model_class.__name__ in names
 
 
+def _parse_config(config_class: Any, source: ModelSource, values: dict[str, Any]) -> Any:
+    """Parses `values` as the checkpoint's file, so that what follows from an override changes."""
+    with TemporaryDirectory(prefix="manyrail-config-") as folder:
+        Path(folder, "config.json").write_text(json.dumps(values))
+        config = config_class.from_pretrained(folder, trust_remote_code=False)
+    config.name_or_path = source.folder
+    return config
+
+
 def _remote(source: ModelSource, values: dict[str, Any], class_reference: str) -> Architecture:
     # Only remote code itself knows which files it needs, so it may download them.
     location: str | Path = source.repo_id or source.folder
     commit = source.folder.name if source.repo_id else None
+    options = {"revision": commit, **source.access.keywords}
     config = transformers.AutoConfig.from_pretrained(
-        str(location), revision=commit, trust_remote_code=True
+        str(location), trust_remote_code=True, **options
     )
-    model_class = get_class_from_dynamic_module(class_reference, str(location), revision=commit)
+    if source.config_overrides:
+        config = _parse_config(type(config), source, values)
+    model_class = get_class_from_dynamic_module(class_reference, str(location), **options)
     if not _is_saved_from(model_class, values):
         raise sdk.Unsupported("its own code has no causal language model of that name")
     return Architecture(model_class, config)
@@ -121,7 +135,7 @@ def _built_in(source: ModelSource, values: dict[str, Any], has_remote_code: bool
     library = f"transformers {transformers.__version__}"
     if values.get("model_type") not in transformers.CONFIG_MAPPING:
         raise sdk.Unsupported(needs_trust if has_remote_code else f"{library} does not know it")
-    config = transformers.AutoConfig.from_pretrained(str(source.folder), trust_remote_code=False)
+    config = _parse_config(transformers.AutoConfig, source, values)
 
     mappings = (
         transformers.MODEL_FOR_CAUSAL_LM_MAPPING,

@@ -41,7 +41,7 @@ class Processor:
     """Called on an image, it gives the tile for a prompt that has nothing else."""
 
     def __init__(self, spec: ProcessorSpec) -> None:
-        source = ModelSource(Path(spec.folder), spec.repo_id)
+        source = ModelSource(Path(spec.folder), spec.repo_id, access=spec.access)
         self.inputs = spec.inputs
         self._options = spec.options
         self._processor = load_processor(source, spec.trust_remote_code)
@@ -149,6 +149,7 @@ def load_processor(source: ModelSource, trust_remote_code: bool) -> Any:
                 repo_id or str(source.folder),
                 revision=source.folder.name if repo_id else None,
                 trust_remote_code=trust_remote_code,
+                **source.access.keywords,
             )
         except (ImportError, ValueError) as error:
             if "torchvision" not in str(error).lower() or transformers.is_torchvision_available():

@@ -8,19 +8,26 @@ import msgspec
 from manyrail import sdk
 from manyrail.checkpoints.source import ModelSource
 from manyrail.ipc.child_process import exit_with_parent
+from manyrail.models.transformers.description import TraceRequest
 
 
-def main(folder: str, repo_id: str, trust_remote_code: str) -> None:
+def main() -> None:
     exit_with_parent()  # before the imports, which take seconds
     from manyrail.models.transformers.runtime.trace import trace_checkpoint
 
-    source = ModelSource(Path(folder), repo_id or None)
+    request = msgspec.json.decode(sys.stdin.buffer.read(), type=TraceRequest)
+    source = ModelSource(
+        Path(request.folder),
+        request.repo_id,
+        access=request.access,
+        config_overrides=request.config_overrides,
+    )
     try:
-        result = msgspec.json.encode(trace_checkpoint(source, trust_remote_code == "1"))
+        result = msgspec.json.encode(trace_checkpoint(source, request.trust_remote_code))
     except sdk.Unsupported as reason:
         result = msgspec.json.encode(str(reason))
     print(f"\n{result.decode()}")
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main()
