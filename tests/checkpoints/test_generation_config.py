@@ -11,7 +11,7 @@ from manyrail.checkpoints.source import ModelSource
 from manyrail.config.engine import EngineSettings
 from manyrail.discovery import discover
 from manyrail.text.model_metadata import load_model_metadata
-from tests.server.test_fields import service_for
+from tests.server.test_fields import route_for
 from tests.support.checkpoints import EOS, edit_json
 from tests.support.compare import greedy, load_oracle, random_prompt, run
 
@@ -77,7 +77,7 @@ def test_min_new_tokens(tiny_copy, likeliest):
 )
 def test_min_new_tokens_yields_to_the_request(tiny_copy, fields, expected):
     edit_json(tiny_copy / FILE, min_new_tokens=40)
-    reply = service_for(tiny_copy).create_completion({"prompt": "Hello"} | fields)
+    reply = route_for(tiny_copy, "/v1/completions")({"prompt": "Hello"} | fields)
     (request,) = reply.request_states[0].requests
     assert (request.sampling.min_tokens, request.max_tokens) == expected
 
@@ -99,7 +99,7 @@ def test_only_the_models_min_tokens_yields(tiny_copy):
 
 def test_defaults_that_do_not_stand_in_the_way(tiny_copy):
     edit_json(tiny_copy / FILE, stop_strings=["a"], max_time=120.0)
-    reply = service_for(tiny_copy, skip_tokenizer_init=True).create_completion({"prompt": [5, 6]})
+    reply = route_for(tiny_copy, "/v1/completions", skip_tokenizer_init=True)({"prompt": [5, 6]})
     assert reply.request_states[0].params.stop == []
 
 
@@ -142,7 +142,7 @@ def test_the_end_tokens_of_another_folder(tiny, tmp_path, likeliest):
 def test_what_we_cannot_do_is_refused(tiny_copy, key, value):
     edit_json(tiny_copy / FILE, **{key: value})
     with pytest.raises(CheckpointError, match=f"{FILE}.* {key}.*--generation-config vllm"):
-        service_for(tiny_copy)
+        route_for(tiny_copy, "/v1/completions")
     assert model_metadata(tiny_copy, generation_config="vllm").sampling_defaults == {}
 
 
