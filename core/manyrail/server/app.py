@@ -30,6 +30,7 @@ from manyrail.server.openai.api import OpenAIApi
 from manyrail.server.origin_check import OriginCheckMiddleware
 from manyrail.server.pooling.serving import PoolingServing
 from manyrail.server.request_record import RequestTracker
+from manyrail.server.responses.api import ResponsesApi
 from manyrail.server.served_models import ServedModels
 from manyrail.server.settings import ServerSettings
 
@@ -47,6 +48,7 @@ def create_app(
     processor = GenerationProcessor(client, settings, models)
     apis: list[ApiProtocol] = [
         OpenAIApi(client, processor),
+        ResponsesApi(client, processor, settings),
         AnthropicApi(processor),
     ]
 

@@ -61,6 +61,9 @@ class ServerSettings:
         None, "The largest request body; by default 8M, or 32M if the model takes images.", low=1
     )
     max_reply_logprobs: int = setting(4_000_000, "The most logprobs in one reply.", low=0)
+    response_store_bytes: int = setting(
+        256 << 20, "Memory for the responses that /v1/responses stores; 0 for none.", low=0
+    )
     max_json_depth: int = setting(64, "The deepest nesting in a request.", low=2, high=512)
     max_queue_length: int = setting(4096, "Sequences that may wait for their turn.", low=0)
     client_timeout: float = setting(

@@ -45,7 +45,9 @@ class OpenAIApi(ApiProtocol):
 
         @router.get("/v1/models")
         async def list_models() -> Response:
-            return json_response({"object": "list", "data": self._models.cards()})
+            # Codex fails to read a list without `models`. An entry there would have to replace its
+            # system prompt, whereas for a model that is not listed it keeps its own.
+            return json_response({"object": "list", "data": self._models.cards(), "models": []})
 
         @router.get("/v1/models/{name:path}")
         async def retrieve_model(name: str) -> Response:
