@@ -10,6 +10,7 @@ from manyrail.checkpoints.quantized.dummy import QuantizedDummyWeights
 from manyrail.checkpoints.quantized.online import QuantizedOnLoad
 from manyrail.checkpoints.source import ModelSource
 from manyrail.checkpoints.tensor_files import TensorFiles
+from manyrail.checkpoints.weight_shapes import WeightShapes
 from manyrail.checkpoints.weights import (
     FLOAT_TYPES,
     DummyWeights,
@@ -57,6 +58,28 @@ def open_weights(
     if weights.quantization is not None:  # known only now for GGUF, which may be dense
         raise _already_quantized_error(quantization, weights.quantization)
     return QuantizedOnLoad(weights, quantization, model, packs_narrow_codes)
+
+
+def open_weight_shapes(
+    source: ModelSource,
+    model: ModelConfig,
+    load_format: str,
+    dtype: torch.dtype | None,
+    quantization: str | None,
+    packs_narrow_codes: bool,
+) -> Weights:
+    """Like `open_weights`, from the config alone."""
+    _check_load_format(load_format, source)
+    # Without these, int4 reads no other matrix to estimate the importance of a matrix's inputs.
+    sublayers = {
+        path: each._replace(output_projections={}) for path, each in model.sublayers.items()
+    }
+    model = replace(model, sublayers=sublayers)
+    return WeightShapes(
+        open_weights(
+            source, model, "dummy", dtype, quantization, packs_narrow_codes=packs_narrow_codes
+        )
+    )
 
 
 def open_tower_weights(

@@ -66,6 +66,8 @@ class Projection:
         weights = self.read()
         if isinstance(weights, LinearWeights):
             weight = weights.weight
+        elif weights.codes.is_meta:  # `WeightShapes` has no values to decode
+            weight = torch.empty(self.shape, dtype=torch.float32, device="meta")
         else:
             matrix = QuantizedMatrix(weights, torch.device("cpu"))
             weight = matrix.dequantize_rows(torch.arange(matrix.output_size))

@@ -110,10 +110,9 @@ class ModelSource:
                     f"cannot load {name}: it is a file, but not GGUF; give a model's folder"
                 )
             return ModelSource(path.absolute().parent, gguf=path.absolute())
-        if hub_gguf := _HUB_GGUF.fullmatch(name):
+        if hub_gguf := names_hub_gguf(name):
             repo_id, file_name, quantization = hub_gguf.groups()
-            if not os.path.isdir(repo_id):  # noqa: PTH112
-                return _download_gguf(access, repo_id, revision, file_name, quantization)
+            return _download_gguf(access, repo_id, revision, file_name, quantization)
         if name.endswith(".gguf"):
             raise CheckpointError(f"the file {name} does not exist")
         if name.startswith((".", "/", "~")) or name.count("/") > 1:
@@ -200,6 +199,12 @@ class ModelSource:
         if not isinstance(content, kind):
             raise ModelFileError(f"{path} must hold a JSON {kind_name}")
         return content
+
+
+def names_hub_gguf(name: str) -> re.Match[str] | None:
+    """Matches the name of a GGUF file on the hub, unless a local folder has its repository's."""
+    match = _HUB_GGUF.fullmatch(name)
+    return None if match and os.path.isdir(match[1]) else match  # noqa: PTH112 - never raises
 
 
 def is_inside_folder(name: object) -> TypeGuard[str]:

@@ -51,6 +51,16 @@ class _StepInFlight(Struct):
         return result
 
 
+def check_settings(settings: EngineSettings, model_config: ModelConfig, plugins: Plugins) -> None:
+    """Refuses what is wrong on any platform, before a worker starts."""
+    check_max_model_len(settings, model_config)
+    check_features(settings, model_config)
+    check_parallel_sizes(settings, model_config)
+    policies = plugins.policies | POLICIES
+    if settings.scheduling_policy not in policies:
+        raise unknown_name_error("scheduling_policy", settings.scheduling_policy, policies)
+
+
 class EngineCore:
     """A scheduler and an executor, and the loop between them.
 
@@ -67,14 +77,9 @@ class EngineCore:
         plugins: Plugins,
         replica: int = 0,
     ) -> None:
-        check_max_model_len(settings, model_config)
-        check_features(settings, model_config)
-        check_parallel_sizes(settings, model_config)
-        policies = plugins.policies | POLICIES
-        if settings.scheduling_policy not in policies:
-            raise unknown_name_error("scheduling_policy", settings.scheduling_policy, policies)
+        check_settings(settings, model_config, plugins)
         self._settings = settings
-        self._policy = policies[settings.scheduling_policy]
+        self._policy = (plugins.policies | POLICIES)[settings.scheduling_policy]
         self.on_plan: Callable[[StepPlan], None] = lambda _: None
         """Called before each step runs."""
 

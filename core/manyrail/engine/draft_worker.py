@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from typing import NamedTuple
 
 from manyrail.checkpoints.hub_access import HubAccess
 from manyrail.checkpoints.model_config import ModelConfig
@@ -13,8 +14,8 @@ from manyrail.config.placement import Placement
 from manyrail.config.speculative import SpeculativeConfig
 from manyrail.discovery import Plugins
 from manyrail.models.registry import read_model_config
-from manyrail.planning.engine_plan import plan_engine
-from manyrail.planning.info import new_kv_cache_manager
+from manyrail.planning.engine_plan import WorkerReport, plan_engine
+from manyrail.planning.info import EngineInfo, new_kv_cache_manager
 from manyrail.scheduling.kv_cache.manager import KVCacheManager
 from manyrail.scheduling.spec_decode.controller import Proposer
 from manyrail.scheduling.spec_decode.draft_model import DraftModelProposer, DraftRunner
@@ -27,6 +28,14 @@ _CACHE_DIVISOR = 8  # an eighth of the free memory will do: few sequences specul
 _MAX_SEQUENCES = 64
 
 
+class DraftModel(NamedTuple):
+    """What a worker needs to load it."""
+
+    settings: EngineSettings
+    source: ModelSource
+    model: ModelConfig
+
+
 def make_proposer(
     settings: EngineSettings, target: ModelConfig, plugins: Plugins, replica: int
 ) -> Proposer | None:
@@ -36,6 +45,20 @@ def make_proposer(
         return None
     if config.is_ngram:
         return NgramProposer(*config.prompt_lookup_range)
+    draft = open_draft_model(settings, config, target, plugins)
+    # It shares the device of its replica's first worker.
+    ranks = settings.num_ranks
+    placement = Placement(
+        local_rank=replica * ranks, local_world_size=settings.data_parallel_size * ranks
+    )
+    with _keeping_affinity():
+        return DraftModelProposer(_DraftWorker(draft, plugins, placement))
+
+
+def open_draft_model(
+    settings: EngineSettings, config: SpeculativeConfig, target: ModelConfig, plugins: Plugins
+) -> DraftModel:
+    """Finds the draft model, and checks that it suits the target."""
     access = HubAccess.of(settings)
     source = ModelSource.open(
         str(config.model), config.revision, settings.trust_remote_code, access
@@ -48,14 +71,12 @@ def make_proposer(
             f"the draft model {config.model} has {model.vocab_size:,} tokens, "
             f"but {settings.model} has {target.vocab_size:,}; they must share a vocabulary"
         )
-    # It shares the device of its replica's first worker.
-    ranks = settings.num_ranks
-    placement = Placement(
-        local_rank=replica * ranks, local_world_size=settings.data_parallel_size * ranks
-    )
-    draft_settings = _draft_settings(settings, config)
-    with _keeping_affinity():
-        return DraftModelProposer(_DraftWorker(draft_settings, source, model, plugins, placement))
+    return DraftModel(_draft_settings(settings, config), source, model)
+
+
+def plan_draft_model(draft: DraftModel, report: WorkerReport) -> EngineInfo:
+    report = replace(report, cache_budget=report.cache_budget // _CACHE_DIVISOR)
+    return plan_engine(draft.settings, draft.model, [report])
 
 
 @contextmanager
@@ -72,21 +93,12 @@ def _keeping_affinity() -> Iterator[None]:
 class _DraftWorker(DraftRunner):
     """The draft model, on a worker in the engine's own process."""
 
-    def __init__(
-        self,
-        settings: EngineSettings,
-        source: ModelSource,
-        model: ModelConfig,
-        plugins: Plugins,
-        placement: Placement,
-    ) -> None:
+    def __init__(self, draft: DraftModel, plugins: Plugins, placement: Placement) -> None:
         from manyrail.worker.worker import Worker  # and with it torch
 
-        self._worker = Worker(settings, source, model, plugins, placement)
-        report = self._worker.report
-        report = replace(report, cache_budget=report.cache_budget // _CACHE_DIVISOR)
+        self._worker = Worker(draft.settings, draft.source, draft.model, plugins, placement)
         with closing_on_error(self._worker.close):
-            self._info = plan_engine(settings, model, [report])
+            self._info = plan_draft_model(draft, self._worker.report)
             self._worker.initialize_cache(self._info)
         self.max_model_len = self._info.max_model_len
         self.max_num_seqs = self._info.max_num_seqs

@@ -11,7 +11,7 @@ from manyrail.executor.base import Executor
 from manyrail.sdk.errors import SettingsError
 
 
-def _choose_backend(settings: EngineSettings) -> Literal["uni", "mp", "ray"]:
+def choose_backend(settings: EngineSettings) -> Literal["uni", "mp", "ray"]:
     if settings.distributed_executor_backend is not None:
         return settings.distributed_executor_backend
     if settings.ray_address is not None:
@@ -27,7 +27,7 @@ def start_executor(
     replica_index: int,
 ) -> Executor:
     """Starts the workers of one replica, and returns once they have loaded the model."""
-    backend = _choose_backend(settings)
+    backend = choose_backend(settings)
     if backend == "uni":
         from manyrail.executor.uniproc import UniprocExecutor
 

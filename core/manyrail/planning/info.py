@@ -4,10 +4,10 @@ from dataclasses import dataclass, field
 
 from manyrail.planning.kv_cache import PoolPlan
 from manyrail.scheduling.encoder_cache import ImageLimits
-from manyrail.scheduling.kv_cache.group import empty_group, empty_state_group
+from manyrail.scheduling.kv_cache.group import blocks_spanned, empty_group, empty_state_group
 from manyrail.scheduling.kv_cache.manager import KVCacheManager
 from manyrail.scheduling.kv_cache.states import StateManager, num_reserved_blocks
-from manyrail.utils.numbers import format_bytes
+from manyrail.utils.numbers import ceil_div, format_bytes
 
 _TYPICAL_BLOCKS_PER_SNAPSHOT = 64
 
@@ -65,6 +65,25 @@ class EngineInfo:
             return self.num_blocks + pool.num_host_blocks
         return (pool.num_blocks + pool.num_host_blocks) * _TYPICAL_BLOCKS_PER_SNAPSHOT
 
+    @property
+    def max_running_seqs(self) -> int:
+        """`max_num_seqs`, or fewer if the recurrent states run out first."""
+        pool = self.state_pool
+        if pool is None:
+            return self.max_num_seqs
+        num_reserved = num_reserved_blocks(pool.num_blocks) if self.takes_snapshots else 0
+        return min(self.max_num_seqs, pool.num_blocks - num_reserved)
+
+    @property
+    def num_whole_contexts(self) -> int:
+        """How many sequences of `max_model_len` can decode at once, if they share no prefix."""
+        num_full = ceil_div(self.max_model_len, self.block_size)
+        counts = [self.max_running_seqs]
+        for pool in self.pools:
+            num_held = blocks_spanned(pool.window, self.block_size) if pool.window else num_full
+            counts.append(pool.num_blocks // min(num_held, num_full))
+        return min(counts)
+
     def summary(self) -> str:
         """One line, for the start-up log."""
         dtypes = f"{self.weight_dtype} weights, {self.dtype} activations"
@@ -83,10 +102,7 @@ class EngineInfo:
         parts.append(f"context {self.max_model_len:,}")
         if self.image_limits:
             parts.append(f"image tiles of up to {self.image_limits.max_tile_tokens:,} tokens")
-        num_seqs = self.max_num_seqs
-        if pool:
-            num_reserved = num_reserved_blocks(pool.num_blocks) if self.takes_snapshots else 0
-            num_seqs = min(num_seqs, pool.num_blocks - num_reserved)
+        num_seqs = self.max_running_seqs
         parts.append(
             f"up to {num_seqs} sequences and {self.max_num_batched_tokens:,} tokens a step"
         )

@@ -59,6 +59,8 @@ class Worker:
     The workers of a replica wait for one another, both while they load and in every step.
     """
 
+    _kernel_builder_class = KernelBuilder
+
     def __init__(
         self,
         settings: EngineSettings,
@@ -186,14 +188,14 @@ class Worker:
         platform = self.platform
         capabilities = platform.capabilities
 
-        weights = _open_weights(source, model_config, settings, capabilities)
+        weights = self._open_weights(source)
         weight_dtype = str(weights.dtype).removeprefix("torch.")
         config = resolve_config(settings, model_config, weight_dtype, capabilities)
         config = replace(config, weight_dtype=weights.quantization or weight_dtype)
         check_room_for_adapters(settings, model_config, config.dtype, memory)
 
         dtype = getattr(torch, config.dtype)
-        build = KernelBuilder(
+        build = self._kernel_builder_class(
             platform,
             suppliers,
             dtype,
@@ -212,7 +214,7 @@ class Worker:
             num_stages=settings.pipeline_parallel_size,
             is_quantized=model_config.quantization is not None,
         )
-        groups = ProcessGroups(placement, shard, build, capabilities.collectives)
+        groups = self._join_ranks(placement, shard, build)
         self._process_groups = groups
         pipeline = None
         if groups.pipeline_parallel:
@@ -237,6 +239,44 @@ class Worker:
             lora_layers=lora_layers,
             computes_on_host=capabilities.computes_on_host,
         )
+        return self._load_layers(source, builder, build, pipeline, config), config
+
+    # A dry run replaces these steps.
+
+    def _open_weights(self, source: ModelSource) -> Weights:
+        settings = self._settings
+        capabilities = self.platform.capabilities
+        if isinstance(self._model_config, BackendModelConfig):
+            from manyrail.models.transformers.runtime.weights import PretrainedWeights
+
+            return PretrainedWeights(source, settings, getattr(torch, capabilities.index_dtype))
+        with_mtp = settings.num_mtp_drafts > 0
+        return open_weights(
+            source,
+            self._model_config,
+            settings.load_format,
+            weight_cast(settings.dtype),
+            settings.quantization,
+            with_mtp,
+            capabilities.packs_narrow_codes,
+        )
+
+    def _join_ranks(
+        self, placement: Placement, shard: Shard, build: KernelBuilder
+    ) -> ProcessGroups:
+        return ProcessGroups(placement, shard, build, self.platform.capabilities.collectives)
+
+    def _load_layers(
+        self,
+        source: ModelSource,
+        builder: LayerBuilder,
+        build: KernelBuilder,
+        pipeline: PipelineTransport | None,
+        config: ResolvedConfig,
+    ) -> LoadedModel:
+        settings = self._settings
+        model_config = self._model_config
+        platform = self.platform
         # transformers' modules run ops that no kernel has declared capturable.
         is_eager = settings.enforce_eager or isinstance(model_config, BackendModelConfig)
         is_eager |= model_config.is_encoder  # `sdk.EncoderAttention` is never captured
@@ -245,30 +285,8 @@ class Worker:
         tower_loader = TowerLoader(settings, source, model_config, platform, builder)
         model = load_model(model_config, builder, build, capture, pipeline, with_mtp)
         if tower := tower_loader.load(model.network, build, config.max_num_batched_tokens):
-            return model.with_tower(tower), config
-        return replace(model, no_images_reason=tower_loader.no_images_reason), config
-
-
-def _open_weights(
-    source: ModelSource,
-    model: ModelConfig,
-    settings: EngineSettings,
-    capabilities: sdk.Capabilities,
-) -> Weights:
-    if isinstance(model, BackendModelConfig):
-        from manyrail.models.transformers.runtime.weights import PretrainedWeights
-
-        return PretrainedWeights(source, settings, getattr(torch, capabilities.index_dtype))
-    with_mtp = settings.num_mtp_drafts > 0
-    return open_weights(
-        source,
-        model,
-        settings.load_format,
-        weight_cast(settings.dtype),
-        settings.quantization,
-        with_mtp,
-        capabilities.packs_narrow_codes,
-    )
+            return model.with_tower(tower)
+        return replace(model, no_images_reason=tower_loader.no_images_reason)
 
 
 def _attention_backend(

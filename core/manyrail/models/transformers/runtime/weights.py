@@ -54,12 +54,7 @@ class PretrainedWeights(NamedTensors):
     ) -> None:
         """`index_dtype` is what the platform's kernels take, where transformers has int64."""
         self.index_dtype = index_dtype
-        if settings.quantization not in (None, *ONLINE_QUANTIZATIONS):
-            raise SettingsError(
-                f"quantization is {settings.quantization}, but the checkpoint is not quantized"
-            )
-        if settings.load_format == "gguf":
-            raise SettingsError("load_format is gguf, but the model is not a GGUF file")
+        _check_settings(settings)
         try:
             architecture = find_architecture(source, settings.trust_remote_code)
             with refuse_on_error("transformers cannot load its weights"):
@@ -71,6 +66,24 @@ class PretrainedWeights(NamedTensors):
             raise CheckpointError(f"{settings.model} is stored as {dtype}, which is not supported")
         super().__init__({}, dtype)
         self.quantization = settings.quantization
+
+
+def count_parameters(source: ModelSource, settings: EngineSettings) -> tuple[int, torch.dtype]:
+    """Returns how many `PretrainedWeights` would have, and their type, from the config alone."""
+    _check_settings(settings)
+    architecture = find_architecture(source, settings.trust_remote_code)
+    dtype = weight_cast(settings.dtype) or architecture.config.dtype or torch.float32
+    with torch.device("meta"):
+        return architecture.instantiate(dtype).num_parameters(), dtype
+
+
+def _check_settings(settings: EngineSettings) -> None:
+    if settings.quantization not in (None, *ONLINE_QUANTIZATIONS):
+        raise SettingsError(
+            f"quantization is {settings.quantization}, but the checkpoint is not quantized"
+        )
+    if settings.load_format == "gguf":
+        raise SettingsError("load_format is gguf, but the model is not a GGUF file")
 
 
 @contextmanager
