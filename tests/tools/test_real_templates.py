@@ -240,3 +240,27 @@ def test_what_agents_send_is_rendered_in_the_models_own_syntax(frontend, family)
     prompt = frontend.render(messages, tools).prompt.text
     assert all(text in prompt for text in ("Be brief.", "cut o", "R0", "R1"))
     assert " returned: " not in prompt  # the last resort
+
+
+@pytest.mark.parametrize("role", ["system", "developer"])
+def test_a_turn_with_system_messages_extends_the_previous_one(frontend, role):
+    def said(speaker, text):
+        return {"role": speaker, "content": f"<{text}>"}
+
+    result = said("tool", "result") | {"tool_call_id": "call00000"}
+    turns = [
+        [said("system", "rules"), said(role, "more rules"), said("user", "ask"), said(role, "one")],
+        [assistant(CALLS[:1]), result, said(role, "two")],
+        [said("assistant", "answer"), said(role, "three"), said("user", "ask again")],
+        [said("assistant", "second answer"), said("user", "last ask"), said(role, "four")],
+    ]
+    messages = []
+    shared = ""
+    for turn in turns:
+        messages += turn
+        prompt = frontend.render(messages, TOOLS).prompt.text
+        assert prompt.startswith(shared)
+        texts = [message["content"] for message in messages if message["content"]]
+        assert re.findall("|".join(texts), prompt) == texts
+        assert " returned: " not in prompt
+        shared = prompt[: prompt.index(texts[-1]) + len(texts[-1])]  # up to the generation prompt

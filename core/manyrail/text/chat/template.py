@@ -19,6 +19,7 @@ from manyrail.text.chat.history import render_with_message_fallbacks
 from manyrail.text.chat.image_parts import has_images, image_markers, split_parts
 from manyrail.text.chat.messages import REASONING_KEYS, ChatMessages, Message, normalize_messages
 from manyrail.text.chat.sandbox import new_environment, to_plain_data
+from manyrail.text.chat.system_messages import SystemMessagePlacer
 from manyrail.utils.encoding import decode_text
 
 # These tags only mark the assistant's text for training.
@@ -57,6 +58,8 @@ class ChatTemplate:
         self._content_format = content_format
         # Compiled on first use, so that a broken template affects only chat.
         self._template: jinja2.Template | None = None
+        context = {"documents": None, **variables, "tools": None, "add_generation_prompt": True}
+        self._system_message_placer = SystemMessagePlacer(partial(self._run, context=context))
 
     def compile(self) -> jinja2.Template:
         """Compiles the template on first use. Raises `RequestError` if it is invalid."""
@@ -149,6 +152,7 @@ class ChatTemplate:
         conversation: ChatMessages = to_plain_data(
             normalize_messages(messages, keep_developer, keep_parts=self._needs_parts), "messages"
         )
+        conversation = self._system_message_placer.place(conversation)
         if _THINKING_PART.search(self.source) and "reasoning" not in self.source:
             return [_with_reasoning_in_content(message) for message in conversation]
         return conversation
