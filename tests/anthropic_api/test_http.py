@@ -6,10 +6,12 @@ from types import SimpleNamespace
 
 import anthropic
 import pytest
+from anthropic.types import ModelInfo
 from starlette.testclient import TestClient
 
 from manyrail.server.app import create_app
 from manyrail.server.limits import CapacityLimiter
+from manyrail.server.request_record import RequestTracker
 from tests.anthropic_api.support import ASK, check_message, check_stream, without_ids
 from tests.support.serving import frontend_for
 
@@ -29,7 +31,8 @@ def guarded(tiny):
     frontend = frontend_for(tiny, api_key=["one", "two"], max_body_bytes=1000)
     frontend.client.pooling_processor = None
     metrics = SimpleNamespace(num_errors_by_status=Counter())
-    return TestClient(create_app(frontend.client, frontend.settings, metrics, "127.0.0.1"))
+    app = create_app(frontend.client, frontend.settings, metrics, RequestTracker(), "127.0.0.1")
+    return TestClient(app)
 
 
 def test_a_message_is_the_chat_completion_streamed_or_not(claude, server):
@@ -53,7 +56,7 @@ def test_a_changing_billing_header_does_not_cost_the_cache(claude, server):
         reply = server.post("/v1/messages?beta=true", BODY | fields, headers=headers)
     start, *_, delta, _ = check_stream(reply.text)
     usage = delta["usage"]
-    assert start["message"]["usage"] == usage | {"output_tokens": 0}
+    assert start["message"]["usage"] == usage | {"output_tokens": 0, "output_tokens_details": None}
     count = claude.messages.count_tokens(model="tiny", messages=ASK, system=fields["system"])
     assert usage["input_tokens"] + usage["cache_read_input_tokens"] == count.input_tokens
     assert usage["cache_read_input_tokens"] > 0.9 * count.input_tokens
@@ -80,7 +83,9 @@ def test_overflow_has_the_words_that_make_a_client_compact(claude, stream):
 
 
 def test_models_are_listed(claude):
-    assert [model.id for model in claude.models.list()] == ["tiny", "alias"]
+    models = [ModelInfo.model_validate(model.to_dict()) for model in claude.models.list()]
+    assert [model.display_name for model in models] == ["tiny", "alias"]
+    assert claude.models.retrieve("tiny").max_input_tokens == 1024
 
 
 @pytest.mark.parametrize(
@@ -119,3 +124,4 @@ def test_every_error_is_in_this_format(
     body = reply.json()
     assert (reply.status_code, body["type"], body["error"]["type"]) == (status, "error", error_type)
     assert set(body["error"]) == {"type", "message"}
+    assert body["request_id"] == reply.headers["request-id"]

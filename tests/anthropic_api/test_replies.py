@@ -42,6 +42,7 @@ def test_thinking_is_a_block_without_tools_or_a_named_parser(api):
     assert [block.type for block in message.content] == ["thinking", "text"]
     assert (message.content[0].thinking, message.content[1].text) == ("Hm é", "Yes")
     assert message.stop_reason == "end_turn"
+    assert 0 < message.usage.output_tokens_details.thinking_tokens < message.usage.output_tokens
 
 
 def test_omitted_thinking_comes_back_in_its_signature(api):

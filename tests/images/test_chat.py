@@ -193,7 +193,8 @@ def test_an_image_that_the_template_drops_or_that_a_rewrite_moves_is_an_error(re
         request_for([system, user(pil_part(SECOND))], chat_template=users_only)
 
     # The system message would move into the last user message, past the other image.
-    no_system = PARTS_ONLY_TEMPLATE.replace("in messages", "in messages if m.role != 'system'")
+    shown = "in messages if m.role != 'system' or messages[-1].role == 'user'"  # as Mistral-Nemo's
+    no_system = PARTS_ONLY_TEMPLATE.replace("in messages", shown)
     answer = {"role": "assistant", "content": "Yes"}
     later = [answer, user(text_part("And?")), answer]
     assert request_for([system, user(text_part("Hi")), *later], chat_template=no_system).image_spans

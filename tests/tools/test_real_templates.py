@@ -243,11 +243,14 @@ def test_what_agents_send_is_rendered_in_the_models_own_syntax(frontend, family)
 
 
 @pytest.mark.parametrize("role", ["system", "developer"])
-def test_a_turn_with_system_messages_extends_the_previous_one(frontend, role):
+def test_a_turn_with_system_messages_extends_the_previous_one(frontend, family, role):
+    # This template itself moves the tools, to just before the last question.
+    tools = None if family.parser == "MistralCallId" else TOOLS
+
     def said(speaker, text):
         return {"role": speaker, "content": f"<{text}>"}
 
-    result = said("tool", "result") | {"tool_call_id": "call00000"}
+    result = said("tool", "outcome") | {"tool_call_id": "call00000"}
     turns = [
         [said("system", "rules"), said(role, "more rules"), said("user", "ask"), said(role, "one")],
         [assistant(CALLS[:1]), result, said(role, "two")],
@@ -258,7 +261,7 @@ def test_a_turn_with_system_messages_extends_the_previous_one(frontend, role):
     shared = ""
     for turn in turns:
         messages += turn
-        prompt = frontend.render(messages, TOOLS).prompt.text
+        prompt = frontend.render(messages, tools).prompt.text
         assert prompt.startswith(shared)
         texts = [message["content"] for message in messages if message["content"]]
         assert re.findall("|".join(texts), prompt) == texts

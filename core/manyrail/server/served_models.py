@@ -4,6 +4,7 @@ import itertools
 import threading
 import time
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from typing import Any
 
 from manyrail.frontend.engine_client import EngineClient
@@ -57,6 +58,11 @@ class ServedModels:
             "created": self._created_time,
             "owned_by": "manyrail",
             "max_model_len": self._client.info.max_model_len,
+            # Anthropic's client reads these instead.
+            "type": "model",
+            "created_at": datetime.fromtimestamp(self._created_time, UTC).isoformat(),
+            "lifecycle": "active",
+            "max_input_tokens": self._client.info.max_model_len,
         }
         served_names = self._settings.served_model_name
         cards = [
@@ -67,7 +73,7 @@ class ServedModels:
             lora = adapter.module
             parent = lora.base_model_name or served_names[0]
             cards.append({"id": lora.name, "root": lora.path, "parent": parent, **common_fields})
-        return cards
+        return [card | {"display_name": card["id"]} for card in cards]
 
     def new_lora_request(self, name: str, path: str) -> LoRARequest:
         return LoRARequest(name, next(self._lora_int_ids), path)

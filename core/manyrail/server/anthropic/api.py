@@ -14,6 +14,7 @@ from manyrail.server.context import RequestContext
 from manyrail.server.errors import ApiError
 from manyrail.server.generation import GenerationProcessor
 from manyrail.server.structured_output import may_need_grammar
+from manyrail.utils.logs import current_request
 
 
 class AnthropicApi(ApiProtocol):
@@ -31,7 +32,8 @@ class AnthropicApi(ApiProtocol):
         return {"/v1/messages/count_tokens": self.parse_count_tokens}
 
     def error_response(self, error: ApiError) -> Response:
-        body = json.dumps(error_body(error, None))
+        request = current_request.get()
+        body = json.dumps(error_body(error, request.request_id if request else None))
         return Response(body, error.status, error.headers, "application/json")
 
     def parse_messages(

@@ -21,6 +21,7 @@ _OWN_WORDS = {
     '"required"': '"any"',
     "as parameters": "as input_schema",
     "response_format": "output_config.format",
+    "thinking_token_budget cannot": "thinking cannot",
 }
 """For errors from the chat frontend: its words, and those of this API."""
 

@@ -82,7 +82,7 @@ class MessageBuilder(ResponseBuilder):
         """It waits for the first token, which brings the cache hits, or else the first ping."""
         if not self._has_started:
             self._has_started = True
-            usage = self._usage() | {"output_tokens": 0}
+            usage = self._usage() | {"output_tokens": 0, "output_tokens_details": None}
             yield _event("message_start", message=self._empty_message() | {"usage": usage})
 
     def _encode(self, event: ReplyEvent) -> Iterator[ServerSentEvent]:
@@ -141,6 +141,7 @@ class MessageBuilder(ResponseBuilder):
             "cache_creation_input_tokens": 0,
             "cache_read_input_tokens": output.num_cached_tokens,
             "output_tokens": len(self._completion.token_ids),
+            "output_tokens_details": {"thinking_tokens": self._reader.reply.num_reasoning_tokens},
         }
 
 
