@@ -17,11 +17,12 @@ from manyrail.server.protocol import ChatCompletionRequest
 _EFFORTS = ("low", "medium", "high", "xhigh", "max")
 _CHAT_TOOL_CHOICES = {"auto": "auto", "any": "required", "none": "none"}
 _INDEXED_FIELD = re.compile(r"\b(messages|tools)\[(\d{1,9})\]")
-_OWN_WORDS = {
-    '"required"': '"any"',
-    "as parameters": "as input_schema",
-    "response_format": "output_config.format",
-    "thinking_token_budget cannot": "thinking cannot",
+_OWN_WORDS_BY_PARAM: dict[str | None, tuple[str, str]] = {
+    "stop": ("stop", "stop_sequences"),
+    "tools": ("as parameters", "as input_schema"),
+    "tool_choice": ('"required"', '"any"'),
+    "response_format": ("response_format", "output_config.format"),
+    "thinking_token_budget": ("thinking_token_budget", "thinking"),
 }
 """For errors from the chat frontend: its words, and those of this API."""
 
@@ -75,10 +76,9 @@ class MessagesRequest:
             raise
         except RequestError as error:
             message = _INDEXED_FIELD.sub(self._own_path, str(error))
-            if error.param == "stop":
-                message = re.sub(r"\bstop\b", "stop_sequences", message, count=1)
-            for chat_words, own_words in _OWN_WORDS.items():
-                message = message.replace(chat_words, own_words)
+            if error.param in _OWN_WORDS_BY_PARAM:
+                chat_words, own_words = _OWN_WORDS_BY_PARAM[error.param]
+                message = message.replace(chat_words, own_words, 1)
             raise RequestError(message, error.param) from None
 
     def _own_path(self, match: re.Match[str]) -> str:
