@@ -38,9 +38,37 @@ TOOLS = [{"type": "function", "function": {"name": n, "parameters": s}} for n, s
 STRICT_TOOLS = [tool | {"function": tool["function"] | {"strict": True}} for tool in TOOLS]
 ASK = [{"role": "user", "content": "Lights!"}]
 
+# It has the features of the grammar that Codex sends for its patches.
+EDITS = """
+start: "== Edits" LF edit+ footer
+footer: "== Done" LF?
+
+edit: removal | rewrite
+removal: "! " path LF
+rewrite: "@ " path LF lines?
+path: /(.+)/
+lines: (added | ("-" | " ") /(.+)/ LF)+
+added: "+" /(.*)/ LF -> line
+
+%import common.LF
+"""
+EDITS_REGEX = r"== Edits\n(! .+\n|@ .+\n(\+.*\n|[- ].+\n)*)+== Done\n?"
+
 
 def named(name):
     return {"type": "function", "function": {"name": name}}
+
+
+def function(name, schema):
+    return {"type": "function", "function": {"name": name, "parameters": schema}}
+
+
+def custom(name, definition=None, syntax="lark"):
+    fields = {"name": name}
+    if definition is not None:
+        grammar = {"syntax": syntax, "definition": definition}
+        fields["format"] = {"type": "grammar", "grammar": grammar}
+    return {"type": "custom", "custom": fields}
 
 
 def check_calls(calls):

@@ -12,7 +12,16 @@ from manyrail import LLM, RequestError, SamplingParams, SettingsError, Structure
 from manyrail.discovery import discover
 from manyrail.sdk import ToolParser
 from tests.support.checkpoints import SMOLLM
-from tests.tools.support import ASK, MARKERS, STRICT_TOOLS, TOOLS, check_calls, named
+from tests.tools.support import (
+    ASK,
+    MARKERS,
+    STRICT_TOOLS,
+    TOOLS,
+    check_calls,
+    custom,
+    function,
+    named,
+)
 
 PAGE = Path(__file__).parents[2] / "docs" / "tools.md"
 ROUND_TRIP, PLUGIN = re.findall(r"```python\n(.*?)```", PAGE.read_text(), re.DOTALL)
@@ -72,6 +81,20 @@ def test_exactly_one_call(engines, options):
         assert options["tool_choice"] in ("required", named(sample.tool_calls[0].function.name))
 
 
+def test_auto_holds_calls_to_the_allowed_tools_and_their_grammars(engines):
+    llm = engines("hermes")
+    regex = r'["\\\n]{2}é.'
+    tools = [*TOOLS, custom("say", regex, "regex")]
+    choice = {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": tools[-1:]}}
+    options = {"tools": tools, "tool_choice": choice, "parallel_tool_calls": False}
+    for sample in ask(llm, favour("<tool_call>"), **options).outputs:
+        (call,) = sample.tool_calls
+        assert re.fullmatch(regex, call.custom.input)
+    talk = [*ASK, {"role": "assistant", "tool_calls": [call]}]
+    arguments = json.dumps({"input": call.custom.input}, ensure_ascii=False)
+    assert f"say({arguments})" in ask(llm, {"max_tokens": 1}, talk, **options).prompt
+
+
 def test_calls_go_back_into_a_template_that_checks_their_ids(engines):
     llm = engines("mistral")
     calls = ask(llm, tool_choice=named("reset")).outputs[0].tool_calls
@@ -106,7 +129,7 @@ def test_auto_with_a_structure_gives_calls_or_that_answer(engines, parser):
     schema = {"type": "object", "properties": {"nap": {"type": "boolean"}}, "required": ["nap"]}
     schema["additionalProperties"] = False
     sampling = {"structured_outputs": StructuredOutputsParams(json=schema), "n": 24}
-    options = {"tool_choice": "auto", "parallel_tool_calls": False}
+    options = {"tools": STRICT_TOOLS, "tool_choice": "auto", "parallel_tool_calls": False}
     samples = ask(engines(parser), sampling | {"temperature": 100}, **options).outputs
     assert {bool(sample.tool_calls) for sample in samples} == {True, False}
     for sample in samples:
@@ -169,7 +192,7 @@ def test_a_template_without_tools_is_told_of_them_in_its_messages(llm):
 
 
 def with_schema(schema):
-    return [{"type": "function", "function": {"name": "f", "parameters": schema}}]
+    return [function("f", schema)]
 
 
 @pytest.mark.parametrize(

@@ -17,6 +17,7 @@ from manyrail.frontend.validation.fields import raise_invalid
 from manyrail.frontend.validation.parsers import check_parsers
 from manyrail.frontend.validation.structured_output import error_under_field
 from manyrail.frontend.validation.thinking_budget import ReplyReasoning
+from manyrail.frontend.validation.tool_grammars import ToolGrammarChecker
 from manyrail.sdk.errors import RequestError
 from manyrail.text.chat.control_token_filter import ChatInputs, ControlTokenFilter
 from manyrail.text.chat.image_parts import has_images, image_markers, without_markers
@@ -27,6 +28,7 @@ from manyrail.text.model_metadata import ModelMetadata
 from manyrail.text.tools import prompt_fallback
 from manyrail.text.tools.detection import detect_formats
 from manyrail.text.tools.grammar_builder import UnsupportedSyntaxError
+from manyrail.text.tools.input_grammar import InputLimits
 from manyrail.text.tools.model_formats import ModelFormats
 from manyrail.text.tools.parsers import ALL_TOOL_PARSERS
 from manyrail.text.tools.reasoning import THINK
@@ -215,8 +217,9 @@ class ChatProcessor:
     ) -> tuple[ReplyFormat, StructuredOutputsParams | None]:
         """Returns the format that the replies will have, and the grammar for it, if any."""
         marker_ids = self._token_ids(reply_format.markers)
+        limits = InputLimits(self._settings.max_grammar_length, self._tool_checker().check_input)
         try:
-            grammar = build_response_grammar(reply_format, structured_outputs, marker_ids)
+            grammar = build_response_grammar(reply_format, structured_outputs, marker_ids, limits)
         except UnsupportedSyntaxError as error:
             if not reply_format.tool_choice.is_forced:
                 message = f"the model's syntax of tool calls cannot be enforced here: {error}"
@@ -253,12 +256,14 @@ class ChatProcessor:
 
     def _validate_each_tool(self, tool_choice: ToolChoice) -> None:
         """Compiles each tool's schema separately, so that the error names the tool at fault."""
-        for name, schema in tool_choice.schemas.items():
-            params = SamplingParams(structured_outputs=StructuredOutputsParams(json=dict(schema)))
-            try:
-                self._input_processor.validate_params(params)
-            except RequestError as error:
-                raise error_under_field(error, f"tools.{name}") from None
+        checker = self._tool_checker()
+        for name, constraint in tool_choice.constraints.items():
+            if isinstance(constraint, Mapping):
+                checker.check(name, StructuredOutputsParams(json=dict(constraint)))
+
+    def _tool_checker(self) -> ToolGrammarChecker:
+        validator = self._input_processor.check_structured_outputs
+        return ToolGrammarChecker(validator, self._settings.grammar_timeout)
 
 
 def _reply_reasoning(

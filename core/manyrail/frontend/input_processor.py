@@ -86,7 +86,7 @@ class InputProcessor:
         )
         self.image_loader = ImageLoader(settings, self.multimodal)
         self.validate_lora_request = LoRAValidator(settings, model_metadata.model_config)
-        self._check_structured_outputs = StructuredOutputValidator(settings, model_metadata)
+        self.check_structured_outputs = StructuredOutputValidator(settings, model_metadata)
         self._check_logits_processors = LogitsProcessorValidator(plugins.processors)
         self._check_thinking_budget = ThinkingBudgetValidator(settings, model_metadata)
         self._request_ids = itertools.count()
@@ -228,7 +228,7 @@ class InputProcessor:
             num_prompt_logprobs=params.prompt_logprobs,
             processors=self._check_logits_processors(params.logits_processors),
         )
-        grammar = self._check_structured_outputs(params)
+        grammar = self.check_structured_outputs(params)
         if grammar is None:
             return spec
         return replace(

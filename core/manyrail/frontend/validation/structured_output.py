@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from manyrail.text.grammar.sandbox import CompileResult
 
 _CACHE_SIZE = 64
-_LARK_POSITION = re.compile(r"^(at )?\d+\(\d+\): ")
+LARK_POSITION = re.compile(r"(^|at )\d+\(\d+\): ")
 # By default, llguidance allows text that a grammar forces only in its canonical tokenization.
 _ALLOW_ANY_TOKENIZATION = '\n%llguidance {"no_forcing": true}'
 
@@ -53,7 +53,7 @@ class StructuredOutputValidator:
         error, compile_seconds = self._compile_in_sandbox(grammar)
         if error:
             if kind != "grammar":  # a position in generated Lark means nothing to the user
-                error = _LARK_POSITION.sub("", error)
+                error = LARK_POSITION.sub("", error)
             raise RequestError(f"{PARAM}.{kind} does not compile: {error}", PARAM)
         group_id = secrets.token_hex(8)
         return ValidatedGrammar(grammar, group_id, compile_seconds)

@@ -6,16 +6,20 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
+from manyrail.text.chat.messages import CUSTOM_INPUT_KEY
 from manyrail.text.grammar.json_schema.document import Schema, constraint_keywords, subschemas
 from manyrail.text.grammar.json_schema.normalize import as_request_error, normalize_schema
 from manyrail.text.grammar.json_schema.unions import allowed_types, enumerate_values, union_branches
 from manyrail.text.grammar.lark import json_expression, literal_expression, regex_expression
+from manyrail.text.tools.custom import InputGrammar
 from manyrail.text.tools.grammar_builder import (
+    OPTIONAL_SPACE,
     GrammarBuilder,
     UnsupportedSyntaxError,
     excluding,
     forbid_extra_arguments,
 )
+from manyrail.text.tools.tool_choice import Constraint
 
 _KEYWORDS_BY_TYPE = {
     "object": {"type", "properties", "required", "additionalProperties"},
@@ -41,7 +45,7 @@ _MAX_COUNTED_ITEMS = 256
 
 
 class ArgumentsGrammar(ABC):
-    """Turns one tool's schema into rules. A subclass says how a key and its value are written.
+    """Turns one tool's constraint into rules. A subclass says how a key and its value are written.
 
     Every such syntax takes JSON for a value too, so whatever a subclass cannot write is JSON.
     A method that takes a schema returns an expression that matches it.
@@ -52,8 +56,11 @@ class ArgumentsGrammar(ABC):
     reserved_chars: ClassVar[str]
     """The characters that would end a key."""
 
-    def __init__(self, grammar: GrammarBuilder, name: str, schema: Mapping[str, Any]) -> None:
+    def __init__(self, grammar: GrammarBuilder, name: str, constraint: Constraint) -> None:
         self._grammar = grammar
+        self._name = name
+        self._constraint = constraint
+        schema = constraint if isinstance(constraint, Mapping) else {}
         self._field = f"tools.{name}"
         with as_request_error(self._field):
             self._document = normalize_schema(forbid_extra_arguments(schema))
@@ -63,6 +70,10 @@ class ArgumentsGrammar(ABC):
 
     def build(self) -> str:
         """Matches all the arguments, without any brackets around them."""
+        if self._constraint is None:
+            return self._any_number_of(self._any_member(), self._grammar.literal(self.separator))
+        if isinstance(self._constraint, InputGrammar):
+            return self._input_member(literal_expression(CUSTOM_INPUT_KEY), self._constraint)
         root = self._document.root
         if constraint_keywords(root) & {"$ref", "anyOf"}:
             del root["type"]  # the schemas that it stands for have their own
@@ -75,6 +86,29 @@ class ArgumentsGrammar(ABC):
     @abstractmethod
     def _member(self, key: str, schema: Any, depth: int) -> str:
         """Matches a key and its value. `key` is an expression."""
+
+    @abstractmethod
+    def _any_member(self) -> str:
+        """Matches any key and value, as the model would write them without a grammar."""
+
+    @abstractmethod
+    def _input_member(self, key: str, input_grammar: InputGrammar) -> str:
+        """Matches the one argument of a custom tool. `key` is an expression."""
+
+    def _any_number_of(self, item: str, separator: str) -> str:
+        item = self._grammar.rule(item)
+        return self._grammar.rule(f"({item} ({separator} {item})*)?")
+
+    def _any_literal(self, string: str, key: str) -> str:
+        """Matches a `string`, a word or number, or a list or object of such values."""
+        comma = self._grammar.terminal(f'"," {OPTIONAL_SPACE}')
+
+        def make_body(value: str) -> str:
+            items = self._any_number_of(value, comma)
+            members = self._any_number_of(f'({key}) ":" " "? {value}', comma)
+            return f'{string} | /[A-Za-z0-9.+-]+/ | "[" {items} "]" | "{{" {members} "}}"'
+
+        return self._grammar.recursive_rule(make_body)
 
     def _unlisted_member(self, key: str, schema: Any, depth: int) -> str | None:
         """Matches a property that the schema allows but does not list, if the syntax can."""

@@ -35,6 +35,11 @@ class ReplyFormat:
         """Whether each call has a message of its own, instead of being part of the answer."""
         return required_reasoning_parser(self.tool_parser) is not None
 
+    @property
+    def message_markers(self) -> tuple[str, ...]:
+        """The markers that end a call wherever they stand, since they end its message."""
+        return self.reasoning.markers if self.reasoning and self.calls_are_messages else ()
+
     def create_parser(self, output: ParsedOutput, has_grammar: bool = False) -> ChatOutputParser:
         """Creates the parser of one reply."""
         reasoning_parser = None

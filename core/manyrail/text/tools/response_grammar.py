@@ -10,6 +10,7 @@ from manyrail.text.tools.grammar_builder import (
     UnsupportedSyntaxError,
     excluding,
 )
+from manyrail.text.tools.input_grammar import InputLimits
 from manyrail.text.tools.reply_format import ReplyFormat
 from manyrail.text.tools.streaming_parser import StreamingToolParser, is_plain_name
 
@@ -21,6 +22,7 @@ def build_response_grammar(
     reply_format: ReplyFormat,
     structured_outputs: StructuredOutputsParams | None,
     marker_ids: Mapping[str, int],
+    input_limits: InputLimits | None = None,
 ) -> StructuredOutputsParams | None:
     """Returns the grammar of a response, or None if nothing constrains it.
 
@@ -29,9 +31,7 @@ def build_response_grammar(
     tool_choice = reply_format.tool_choice
     if not (tool_choice.needs_grammar or structured_outputs):
         return None
-    if any(tool_choice.custom_tools.values()):
-        raise RequestError("a custom tool's grammar cannot be enforced", "tools")
-    builder = _ResponseGrammarBuilder(reply_format, marker_ids)
+    builder = _ResponseGrammarBuilder(reply_format, marker_ids, input_limits)
     if tool_choice.is_forced:
         alternatives = [builder.calls()]
     elif structured_outputs is None:
@@ -46,8 +46,13 @@ def build_response_grammar(
 class _ResponseGrammarBuilder:
     """Each method returns an expression for one kind of response, reasoning included."""
 
-    def __init__(self, reply_format: ReplyFormat, marker_ids: Mapping[str, int]) -> None:
-        self.grammar = GrammarBuilder(marker_ids)
+    def __init__(
+        self,
+        reply_format: ReplyFormat,
+        marker_ids: Mapping[str, int],
+        input_limits: InputLimits | None,
+    ) -> None:
+        self.grammar = GrammarBuilder(marker_ids, input_limits, reply_format.message_markers)
         self._format = reply_format
         self._call_rules = self._add_call_rules()
         self._reasoning = ""
@@ -73,7 +78,7 @@ class _ResponseGrammarBuilder:
         return f"{self._reasoning_then(self._separator)} {self._answer_header} {answer}"
 
     def free_answer(self) -> str:
-        """Matches any text, except that a tool call, once begun, must follow its schema."""
+        """Matches any text, except that a tool call, once begun, must meet its constraint."""
         grammar = self.grammar
         (opening, rest), *other_openings = self._call_rules.by_opening.items()
         if self._format.calls_are_messages:
@@ -104,14 +109,14 @@ class _ResponseGrammarBuilder:
             return CallRules({})
         if issubclass(parser, StreamingToolParser):
             quotes_names = parser.layout is not None and parser.layout[0].endswith('"')
-            for name in tool_choice.schemas:
-                if not (quotes_names or is_plain_name(name)):
+            for name, constraint in tool_choice.constraints.items():
+                if constraint is not None and not (quotes_names or is_plain_name(name)):
                     raise UnsupportedSyntaxError(f"it cannot write the name {name!r:.80}")
             return parser.call_rules(self.grammar, tool_choice)
         if parser.layout is None:
             raise RequestError(
                 'this tool_call_parser has no layout, so tool_choice "auto" cannot go with strict '
-                "tools or structured output",
+                "tools, a custom tool's grammar, allowed_tools or structured output",
                 "tool_choice",
             )
         return self.grammar.json_calls(tool_choice, parser.layout, parser.markers)

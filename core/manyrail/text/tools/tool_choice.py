@@ -14,15 +14,8 @@ Mode = Literal["none", "auto", "required", "named"]
 _NO_ARGUMENTS = {"type": "object", "properties": {}}
 
 
-class AnyArguments(NamedTuple):
-    """Arguments that need only be well-formed."""
-
-    keys: tuple[str, ...]
-    """Those that the tool lists. Some syntaxes can enforce no others."""
-
-
-Constraint = Mapping[str, Any] | InputGrammar | AnyArguments
-"""What a grammar holds a call to. A mapping is the JSON schema of its arguments."""
+Constraint = Mapping[str, Any] | InputGrammar | None
+"""What a call is held to: a JSON schema, a custom tool's grammar, or only the model's syntax."""
 
 
 @dataclass(frozen=True)
@@ -59,10 +52,7 @@ class ToolChoice:
         schema = self.schemas[name]
         if name in self.custom_tools:
             return self.custom_tools[name] or schema
-        if self.is_forced or name in self.strict_names:
-            return schema
-        properties = schema.get("properties")
-        return AnyArguments(tuple(map(str, properties)) if isinstance(properties, Mapping) else ())
+        return schema if self.is_forced or name in self.strict_names else None
 
 
 class _ValidTool(NamedTuple):
@@ -81,7 +71,7 @@ def read_tool_choice(
     offered = _read_tools(tools)
     mode, names = _read_choice(choice, offered)
     if mode == "required" and not names:
-        _raise_bad_choice('"required" needs tools')
+        raise _bad_choice('"required" needs tools')
     if mode == "none" or not names:
         return ToolChoice("none", {})
     allowed = {name: tool for name, tool in offered.items() if name in names}
@@ -120,11 +110,13 @@ def _read_choice(choice: object, offered: Mapping[str, _ValidTool]) -> tuple[Mod
         }:
             return mode, {_read_reference(reference, offered) for reference in references}
         case {"type": "allowed_tools"}:
-            _raise_bad_choice('needs allowed_tools: {"mode": "auto" or "required", "tools": [...]}')
-    _raise_bad_choice(
-        'must be "none", "auto", "required", or an object whose type is "function", "custom" or '
-        '"allowed_tools"'
-    )
+            problem = 'needs allowed_tools: {"mode": "auto" or "required", "tools": [...]}'
+        case _:
+            problem = (
+                'must be "none", "auto", "required", or an object whose type is "function", '
+                '"custom" or "allowed_tools"'
+            )
+    raise _bad_choice(problem)
 
 
 def _read_reference(reference: object, offered: Mapping[str, _ValidTool]) -> str:
@@ -135,19 +127,19 @@ def _read_reference(reference: object, offered: Mapping[str, _ValidTool]) -> str
         case {"type": "custom" as kind, "custom": {"name": str(name)}}:
             pass
         case _:
-            _raise_bad_choice(
+            raise _bad_choice(
                 'must name a tool as {"type": "function", "function": {"name": ...}} or '
                 '{"type": "custom", "custom": {"name": ...}}'
             )
     if name not in offered:
-        _raise_bad_choice(f"names {reprlib.repr(name)}, which is not among the tools")
+        raise _bad_choice(f"names {reprlib.repr(name)}, which is not among the tools")
     if offered[name].type != kind:
-        _raise_bad_choice(f"names {reprlib.repr(name)}, which is not a {kind} tool")
+        raise _bad_choice(f"names {reprlib.repr(name)}, which is not a {kind} tool")
     return name
 
 
-def _raise_bad_choice(problem: str) -> NoReturn:
-    raise RequestError(f"tool_choice {problem}", "tool_choice")
+def _bad_choice(problem: str) -> RequestError:
+    return RequestError(f"tool_choice {problem}", "tool_choice")
 
 
 def _read_tools(tools: object) -> dict[str, _ValidTool]:

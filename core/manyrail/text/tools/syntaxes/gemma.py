@@ -4,6 +4,7 @@ from typing import Any
 
 from manyrail.text.grammar.json_schema.document import Schema, constraint_keywords
 from manyrail.text.tools.arguments_grammar import ArgumentsGrammar
+from manyrail.text.tools.custom import InputGrammar
 from manyrail.text.tools.grammar_builder import CallRules, GrammarBuilder
 from manyrail.text.tools.scanner import Resumable
 from manyrail.text.tools.syntaxes.literal_parser import LiteralToolParser
@@ -25,8 +26,8 @@ class Gemma4ToolParser(LiteralToolParser):
     @classmethod
     def call_rules(cls, grammar: GrammarBuilder, tool_choice: ToolChoice) -> CallRules:
         body = grammar.any_of(
-            f'{grammar.literal(name)} "{{" {_GemmaGrammar(grammar, name, schema).build()} "}}"'
-            for name, schema in tool_choice.schemas.items()
+            f'{grammar.literal(name)} "{{" {_GemmaGrammar(grammar, name, constraint).build()} "}}"'
+            for name, constraint in tool_choice.constraints.items()
         )
         call = grammar.rule(f"{grammar.literal('call:')} {body} {grammar.literal(_END)}")
         return CallRules({_START: grammar.repeated(call, _START, tool_choice.is_parallel)})
@@ -54,6 +55,15 @@ class _GemmaGrammar(ArgumentsGrammar):
 
     def _member(self, key: str, schema: Any, depth: int) -> str:
         return f'{key} ":" {self._value(schema, depth)}'
+
+    def _any_member(self) -> str:
+        string = f"{self._grammar.literal(_QUOTE)} {self._grammar.text_until(_QUOTE)}"
+        key = rf"/[^\n{self.reserved_chars}]+/"
+        return f'{key} ":" {self._any_literal(string, f"{key} | {string}")}'
+
+    def _input_member(self, key: str, input_grammar: InputGrammar) -> str:
+        value = self._grammar.raw_input(self._name, input_grammar, _QUOTE)
+        return f'{key} ":" {self._grammar.literal(_QUOTE)} {value}'
 
     def _value(self, schema: Any, depth: int) -> str:
         branches = self._branches(schema)

@@ -122,8 +122,8 @@ class KimiK2ToolParser(SectionToolParser):
     def call_rules(cls, grammar: GrammarBuilder, tool_choice: ToolChoice) -> CallRules:
         after_name = f'":" /[0-9]{{1,4}}/ {grammar.literal(*cls.before_arguments)}'
         body = grammar.any_of(
-            f"{grammar.literal(name)} {after_name} {grammar.json_arguments(name, schema)}"
-            for name, schema in tool_choice.schemas.items()
+            f"{grammar.literal(name)} {after_name} {grammar.json_arguments(name, constraint)}"
+            for name, constraint in tool_choice.constraints.items()
         )
         start = grammar.literal(cls.before_name[0] + _FUNCTIONS)
         call = grammar.rule(f"{start} {body} {grammar.literal(*cls.after_arguments)}")
@@ -147,11 +147,11 @@ class HarmonyToolParser(StreamingToolParser):
     def call_rules(cls, grammar: GrammarBuilder, tool_choice: ToolChoice) -> CallRules:
         content_type = f'(" "? {grammar.literal("<|constrain|>")} "json" | " " "json")?'
         calls = []
-        for name, schema in tool_choice.schemas.items():
+        for name, constraint in tool_choice.constraints.items():
             # The model tends to write the first order, and its chat template the second.
             channel_first = grammar.literal(f"{HARMONY_CALL_START}{_FUNCTIONS}{name}")
             recipient_first = grammar.literal(f" to={_FUNCTIONS}{name}<|channel|>commentary")
-            body = f"{grammar.literal(BODY_START)} {grammar.json_arguments(name, schema)}"
+            body = f"{grammar.literal(BODY_START)} {grammar.json_arguments(name, constraint)}"
             calls.append(f"({channel_first} | {recipient_first}) {content_type} {body}")
         return CallRules({"": grammar.any_of(calls)})
 

@@ -99,8 +99,8 @@ class MistralCallIdToolParser(MistralToolParser):
         call_id = f"{grammar.literal('[CALL_ID]')} /[A-Za-z0-9]{{9}}/"
         call = grammar.any_of(
             f"{grammar.literal(name)} ({call_id})? {grammar.literal('[ARGS]')} "
-            + grammar.json_arguments(name, schema)
-            for name, schema in tool_choice.schemas.items()
+            + grammar.json_arguments(name, constraint)
+            for name, constraint in tool_choice.constraints.items()
         )
         calls = grammar.repeated(call, "[TOOL_CALLS]", tool_choice.is_parallel)
         return CallRules({"[TOOL_CALLS]": calls})

@@ -125,8 +125,8 @@ class MuseGlimmerToolParser(KeyValueToolParser):
         before_name = grammar.literal(BODY_START + tags.block_start + tags.call_start)
         message = grammar.any_of(
             f"{grammar.literal(f' to={name}')} {before_name} "
-            f"{cls.syntax.call_rule(grammar, name, schema)} {grammar.literal(tags.block_end)}"
-            for name, schema in tool_choice.schemas.items()
+            f"{cls.syntax.call_rule(grammar, name, constraint)} {grammar.literal(tags.block_end)}"
+            for name, constraint in tool_choice.constraints.items()
         )
         separator = f"<|eom|>{NEXT_MESSAGE}"
         return CallRules({"": grammar.repeated(message, separator, tool_choice.is_parallel)})

@@ -31,7 +31,8 @@ class KeyValueToolParser(StreamingToolParser):
         syntax = cls.syntax
         tags = syntax.tags
         call = grammar.any_of(
-            syntax.call_rule(grammar, name, schema) for name, schema in tool_choice.schemas.items()
+            syntax.call_rule(grammar, name, constraint)
+            for name, constraint in tool_choice.constraints.items()
         )
         separator = tags.call_start
         if syntax.between_blocks is not None:

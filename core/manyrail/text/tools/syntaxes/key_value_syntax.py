@@ -2,16 +2,18 @@
 
 import json
 import re
-from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
 from manyrail.text.grammar.json_schema.document import Schema, constraint_keywords
 from manyrail.text.tools.arguments_grammar import ArgumentsGrammar
+from manyrail.text.tools.custom import InputGrammar
 from manyrail.text.tools.grammar_builder import GrammarBuilder
+from manyrail.text.tools.tool_choice import Constraint
 
 _FIELD = re.compile(r"\{(?:calls|name|parameters)\}")
+_ANY_KEY = r'/[^<>"\/\n]+/'
 
 
 class Tags(NamedTuple):
@@ -74,9 +76,9 @@ class KeyValueSyntax:
         parameter = self.parameter.format(key="key", value="value", is_string="true")
         return self.block.format(calls=self.call.format(name="tool_name", parameters=parameter))
 
-    def call_rule(self, grammar: GrammarBuilder, name: str, schema: Mapping[str, Any]) -> str:
+    def call_rule(self, grammar: GrammarBuilder, name: str, constraint: Constraint) -> str:
         """Matches one call, from its name on."""
-        arguments = _KeyValueGrammar(self, grammar, name, schema).build()
+        arguments = _KeyValueGrammar(self, grammar, name, constraint).build()
         tags = self.tags
         start = f"{grammar.literal(name)} {grammar.literal(tags.name_end)}"
         if "{is_string}" in tags.key_end:  # DSML may have an empty line in place of arguments
@@ -90,9 +92,9 @@ class _KeyValueGrammar(ArgumentsGrammar):
     reserved_chars = '<>"/'
 
     def __init__(
-        self, syntax: KeyValueSyntax, grammar: GrammarBuilder, name: str, schema: Mapping[str, Any]
+        self, syntax: KeyValueSyntax, grammar: GrammarBuilder, name: str, constraint: Constraint
     ) -> None:
-        super().__init__(grammar, name, schema)
+        super().__init__(grammar, name, constraint)
         self._is_nested = syntax.is_nested
         self._tags = syntax.tags
 
@@ -104,9 +106,7 @@ class _KeyValueGrammar(ArgumentsGrammar):
     def _member(self, key: str, schema: Any, depth: int) -> str:
         grammar = self._grammar
         tags = self._tags
-        end = tags.value_end
-        if "{key}" in end:
-            end = end.format(key=json.loads(key))
+        end = self._value_end(key)
         alternatives = []
         for branch in self._branches(schema):
             is_free = not constraint_keywords(branch)
@@ -117,8 +117,35 @@ class _KeyValueGrammar(ArgumentsGrammar):
             if is_free and "{is_string}" in tags.key_end:
                 key_end = tags.key_end.format(is_string="false")
                 alternatives.append(f"{grammar.literal(key_end)} {self._value({}, end, depth)}")
-        start = grammar.literal(tags.key_start)
-        return f"{start} {key} {grammar.any_of(alternatives)} {grammar.literal(tags.after_value)}"
+        return self._parameter(key, grammar.any_of(alternatives))
+
+    def _any_member(self) -> str:
+        if not self._is_nested:
+            return self._member(_ANY_KEY, True, depth=0)
+        # Every tag begins with one marker, so text runs up to that.
+        grammar = self._grammar
+        marker = self._tags.key_start.removesuffix("<")
+        text = grammar.text_until(marker)
+        element = grammar.recursive_rule(
+            lambda child: f'"<" {_ANY_KEY} ">" {text} ({child} {text})* "<" "/" {_ANY_KEY} ">"'
+        )
+        return f"{grammar.literal(marker)} {element}"
+
+    def _input_member(self, key: str, input_grammar: InputGrammar) -> str:
+        grammar = self._grammar
+        tags = self._tags
+        key_end = grammar.literal(tags.key_end.format(is_string="true") + tags.padding)
+        value = grammar.raw_input(self._name, input_grammar, self._value_end(key), tags.padding)
+        return self._parameter(key, f"{key_end} {value}")
+
+    def _parameter(self, key: str, rest: str) -> str:
+        """`rest` matches from the end of the key to the value's end tag."""
+        start = self._grammar.literal(self._tags.key_start)
+        return f"{start} {key} {rest} {self._grammar.literal(self._tags.after_value)}"
+
+    def _value_end(self, key: str) -> str:
+        end = self._tags.value_end
+        return end.format(key=json.loads(key)) if "{key}" in end else end
 
     def _value(self, schema: Schema, end: str, depth: int) -> str:
         """Matches a value of one type, and then `end`."""

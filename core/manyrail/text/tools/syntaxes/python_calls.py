@@ -4,6 +4,7 @@ from typing import Any, ClassVar
 
 from manyrail.text.grammar.json_schema.document import constraint_keywords
 from manyrail.text.tools.arguments_grammar import ArgumentsGrammar
+from manyrail.text.tools.custom import InputGrammar
 from manyrail.text.tools.grammar_builder import CallRules, GrammarBuilder
 from manyrail.text.tools.scanner import Resumable
 from manyrail.text.tools.streaming_parser import is_plain_name
@@ -12,6 +13,7 @@ from manyrail.text.tools.tool_choice import ToolChoice
 from manyrail.text.tools.value_type import ValueType
 
 _SINGLE_QUOTED_STRING = r"""/'([^'\\\n]|\\['"\\nrt])*'/"""
+_ANY_STRING = r"""/"([^"\\]|\\(?s:.))*"|'([^'\\]|\\(?s:.))*'/"""
 
 
 class PythonicToolParser(LiteralToolParser):
@@ -30,8 +32,8 @@ class PythonicToolParser(LiteralToolParser):
     @classmethod
     def call_rules(cls, grammar: GrammarBuilder, tool_choice: ToolChoice) -> CallRules:
         call = grammar.any_of(
-            f'{grammar.literal(name)} "(" {_PythonGrammar(grammar, name, schema).build()} ")"'
-            for name, schema in tool_choice.schemas.items()
+            f'{grammar.literal(name)} "(" {_PythonGrammar(grammar, name, constraint).build()} ")"'
+            for name, constraint in tool_choice.constraints.items()
         )
         opening, closing = cls.brackets
         calls = grammar.repeated(call, cls.separator, tool_choice.is_parallel)
@@ -120,6 +122,13 @@ class _PythonGrammar(ArgumentsGrammar):
                 constants = [value for value in branch["enum"] if isinstance(value, bool | None)]
                 alternatives += [f'"{value}"' for value in constants]
         return f'{key} "=" {self._grammar.any_of(alternatives)}'
+
+    def _any_member(self) -> str:
+        return f'/[A-Za-z0-9_.:-]+/ "=" {self._any_literal(_ANY_STRING, _ANY_STRING)}'
+
+    def _input_member(self, key: str, input_grammar: InputGrammar) -> str:
+        strings = [self._grammar.quoted_input(self._name, input_grammar, quote) for quote in "\"'"]
+        return f'{key} "=" {self._grammar.any_of(strings)}'
 
 
 def _is_in_key(char: str) -> bool:
