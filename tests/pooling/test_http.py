@@ -228,3 +228,11 @@ def test_the_commands_that_generate_say_why_they_cannot(reranker):
     assert "a reranker, which cannot generate" in error_of("chat", "--url", reranker.url, "-q", "a")
     assert "a reranker, which cannot generate" in error_of("generate", folder, "a")
     assert "is a pooling model" in error_of("bench", "latency", folder)
+
+
+def test_a_request_id_reaches_the_reply_and_the_log(embedder):
+    reply = post(embedder, "/v1/embeddings", input=TEXTS[:2], request_id="job-1").json()
+    assert reply["id"] == "embd-job-1"
+    num_tokens = reply["usage"]["prompt_tokens"]
+    line = rf"\[job-1\] .* prompt_tokens={num_tokens} .* generated_tokens=0 .* ttft_ms="
+    wait_for(lambda: re.search(line, embedder.log), "the request's line", 20)

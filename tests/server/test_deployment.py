@@ -190,30 +190,31 @@ def test_shutdown_does_not_wait_for_a_collector_that_hangs(monkeypatch):
             connection.sendall(b"HTTP/1.0 200 OK\r\n\r\n")
 
 
+@pytest.fixture(scope="module")
+def deployed(tiny, pems):
+    with socket_path() as path, collector("http/protobuf") as (endpoint, spans):
+        settings = {
+            "uds": path,
+            "root-path": "llm/",
+            "ssl-certfile": pems / "localhost.crt",
+            "ssl-keyfile": pems / "localhost.key",
+            "ssl-ca-certs": pems / "client.crt",
+            "ssl-cert-reqs": 2,
+            "api-key": "secret",
+            "allowed-origins": "https://app.example",
+            "allowed-headers": '["Authorization"]',
+            "log-format": "json",
+            "client-timeout": 2,
+            "otlp-traces-endpoint": endpoint,
+        }
+        flags = [f"--{name}={value}" for name, value in settings.items()]
+        env = {PROTOCOL: "http/protobuf", "OTEL_BSP_SCHEDULE_DELAY": "20"}
+        with running_server(tiny, *flags, "--allow-credentials", env=env) as server:
+            yield SimpleNamespace(server=server, path=path, spans=spans)
+
+
 @pytest.mark.slow
 class TestEverythingAtOnce:
-    @pytest.fixture(scope="class")
-    def deployed(self, tiny, pems):
-        with socket_path() as path, collector("http/protobuf") as (endpoint, spans):
-            settings = {
-                "uds": path,
-                "root-path": "llm/",
-                "ssl-certfile": pems / "localhost.crt",
-                "ssl-keyfile": pems / "localhost.key",
-                "ssl-ca-certs": pems / "client.crt",
-                "ssl-cert-reqs": 2,
-                "api-key": "secret",
-                "allowed-origins": "https://app.example",
-                "allowed-headers": '["Authorization"]',
-                "log-format": "json",
-                "client-timeout": 2,
-                "otlp-traces-endpoint": endpoint,
-            }
-            flags = [f"--{name}={value}" for name, value in settings.items()]
-            env = {PROTOCOL: "http/protobuf", "OTEL_BSP_SCHEDULE_DELAY": "20"}
-            with running_server(tiny, *flags, "--allow-credentials", env=env) as server:
-                yield SimpleNamespace(server=server, path=path, spans=spans)
-
     @pytest.fixture
     def tls(self, pems):
         context = ssl.create_default_context(cafile=pems / "localhost.crt")
@@ -253,7 +254,7 @@ class TestEverythingAtOnce:
             connection.connect(str(deployed.path))
             assert connection.recv(1) == b""
 
-    def test_a_client_that_stops_reading_is_dropped(self, deployed, tls, http):
+    def test_a_client_that_stops_reading_is_dropped(self, deployed, tls):
         body = json.dumps({"prompt": "a b " * 100_000, "return_token_strs": True})
         head = "POST /tokenize HTTP/1.1\r\nAuthorization: Bearer secret\r\nX-Request-Id: deaf\r\n"
         with tls.wrap_socket(socket.socket(socket.AF_UNIX), server_hostname="localhost") as deaf:

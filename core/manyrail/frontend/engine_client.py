@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import contextvars
 import logging
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
@@ -38,6 +39,8 @@ class RequestOutputStream:
         # Stop strings are checked in the frontend, so they too need each token without delay.
         self.is_streaming = streaming or bool(request_states[0].params.stop)
         self.updated = asyncio.Event()
+        self.context = contextvars.copy_context()
+        """The submitter's, so that what is logged about the output has its request's id."""
         self.error: EngineError | None = None
 
     async def __aiter__(self) -> AsyncIterator[None]:
@@ -206,7 +209,7 @@ class EngineClient:
             request = self._in_flight.get(update.request_id)
             if request is None:
                 continue  # the engine ran past a stop string or an abort
-            processed = request.state.apply(update)
+            processed = request.stream.context.run(request.state.apply, update)
             self.on_update(processed, request.replica_index)
             request.has_output = True
             request.stream.updated.set()
