@@ -245,6 +245,13 @@ def test_overlap_drafts_and_preemption_change_nothing(
         assert overlaps == [False] + [True] * 11 + [False] * 9 + [True] * 19
 
 
+def test_a_draft_model_changes_nothing(tiny, reasoner):
+    config = {"model": tiny, "num_speculative_tokens": 3, "max_step_tokens": 64}
+    with LLM(tiny, reasoning_parser="qwen3", speculative_config=config) as engine:
+        assert list(map(bits, run_budgets(engine))) == list(map(bits, run_budgets(reasoner)))
+        assert stats(engine).num_accepted_tokens > 0
+
+
 @pytest.mark.slow
 def test_tensor_parallel_ranks_force_the_marker(tiny):
     with LLM(tiny, reasoning_parser="qwen3", tensor_parallel_size=2) as engine:
