@@ -14,7 +14,7 @@ KERNEL_SOURCES := $(wildcard kernels_cpu/manyrail_kernels_cpu/csrc/*)
 # Every child process would otherwise compile our modules again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install run test lint lanes check check-all bench bench-peers bench-server bench-conversation bench-cores bench-perplexity bench-embeddings model-matrix clean
+.PHONY: install run test lint docs lanes check check-all bench bench-peers bench-server bench-conversation bench-cores bench-perplexity bench-embeddings model-matrix clean
 
 install: .venv/.installed
 
@@ -35,6 +35,9 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: install
+	$(BIN)/python -m manyrail.cli.vllm_page docs/vllm.md
 
 # pip uses one core, so `lane-install` runs beside it. Three jobs then suit two cores, as many lanes
 # wait for downloads or for timeouts.

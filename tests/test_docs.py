@@ -8,7 +8,10 @@ import pytest
 import typer.main
 
 from manyrail.cli.main import app
+from manyrail.cli.vllm_page import with_current_tables
 from manyrail.config.engine import EngineSettings
+from manyrail.config.report import as_flag
+from manyrail.config.vllm.flags import FLAGS, SHORT_FORMS
 from manyrail.server.settings import ServerSettings
 
 ROOT = Path(__file__).parents[1]
@@ -21,12 +24,15 @@ LINK = re.compile(r"\]\(([^)\s]+)\)")
 HEADING = re.compile(r"^#+ (.+)$", re.MULTILINE)
 FLAG = re.compile(r"(?<![\w-])--?[a-z][\w-]*")
 
+VLLM_FLAGS = {*map(as_flag, FLAGS.rules), *SHORT_FORMS}
+
 # Flags of other programs that a page mentions without their command.
 FOREIGN_FLAGS = {
     "conformance.md": {"--part", "--seconds", "--exhaustive"},  # lanes/
     "deployment.md": {"--build-arg", "--stop-timeout"},  # Docker
     "scaling.md": {"--membind", "--cap-add"},  # numactl and Docker
     "performance.md": {"--patience", "--profile", "--retune"},  # benchmarks/
+    "vllm.md": {"--no-", *VLLM_FLAGS},
 }
 
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -87,7 +93,8 @@ def test_command_lines_use_flags_of_their_command(page):
         matches = [name for name in FLAGS_BY_COMMAND if f"{line} ".startswith(f"{name} ")]
         command = max(matches, key=len)
         assert command != "manyrail" or line.startswith("manyrail -"), line
-        assert set(FLAG.findall(line)) <= FLAGS_BY_COMMAND[command], line
+        accepted = VLLM_FLAGS if page.name == "vllm.md" else set()
+        assert set(FLAG.findall(line)) <= FLAGS_BY_COMMAND[command] | accepted, line
 
 
 @each_page
@@ -95,6 +102,11 @@ def test_flags_in_the_text_exist(page):
     known = set().union(*FLAGS_BY_COMMAND.values(), FOREIGN_FLAGS.get(page.name, ()))
     spans = [span for span in CODE_SPAN.findall(prose_of(page)) if span.startswith("-")]
     assert set(FLAG.findall(" ".join(spans))) - known == set()
+
+
+def test_the_tables_of_vllms_flags_are_current():
+    page = (ROOT / "docs/vllm.md").read_text()
+    assert page == with_current_tables(page), "run `make docs`"
 
 
 @pytest.mark.parametrize("settings", [EngineSettings, ServerSettings])

@@ -70,12 +70,12 @@ def test_spellings(name, given, meant):
         ({"enforce_eager": "maybe"}, "true or false"),
         ({"enforce_eager": 1}, "true or false"),
         ({"revision": 7}, "revision must be text, not 7"),
-        ({"kv_cache_dtype": "fp8_e5m2"}, "'fp8_e5m2' is not supported"),
+        ({"kv_cache_dtype": "fp8_e5m2"}, "kv_cache_dtype: give `fp8`"),
         ({"num_kv_blocks": 1, "kv_cache_memory_bytes": 1}, "not both"),
         ({"quantization": "hqq"}, "quantization='hqq' is not supported: give int8 or int4"),
         ({"tensor_parallel_size": 0}, "tensor_parallel_size must be at least 1"),
         ({"pipeline_parallel_size": 2, "distributed_executor_backend": "uni"}, "2 are needed"),
-        ({"distributed_executor_backend": "external_launcher"}, "is not supported"),
+        ({"distributed_executor_backend": "external_launcher"}, "one command starts"),
     ],
 )
 def test_bad_keywords(values, reason):

@@ -21,6 +21,7 @@ from manyrail.bench.settings import (
     parse_percentile_metrics,
     pop_settings,
 )
+from manyrail.cli.command_line import EngineCommand
 from manyrail.cli.flags import (
     ModelArgument,
     ModelFlag,
@@ -76,7 +77,7 @@ def serve(
     _report_runs(report, benchmark.run(), as_json, result_path, plot, latency_names)
 
 
-@app.command(cls=SectionedCommand)
+@app.command(cls=EngineCommand)
 @with_engine_flags
 @with_flags(DatasetSettings, "Prompts")
 def throughput(
@@ -102,7 +103,7 @@ def throughput(
     _report_runs(Report("throughput", settings), [metrics], as_json, output_json)
 
 
-@app.command(cls=SectionedCommand)
+@app.command(cls=EngineCommand)
 @with_engine_flags
 @with_flags(LatencySettings, "Batch")
 def latency(

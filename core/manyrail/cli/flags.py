@@ -3,7 +3,6 @@
 import dataclasses
 import inspect
 import json
-import re
 import typing
 from collections.abc import Callable, Iterable
 from typing import Annotated, Any, Literal
@@ -11,9 +10,12 @@ from typing import Annotated, Any, Literal
 import typer
 
 from manyrail.bench.settings import LoadSettings
+from manyrail.cli.command_line import SETTING_FLAGS
 from manyrail.config.engine import EngineSettings
-from manyrail.config.parsing import unwrap_optional
-from manyrail.config.yaml_file import merge_config_file
+from manyrail.config.options import read_options
+from manyrail.config.parsing import settings_of, unwrap_optional
+from manyrail.config.report import COMMAND_LINE, Report
+from manyrail.config.vllm.flags import short_forms_of
 from manyrail.sdk.errors import SettingsError
 from manyrail.server.settings import ServerSettings
 
@@ -25,14 +27,7 @@ ModelArgument = Annotated[
 ]
 ModelFlag = Annotated[str | None, typer.Option("--model", hidden=True)]
 
-_SHORT_FORMS = {
-    "tensor_parallel_size": "-tp",
-    "pipeline_parallel_size": "-pp",
-    "data_parallel_size": "-dp",
-    "quantization": "-q",
-}
 _METAVARS = {int: "N", float: "X", str: "TEXT"}
-_SPECULATIVE_FLAG = re.compile(r"--speculative[-_]config(?:\.([\w-]+))?(?:=(.*))?", re.DOTALL)
 
 
 def with_flags(
@@ -60,10 +55,11 @@ def with_flags(
 
 
 def with_engine_flags(command: Command) -> Command:
-    """A decorator that gives a command the engine's flags, and --config."""
+    """A decorator that gives an `EngineCommand` the engine's flags, and --config."""
     option = typer.Option(metavar="FILE", help="A YAML file of settings; flags win over it.")
     config = _keyword_parameter("config", str, option)
-    return with_flags(EngineSettings, "Engine", extra=[config])(command)
+    setting_flags = _keyword_parameter(SETTING_FLAGS, str, typer.Option(hidden=True))
+    return with_flags(EngineSettings, "Engine", extra=[config, setting_flags])(command)
 
 
 def resolve_model(argument: str | None, flag: str | None) -> str | None:
@@ -76,12 +72,13 @@ def resolve_model(argument: str | None, flag: str | None) -> str | None:
 def given_flags(flags: dict[str, Any]) -> dict[str, Any]:
     """The flags that were given, as settings."""
     values = {name: value for name, value in flags.items() if value not in (None, [])}
+    setting_flags = values.pop(SETTING_FLAGS, {})
     if pairs := values.get("platform_options"):
         for pair in pairs:
             if "=" not in pair:
                 raise SettingsError(f"--platform-option takes PLUGIN.OPTION=VALUE, not {pair!r}")
         values["platform_options"] = dict(pair.split("=", 1) for pair in pairs)
-    return values
+    return values | setting_flags
 
 
 def offline_settings(given: dict[str, Any]) -> dict[str, Any]:
@@ -89,9 +86,11 @@ def offline_settings(given: dict[str, Any]) -> dict[str, Any]:
 
     The server's settings are left out, so that one file suits every command.
     """
-    server_names = {field.name for field in dataclasses.fields(ServerSettings)}
-    values = merge_config_file(given)
-    return {name: value for name, value in values.items() if name not in server_names}
+    report = Report(COMMAND_LINE)
+    server_names = settings_of(ServerSettings).keys()
+    values = read_options(given, settings_of(EngineSettings), dict, report, server_names)
+    report.log()
+    return values
 
 
 def expand_list_flags(args: list[str]) -> list[str]:
@@ -111,30 +110,6 @@ def expand_list_flags(args: list[str]) -> list[str]:
             expanded.append(list_flag)
         expanded.append(arg)
     return expanded
-
-
-def join_dotted_flags(args: list[str]) -> list[str]:
-    """Turns vLLM's `--speculative-config.KEY VALUE` flags into one, which holds JSON."""
-    others: list[str] = []
-    fields: dict[str, str] = {}
-    remaining = iter(args)
-    for arg in remaining:
-        match = _SPECULATIVE_FLAG.fullmatch(arg)
-        if match is None or match[1] is None:
-            others.append(arg)
-            continue
-        key, value = match.groups()
-        if value is None:
-            value = next(remaining, "")
-        if not value or value.startswith("--"):
-            raise SettingsError(f"--speculative-config.{key} needs a value")
-        fields[key] = value
-    if not fields:
-        return args
-    if any(map(_SPECULATIVE_FLAG.fullmatch, others)):
-        raise SettingsError("give --speculative-config either as JSON or key by key, not both")
-    end = others.index("--") if "--" in others else len(others)
-    return [*others[:end], "--speculative-config", json.dumps(fields), *others[end:]]
 
 
 def _list_flags() -> set[str]:
@@ -181,9 +156,7 @@ def _flag_for_setting(field: dataclasses.Field[Any], hint: Any, heading: str) ->
     elif field.default not in (None, (), False, dataclasses.MISSING):
         help_text += f" Default: {field.default}."
 
-    spellings = [flag]
-    if field.name in _SHORT_FORMS:
-        spellings.append(_SHORT_FORMS[field.name])
+    spellings = [flag, *short_forms_of(field.name)]
     option = typer.Option(
         *spellings, metavar=metavar, help=help_text, show_default=False, rich_help_panel=heading
     )

@@ -21,12 +21,12 @@ _PATH_OR_HUB_NAME = re.compile(r"(~|\.\.?)?/.*|\w[\w./:-]*", re.ASCII)
 @with_engine_flags
 def generate(
     arguments: Annotated[
-        list[str],
+        list[str] | None,
         Argument(
             metavar="[MODEL] PROMPT",
             help="The model, unless --model or --config names it. `-` reads standard input.",
         ),
-    ],
+    ] = None,
     model: Annotated[
         str | None, Option(metavar="TEXT", help="A name on the Hugging Face hub, or a folder.")
     ] = None,
@@ -41,6 +41,8 @@ def generate(
 ) -> None:
     """Complete some prompts, and print the results in order."""
     settings = offline_settings(given_flags(flags | {"model": model}))
+    if not arguments:  # checked after the flags, as an unknown one may have taken them
+        raise SettingsError("at least one prompt is needed")
     model_argument = None
     prompts = arguments
     if not model:

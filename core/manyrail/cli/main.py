@@ -11,10 +11,10 @@ import typer
 import manyrail
 from manyrail.cli.bench import app as bench
 from manyrail.cli.chat import chat
+from manyrail.cli.command_line import EngineCommand
 from manyrail.cli.entry_points import add_installed_commands
-from manyrail.cli.flags import expand_list_flags, join_dotted_flags
+from manyrail.cli.flags import expand_list_flags
 from manyrail.cli.generate import generate
-from manyrail.cli.help import SectionedCommand
 from manyrail.cli.platforms import platforms
 from manyrail.cli.plugin import app as plugin
 from manyrail.cli.serve import run_batch, serve
@@ -33,9 +33,9 @@ app = typer.Typer(
         "token_normalize_func": lambda name: name.replace("_", "-"),
     },
 )
-app.command(cls=SectionedCommand)(serve)
-app.command(cls=SectionedCommand)(generate)
-app.command(cls=SectionedCommand)(run_batch)
+app.command(cls=EngineCommand)(serve)
+app.command(cls=EngineCommand)(generate)
+app.command(cls=EngineCommand)(run_batch)
 app.command()(platforms)
 app.add_typer(bench, name="bench")
 app.command()(chat)
@@ -65,7 +65,7 @@ def main() -> None:
     try:
         try:
             ensure_logging()
-            app(join_dotted_flags(expand_list_flags(sys.argv[1:])), prog_name="manyrail")
+            app(expand_list_flags(sys.argv[1:]), prog_name="manyrail")
         finally:
             _flush_output()
     except ManyrailError as error:

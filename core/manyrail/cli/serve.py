@@ -14,20 +14,49 @@ from manyrail.cli.flags import (
     with_engine_flags,
     with_flags,
 )
+from manyrail.config.engine import EngineSettings
+from manyrail.config.report import COMMAND_LINE, Report
 from manyrail.server.settings import ServerSettings, read_settings
+from manyrail.utils.logs import configure_logging
 
 logger = logging.getLogger(__name__)
 
 
 @with_engine_flags
 @with_flags(ServerSettings, "Server")
-def serve(model: ModelArgument = None, model_flag: ModelFlag = None, **flags: Any) -> None:
-    """Serve a model through the OpenAI API."""
+def serve(
+    model: ModelArgument = None,
+    model_flag: ModelFlag = None,
+    check: Annotated[
+        bool, Option("--check", help="Only report on the settings, and size the cache.")
+    ] = False,
+    **flags: Any,
+) -> None:
+    """Serve a model through the OpenAI API. It takes the flags of `vllm serve`."""
+    flags["model"] = resolve_model(model, model_flag)
+    report = Report(COMMAND_LINE)
+    server_settings, engine_settings = read_settings(given_flags(flags), report)
+    if check:
+        _check(server_settings, engine_settings, report)
+        return
+
     from manyrail.server import launch
 
-    flags["model"] = resolve_model(model, model_flag)
-    server_settings, engine_settings = read_settings(given_flags(flags))
+    configure_logging(server_settings.log_level, server_settings.log_format)
+    report.log()
     launch.serve(server_settings, engine_settings)
+
+
+def _check(
+    server_settings: ServerSettings, engine_settings: EngineSettings, report: Report
+) -> None:
+    """Raises what a start would, but binds no port and loads no weights."""
+    from manyrail.server.check import check_start
+    from manyrail.server.launch import check_settings
+
+    print(str(report) or "Every setting is taken as given.", flush=True)
+    check_settings(server_settings)
+    print(check_start(engine_settings))
 
 
 @with_engine_flags
@@ -50,7 +79,9 @@ def run_batch(
     flags["model"] = resolve_model(model, model_flag)
     flags["served_model_name"] = served_model_name
     flags["lora_modules"] = lora_modules
-    server_settings, engine_settings = read_settings(given_flags(flags))
+    report = Report(COMMAND_LINE)
+    server_settings, engine_settings = read_settings(given_flags(flags), report)
+    report.log()
     summary = batch_runner.run_batch(input_file, output_file, server_settings, engine_settings)
     logger.info(
         "%s: %d succeeded (%d kept from an earlier run), %d failed",

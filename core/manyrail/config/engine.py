@@ -1,21 +1,21 @@
 """The engine's settings. Each is a keyword, a flag and a YAML key. Imports no torch."""
 
-import json
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from manyrail.config.parsing import (
-    from_values,
-    normalize_keys,
-    read_mapping,
-    secret_setting,
-    setting,
+from manyrail.config.options import read_options
+from manyrail.config.parsing import from_values, secret_setting, setting, settings_of
+from manyrail.config.readers import (
+    read_dtype,
+    read_json_object,
+    read_max_model_len,
+    read_model_impl,
+    read_quantization,
+    read_token,
 )
-from manyrail.config.quantization import CHECKPOINT_FORMATS, ONLINE_QUANTIZATIONS
 from manyrail.config.speculative import SpeculativeConfig
-from manyrail.config.yaml_file import merge_config_file
 from manyrail.sdk.errors import SettingsError
 
 ContentFormat = Literal["auto", "string", "openai"]
@@ -23,28 +23,13 @@ ModelImpl = Literal["auto", "manyrail", "transformers"]
 Runner = Literal["auto", "generate", "pooling"]
 
 _HOST = re.compile(r"[\w.-]+|\[?[\da-fA-F]*(:[\da-fA-F.]*){2,}\]?")  # a name, IPv4 or IPv6
-_JSON_SETTINGS = (
-    "default_chat_template_kwargs",
-    "hf_overrides",
-    "mm_processor_kwargs",
-    "override_generation_config",
-)
-_DTYPE_ALIASES = {
-    "half": "float16",
-    "float": "float32",
-    "fp8_e4m3": "fp8",
-    "float8_e4m3fn": "fp8",
-    "int8_per_token_head": "int8",
-}
 
 
 @dataclass(frozen=True)
 class MediaCounts:
-    """`limit_mm_per_prompt`. Only images are served, so the others can only be 0."""
+    """`limit_mm_per_prompt`. Only images are served."""
 
     image: int = setting(16, "Images.", low=0)
-    video: int = setting(0, "Videos.", low=0, high=0)
-    audio: int = setting(0, "Recordings.", low=0, high=0)
 
 
 @dataclass(frozen=True)
@@ -66,11 +51,17 @@ class EngineSettings:
         None, "The tokenizer's; by default `revision`, if the tokenizer is the model's."
     )
     download_dir: str | None = setting(None, "Where downloads go; by default the hub's cache.")
-    hf_token: str | None = secret_setting("The hub's token; by default HF_TOKEN, or the login's.")
-    hf_overrides: dict[str, Any] | None = setting(None, "Values to change in config.json, as JSON.")
+    hf_token: str | None = secret_setting(
+        "The hub's token; by default HF_TOKEN, or the login's.", read=read_token
+    )
+    hf_overrides: dict[str, Any] | None = setting(
+        None, "Values to change in config.json, as JSON.", read=read_json_object
+    )
     trust_remote_code: bool = setting(False, "Run the code that comes with a model or tokenizer.")
     model_impl: ModelImpl = setting(
-        "auto", "Whose model code runs; `auto` is ours if we have the family, else transformers'."
+        "auto",
+        "Whose model code runs; `auto` is ours if we have the family, else transformers'.",
+        read=read_model_impl,
     )
     runner: Runner = setting(
         "auto", "Whether the model generates text or pools; `auto` goes by its files."
@@ -81,7 +72,9 @@ class EngineSettings:
         "auto", "Whether the template gets a message's text whole, or (`openai`) as parts."
     )
     default_chat_template_kwargs: dict[str, Any] | None = setting(
-        None, 'Variables for the template, such as {"enable_thinking": false}; a request\'s win.'
+        None,
+        'Variables for the template, such as {"enable_thinking": false}; a request\'s win.',
+        read=read_json_object,
     )
     enable_auto_tool_choice: bool = setting(
         False, "Fail at start-up if no tool parser is named or found."
@@ -100,19 +93,25 @@ class EngineSettings:
         "auto", "Sampling defaults: `auto` (the model's), `vllm` (none), or a folder."
     )
     override_generation_config: dict[str, Any] | None = setting(
-        None, 'Changes to those, such as {"temperature": 0.6}; max_new_tokens is a server\'s limit.'
+        None,
+        'Changes to those, such as {"temperature": 0.6}; max_new_tokens is a server\'s limit.',
+        read=read_json_object,
     )
     load_format: Literal["auto", "safetensors", "pt", "gguf", "dummy"] = setting(
         "auto", "Which weight files to read; `dummy` makes up random weights."
     )
     dtype: Literal["auto", "float32", "float16", "bfloat16"] = setting(
-        "auto", "The weights' type; `auto` keeps the checkpoint's."
+        "auto", "The weights' type; `auto` keeps the checkpoint's.", read=read_dtype
     )
     quantization: str | None = setting(
-        None, "`int8`, `int4` or `fp8` quantizes a model on load; by default the checkpoint's own."
+        None,
+        "`int8`, `int4` or `fp8` quantizes a model on load; by default the checkpoint's own.",
+        read=read_quantization,
     )
     kv_cache_dtype: Literal["auto", "float32", "float16", "bfloat16", "fp8", "int8"] = setting(
-        "auto", "The cache's type; `auto` is usually 16-bit, unless dtype is float32."
+        "auto",
+        "The cache's type; `auto` is usually 16-bit, unless dtype is float32.",
+        read=read_dtype,
     )
     seed: int | None = setting(None, "Makes requests without a seed repeatable, in order.")
 
@@ -121,7 +120,9 @@ class EngineSettings:
     )
     language_model_only: bool = setting(False, "Load no vision tower, and take no images.")
     mm_processor_kwargs: dict[str, Any] | None = setting(
-        None, 'Options of the image processor, such as {"max_pixels": 1048576}.'
+        None,
+        'Options of the image processor, such as {"max_pixels": 1048576}.',
+        read=read_json_object,
     )
     max_image_bytes: int = setting(20 << 20, "The largest image file.", low=1)
     max_image_pixels: int = setting(  # Pillow opens nothing above the upper bound
@@ -141,7 +142,10 @@ class EngineSettings:
     enforce_eager: bool = setting(False, "Never capture graphs.")
 
     max_model_len: int | None = setting(
-        None, "The longest prompt plus output; by default fitted to the cache.", low=1
+        None,
+        "The longest prompt plus output; by default fitted to the cache.",
+        low=1,
+        read=read_max_model_len,
     )
     max_num_seqs: int = setting(256, "Sequences that run at once.", low=1, high=65536)
     max_num_batched_tokens: int | None = setting(
@@ -238,52 +242,12 @@ class EngineSettings:
 
     @staticmethod
     def from_values(given: Mapping[str, Any]) -> "EngineSettings":
-        """Reads keywords or flags, which override the YAML file that `config` may name."""
-        values = merge_config_file(normalize_keys(given))
+        """Reads keywords, ours or vLLM's, over the YAML file that `config` may name."""
+        return read_options(given, settings_of(EngineSettings), EngineSettings.build)
+
+    @staticmethod
+    def build(values: Mapping[str, Any]) -> "EngineSettings":
+        """Builds the settings from their own values alone, with no file and no variable."""
         if not values.get("model"):
             raise SettingsError("a model is needed: a name on the Hugging Face hub, or a folder")
-        for name in ("dtype", "kv_cache_dtype"):
-            if values.get(name) is not None:
-                dtype = str(values[name]).removeprefix("torch.")
-                values[name] = _DTYPE_ALIASES.get(dtype, dtype)
-        if values.get("model_impl") == "vllm":  # its name for an engine's own families
-            values["model_impl"] = "manyrail"
-        if str(values.get("max_model_len")) in ("auto", "-1"):
-            del values["max_model_len"]
-        for name in _JSON_SETTINGS:
-            if values.get(name) is not None:
-                values[name] = _read_json_object(values[name], name)
-        values["hf_token"] = _read_token(values.get("hf_token"))
-        values["quantization"] = _read_quantization(values.get("quantization"))
         return from_values(EngineSettings, values)
-
-
-def _read_json_object(value: object, name: str) -> dict[str, Any]:
-    """Copies a mapping into JSON's types, so that every process sees the same."""
-    try:
-        copy: dict[str, Any] = json.loads(json.dumps(read_mapping(value, name)))
-    except (TypeError, ValueError) as error:
-        raise SettingsError(f"{name} must hold only JSON data: {error}") from None
-    return copy
-
-
-def _read_token(value: object) -> str | None:
-    """Checked here, as the errors of the usual parser and of the HTTP client would quote it."""
-    if value is None or str(value).lower() == "true":  # vLLM's way to ask for the login's token
-        return None
-    if not isinstance(value, str) or not re.fullmatch(r"[!-~]+", value.strip()):
-        raise SettingsError("hf_token must be one word of ASCII text")
-    return value.strip()
-
-
-def _read_quantization(value: object) -> str | None:
-    name = str(value).lower()
-    if name == "none":
-        return None
-    if name not in (*ONLINE_QUANTIZATIONS, *CHECKPOINT_FORMATS):
-        formats = dict.fromkeys(CHECKPOINT_FORMATS.values())  # each once, in order
-        raise SettingsError(
-            f"quantization={value!r} is not supported: give {' or '.join(ONLINE_QUANTIZATIONS)}, "
-            f"or the checkpoint's own format ({', '.join(formats)})"
-        )
-    return name

@@ -1,13 +1,16 @@
 """Builds settings dataclasses from untyped values: keywords, flags or YAML."""
 
+import contextlib
 import dataclasses
 import difflib
+import functools
 import json
 import os
+import re
 import sys
 import types
 import typing
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from numbers import Real
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -16,6 +19,10 @@ import msgspec
 from manyrail.sdk.errors import SettingsError
 
 T = TypeVar("T")
+Arity = Literal["none", "one", "many"]
+"""How many values a flag takes."""
+Reader = Callable[[Any, str], Any]
+"""Takes a setting's value in spellings of its own, and its name. Returns what its type reads."""
 
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _SIZE_SUFFIXES = {"k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30}
@@ -24,17 +31,77 @@ _FiniteFloat = Annotated[float, msgspec.Meta(ge=-sys.float_info.max, le=sys.floa
 _MAX_CHOICES_SHOWN = 8
 
 
-def setting(default: Any, help: str, *, low: float | None = None, high: float | None = None) -> Any:
+def setting(
+    default: Any,
+    help: str,
+    *,
+    low: float | None = None,
+    high: float | None = None,
+    read: Reader | None = None,
+) -> Any:
     """A dataclass field with its help text, and the inclusive bounds of a number."""
-    metadata = {"help": help, "low": low, "high": high}
+    metadata = {"help": help, "low": low, "high": high, "read": read}
     if isinstance(default, dict):
         return dataclasses.field(default_factory=dict, metadata=metadata)
     return dataclasses.field(default=default, metadata=metadata)
 
 
-def secret_setting(help: str) -> Any:
-    """An optional setting that the dataclass's repr leaves out."""
-    return dataclasses.field(default=None, repr=False, metadata={"help": help})
+def secret_setting(help: str, read: Reader) -> Any:
+    """An optional setting that the dataclass's repr leaves out. `read` must not quote it."""
+    return dataclasses.field(default=None, repr=False, metadata={"help": help, "read": read})
+
+
+@dataclasses.dataclass(frozen=True)
+class Setting:
+    """A field of a settings dataclass, and its type less None."""
+
+    field: dataclasses.Field[Any]
+    hint: Any
+
+    @property
+    def arity(self) -> Arity:
+        if self.hint is bool:
+            return "none"
+        return "many" if typing.get_origin(self.hint) is tuple else "one"
+
+    @property
+    def is_secret(self) -> bool:
+        return not self.field.repr
+
+    @property
+    def is_nested(self) -> bool:
+        return dataclasses.is_dataclass(self.hint)
+
+    @property
+    def is_free_form(self) -> bool:
+        """Whether it is any JSON object, as an optional mapping is."""
+        return typing.get_origin(self.hint) is dict and self.field.default is None
+
+    @property
+    def has_keys(self) -> bool:
+        return self.is_nested or typing.get_origin(self.hint) is dict
+
+    def read(self, value: Any, prefix: str = "") -> Any:
+        """Converts and checks a value. None, which stands for the default, stays None."""
+        name = prefix + self.field.name
+        if value is not None and (read := self.field.metadata.get("read")):
+            value = read(value, name)
+        if value is None:
+            return None
+        value = convert_value(value, self.hint, name)
+        _check_bounds(value, self.field.metadata, name)
+        return value
+
+
+@functools.cache
+def settings_of(*classes: type) -> Mapping[str, Setting]:
+    """The settings of these dataclasses, by name."""
+    settings = {}
+    for cls in classes:
+        hints = typing.get_type_hints(cls)
+        for field in dataclasses.fields(cls):
+            settings[field.name] = Setting(field, unwrap_optional(hints[field.name]))
+    return settings
 
 
 def from_values(cls: type[T], values: Mapping[str, Any], prefix: str = "") -> T:
@@ -42,23 +109,22 @@ def from_values(cls: type[T], values: Mapping[str, Any], prefix: str = "") -> T:
 
     `prefix` goes before the fields' names in errors, as in `cpu.threads`.
     """
-    fields = {field.name: field for field in dataclasses.fields(cls)}  # type: ignore[arg-type]
-    hints = typing.get_type_hints(cls)
+    settings = settings_of(cls)
     converted = {}
     for name, value in normalize_keys(values).items():
-        if name not in fields:
-            raise unknown_name_error("setting", prefix + name, [prefix + known for known in fields])
-        if value is not None:
-            converted[name] = convert_value(value, unwrap_optional(hints[name]), prefix + name)
-            _check_bounds(converted[name], fields[name].metadata, prefix + name)
-    return cls(**converted)
+        if name not in settings:
+            known = [prefix + known for known in settings]
+            raise unknown_name_error("setting", prefix + name, known)
+        converted[name] = settings[name].read(value, prefix)
+    return cls(**{name: value for name, value in converted.items() if value is not None})
 
 
 def normalize_keys(values: Mapping[Any, Any]) -> dict[str, Any]:
     """Turns keys that are spelt as flags, such as `--max-model-len`, into field names."""
     normalized: dict[str, Any] = {}
     for key, value in values.items():
-        name = str(key).strip().lstrip("-").replace("-", "_")
+        name, dot, json_keys = str(key).strip().lstrip("-").partition(".")
+        name = name.replace("-", "_") + dot + json_keys
         if name in normalized:
             raise SettingsError(f"the setting {name} is given twice")
         normalized[name] = value
@@ -116,6 +182,15 @@ def read_mapping(value: Any, name: str, *, allow_json: bool = True) -> dict[str,
     if not isinstance(parsed, Mapping):
         raise SettingsError(f"{name} must be a mapping, not {value!r}")
     return dict(parsed)
+
+
+def read_json_value(value: Any) -> Any:
+    """Reads the text after a dotted flag: as JSON, `True` or `4k` if it can, or else as text."""
+    if not isinstance(value, str):
+        return value
+    with contextlib.suppress(ValueError, RecursionError):
+        return json.loads(value.lower() if value in ("True", "False") else value)
+    return _parse_number(value) if re.fullmatch(r"\d{1,18}(\.\d+)?[kmgKMG]", value) else value
 
 
 def _to_builtin(value: Any, hint: type) -> Any:

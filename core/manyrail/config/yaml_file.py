@@ -1,11 +1,14 @@
 """Reads the YAML file of settings that `--config` names."""
 
+import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from manyrail.config.parsing import convert_value, normalize_keys
+from manyrail.config.dotted import deep_merge
+from manyrail.config.parsing import Setting, convert_value, normalize_keys, read_mapping
 from manyrail.config.speculative import merge_speculative_config
 from manyrail.sdk.errors import SettingsError
 from manyrail.utils.encoding import decode_text
@@ -43,15 +46,23 @@ class _SettingsLoader(_Loader):
         return super().construct_mapping(node, deep)
 
 
-def _as_text(_loader: _Loader, node: yaml.Node) -> str:
+class _JsonLoader(yaml.SafeLoader):
+    """A loader for free-form JSON settings, which have no types of their own to read text by."""
+
+
+def _as_text(_loader: yaml.SafeLoader, node: yaml.Node) -> str:
     return str(node.value)
 
 
 for _tag in ("bool", "int", "float", "timestamp"):
     _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", _as_text)
+_JsonLoader.add_constructor("tag:yaml.org,2002:timestamp", _as_text)
+_JsonLoader.add_implicit_resolver(  # type: ignore[no-untyped-call]
+    "tag:yaml.org,2002:float", re.compile(r"-?\d+(\.\d*)?[eE][-+]?\d+$"), "-0123456789"
+)  # YAML 1.1 reads 1e-6 as text
 
 
-def read_config_file(path: str | Path, loader: type[_Loader] = _Loader) -> dict[str, Any]:
+def read_config_file(path: str | Path, loader: type[yaml.SafeLoader] = _Loader) -> dict[str, Any]:
     """Reads a YAML mapping. Its keys become field names, and its scalars stay text."""
     try:
         content = Path(path).expanduser().read_bytes()
@@ -68,22 +79,39 @@ def read_config_file(path: str | Path, loader: type[_Loader] = _Loader) -> dict[
         raise SettingsError(f"cannot read {path}: {error}") from None
 
 
-def merge_config_file(given: dict[str, Any]) -> dict[str, Any]:
-    """Merges the given settings into those of the file that `config` names.
+def read_settings_file(path: str | Path, settings: Mapping[str, Setting]) -> dict[str, Any]:
+    """Reads a file of options. Its scalars stay text, except within free-form JSON."""
+    values = _resolve_negated_flags(read_config_file(path, _SettingsLoader))
+    free_form = [
+        name
+        for name, value in values.items()
+        if isinstance(value, dict) and (name not in settings or settings[name].is_free_form)
+    ]
+    typed = read_config_file(path, _JsonLoader) if free_form else {}
+    return values | {name: typed[name] for name in free_form}
+
+
+def merge_config_file(given: dict[str, Any], settings: Mapping[str, Setting]) -> dict[str, Any]:
+    """Merges the given options into those of the file that `config` names, and checks none.
 
     The given ones win. None means not given.
     """
     values = {name: value for name, value in given.items() if value is not None}
     path = values.pop("config", None)
-    if path is None:
-        return values
-    from_file = _resolve_negated_flags(read_config_file(path, _SettingsLoader))
-    for name, value in values.items():
-        if name == "speculative_config" and from_file.get(name) is not None:
-            values[name] = merge_speculative_config(from_file[name], value)
-        else:
-            values[name] = _deep_merge(from_file.get(name), value)
+    from_file = {} if path is None else read_settings_file(path, settings)
+    for name in values.keys() & from_file.keys() & settings.keys():
+        if settings[name].has_keys and from_file[name] is not None:
+            values[name] = merge_setting(name, from_file[name], values[name])
     return from_file | values
+
+
+def merge_setting(name: str, base: Any, overrides: Any) -> Any:
+    """Merges two values of a JSON setting, key by key."""
+    if name == "speculative_config":
+        return merge_speculative_config(base, overrides)
+    if not isinstance(overrides, str | Mapping):
+        return overrides
+    return deep_merge(read_mapping(base, name), read_mapping(overrides, name))
 
 
 def _resolve_negated_flags(from_file: dict[str, Any]) -> dict[str, Any]:
@@ -98,14 +126,3 @@ def _resolve_negated_flags(from_file: dict[str, Any]) -> dict[str, Any]:
             raise SettingsError(f"{name} and {negated_name} contradict each other")
         values[name] = is_on
     return values
-
-
-def _deep_merge(base: Any, overrides: Any) -> Any:
-    """Merges mappings at every depth. Any other override replaces the base."""
-    if not (isinstance(base, dict) and isinstance(overrides, dict)):
-        return overrides
-    # The overrides come last, so that `cpu.threads` also wins over `cpu: {threads}`.
-    merged = {key: value for key, value in base.items() if key not in overrides}
-    for key, value in overrides.items():
-        merged[key] = _deep_merge(base.get(key), value)
-    return merged

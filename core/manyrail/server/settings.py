@@ -1,7 +1,5 @@
 """The API server's settings, and the parsing of `manyrail serve` options."""
 
-import dataclasses
-import json
 import os
 import re
 from collections.abc import Mapping
@@ -10,14 +8,29 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from manyrail.config.engine import EngineSettings
-from manyrail.config.parsing import from_values, normalize_keys, setting, unknown_name_error
-from manyrail.config.yaml_file import merge_config_file
+from manyrail.config.options import read_options
+from manyrail.config.parsing import from_values, setting, settings_of
+from manyrail.config.readers import read_json_list, read_log_level
+from manyrail.config.report import Report
 from manyrail.sdk.errors import SettingsError
 from manyrail.server.lora_modules import LoRAModule, check_lora_modules, normalize_lora_modules
 from manyrail.utils.logs import LogFormat, LogLevel
 
 # vLLM's variable counts too: ignoring it would leave open a server that was meant to need a key.
 _API_KEY_ENV_VARS = ("MANYRAIL_API_KEY", "VLLM_API_KEY")
+
+
+def _read_api_keys(value: Any, name: str) -> list[str]:
+    """Validates the keys, so that no other error quotes one.
+
+    A blank key is an error, since it must not turn authentication off.
+    """
+    keys = value if isinstance(value, list | tuple) else [value]
+    if not keys or not all(isinstance(key, str) and key.strip() for key in keys):
+        raise SettingsError(
+            f"{name}, {' and '.join(_API_KEY_ENV_VARS)} must be keys, and none of them blank"
+        )
+    return [key.strip() for key in keys]
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)  # no repr, so that no log can show the keys
@@ -36,21 +49,33 @@ class ServerSettings:
     )
     ssl_ciphers: str | None = setting(None, "An OpenSSL cipher list, for TLS 1.2.")
     served_model_name: tuple[str, ...] = setting((), "The model's names in the API.")
-    lora_modules: tuple[LoRAModule, ...] = setting((), "Adapters to serve, each as NAME=PATH.")
+    lora_modules: tuple[LoRAModule, ...] = setting(
+        (),
+        "Adapters to serve, each as NAME=PATH.",
+        read=lambda value, _: normalize_lora_modules(value),
+    )
     allow_runtime_lora_updating: bool = setting(
         False, "Offer POST /v1/load_lora_adapter and /v1/unload_lora_adapter."
     )
     max_runtime_loras: int = setting(128, "Adapters that may be loaded over HTTP at once.", low=1)
-    api_key: tuple[str, ...] = setting((), "Require one of these keys; or set MANYRAIL_API_KEY.")
+    api_key: tuple[str, ...] = setting(
+        (), "Require one of these keys; or set MANYRAIL_API_KEY.", read=_read_api_keys
+    )
     share_prefix_cache_across_keys: bool = setting(
         False, "Let each API key find the prompts that the others have cached."
     )
     allowed_hosts: tuple[str, ...] = setting(
         (), "Names that the server answers to, beside localhost and addresses; * is a wildcard."
     )
-    allowed_origins: tuple[str, ...] = setting((), "Origins that browsers may call from (CORS).")
-    allowed_methods: tuple[str, ...] = setting(("GET", "POST", "DELETE"), "Their methods (CORS).")
-    allowed_headers: tuple[str, ...] = setting(("*",), "Their request headers (CORS).")
+    allowed_origins: tuple[str, ...] = setting(
+        (), "Origins that browsers may call from (CORS).", read=read_json_list
+    )
+    allowed_methods: tuple[str, ...] = setting(
+        ("GET", "POST", "DELETE"), "Their methods (CORS).", read=read_json_list
+    )
+    allowed_headers: tuple[str, ...] = setting(
+        ("*",), "Their request headers (CORS).", read=read_json_list
+    )
     allow_credentials: bool = setting(False, "Let them send cookies (CORS).")
     enable_reset_prefix_cache: bool = setting(False, "Offer POST /reset_prefix_cache.")
     enable_prompt_tokens_details: bool = setting(
@@ -80,7 +105,9 @@ class ServerSettings:
 
     metrics_prefix: str = setting("vllm:", "What the metrics' names begin with.")
     log_stats_interval: float = setting(10.0, "Seconds between load lines; 0 for none.", low=0)
-    log_level: LogLevel | None = setting(None, "By default MANYRAIL_LOG_LEVEL, or info.")
+    log_level: LogLevel | None = setting(
+        None, "By default MANYRAIL_LOG_LEVEL, or info.", read=read_log_level
+    )
     log_format: LogFormat | None = setting(None, "By default MANYRAIL_LOG_FORMAT, or text.")
     request_log: bool = setting(True, "Log each request's tokens and latencies, never its text.")
     access_log: bool = setting(False, "Also log each client's address and URL, even for probes.")
@@ -110,26 +137,26 @@ class ServerSettings:
         return max_num_seqs + self.max_queue_length
 
 
-def read_settings(options: Mapping[str, Any]) -> tuple[ServerSettings, EngineSettings]:
-    """Splits options into server and engine settings, and validates both.
+def read_settings(
+    options: Mapping[str, Any], report: Report | None = None
+) -> tuple[ServerSettings, EngineSettings]:
+    """Reads options, ours or vLLM's, as server and engine settings, and validates both.
 
-    The options override the YAML file that `config` names, if any.
+    The options override the YAML file that `config` names. See `read_options` for `report`.
     """
-    values = merge_config_file(normalize_keys(options))
-    server_names = _field_names(ServerSettings)
-    known_names = server_names + _field_names(EngineSettings)
-    for name in values:
-        if name not in known_names:
-            raise unknown_name_error("setting", name, known_names)
-    server_values = {name: values[name] for name in server_names if name in values}
-    engine_values = {name: value for name, value in values.items() if name not in server_names}
+    return read_options(options, settings_of(ServerSettings, EngineSettings), _build, report)
 
-    server_values["api_key"] = _read_api_keys(server_values)
-    for name in ("allowed_origins", "allowed_methods", "allowed_headers"):
-        server_values[name] = _parse_json_list(name, server_values.get(name))
-    server_values["lora_modules"] = normalize_lora_modules(server_values.get("lora_modules"))
+
+def _build(values: dict[str, Any]) -> tuple[ServerSettings, EngineSettings]:
+    server_values = {
+        name: values.pop(name) for name in settings_of(ServerSettings) if name in values
+    }
+    from_environment = [os.environ[name] for name in _API_KEY_ENV_VARS if name in os.environ]
+    if "api_key" in server_values or from_environment:
+        keys = server_values.get("api_key", from_environment)
+        server_values["api_key"] = _read_api_keys(keys, "api_key")
     server = from_values(ServerSettings, server_values)
-    engine = EngineSettings.from_values(engine_values)
+    engine = EngineSettings.build(values)
 
     if not re.fullmatch(r"([a-zA-Z_:][a-zA-Z0-9_:]*)?", server.metrics_prefix):
         raise SettingsError(
@@ -160,36 +187,3 @@ def _check_allowed_host(value: str) -> str:
     if name is None or not re.fullmatch(r"[\w.*:-]+", name, re.ASCII):
         raise SettingsError(f"allowed_hosts takes names such as llm.example.com, not {value!r}")
     return name
-
-
-def _field_names(settings_class: type) -> list[str]:
-    return [field.name for field in dataclasses.fields(settings_class)]
-
-
-def _read_api_keys(values: Mapping[str, Any]) -> list[str]:
-    """Returns the API keys from `values`, or else from the environment.
-
-    They are validated here so that no error quotes one. A blank key is an error, since it must
-    not turn authentication off.
-    """
-    from_environment = [os.environ[name] for name in _API_KEY_ENV_VARS if name in os.environ]
-    if "api_key" not in values and not from_environment:
-        return []
-    value = values.get("api_key", from_environment)
-    keys = value if isinstance(value, list | tuple) else [value]
-    if not keys or not all(isinstance(key, str) and key.strip() for key in keys):
-        raise SettingsError(
-            f"api_key, {' and '.join(_API_KEY_ENV_VARS)} must be keys, and none of them blank"
-        )
-    return [key.strip() for key in keys]
-
-
-def _parse_json_list(name: str, value: Any) -> Any:
-    """Parses a setting if it is one JSON list, the form that vLLM takes."""
-    text = value[0] if isinstance(value, list) and len(value) == 1 else value
-    if not (isinstance(text, str) and text.startswith("[")):
-        return value
-    try:
-        return json.loads(text)
-    except ValueError as error:
-        raise SettingsError(f"{name} is not a JSON list: {error}") from None

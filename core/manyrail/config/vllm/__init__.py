@@ -1,0 +1,1 @@
+"""What becomes of the flags and variables that vLLM has and Manyrail does not."""
