@@ -294,3 +294,30 @@ def test_the_terminal_client_attaches_images(tmp_path):
         user(image_part(IMAGE), image_part(IMAGE), text_part("two")),
         {"role": "user", "content": "three"},
     ]
+
+
+def test_the_responses_api_shows_the_same_images(server):
+    chat = ask(server, image_part(IMAGE), QUESTION)
+    image = {"type": "input_image", "image_url": data_url(encoded(IMAGE))}
+    question = [user(image, {"type": "input_text", "text": QUESTION["text"]})]
+    fields = {"model": "tiny", "max_output_tokens": 4, "temperature": 0, "top_logprobs": 1}
+    with server.client("one") as client:
+        first = client.responses.create(input=question, **fields)
+        logprobs = [each.logprob for each in first.output[0].content[0].logprobs]
+        assert logprobs == [each.logprob for each in chat.choices[0].logprobs.content]
+
+        def count_tokens(*output):
+            items = [
+                {"type": "function_call", "call_id": "a", "name": "look", "arguments": "{}"},
+                {"type": "function_call_output", "call_id": "a", "output": list(output)},
+            ]
+            counted = client.responses.input_tokens.count(
+                input=items, previous_response_id=first.id
+            )
+            return counted.input_tokens
+
+        image_tokens = chat.usage.prompt_tokens - ask(server, QUESTION).usage.prompt_tokens
+        assert count_tokens(image, image) - count_tokens(image) == image_tokens
+        with pytest.raises(openai.BadRequestError, match=r"input\[1\]\.output\[0\]") as raised:
+            count_tokens(image | {"image_url": "data:image/png;base64,AAAA"})
+        assert raised.value.param == "input"

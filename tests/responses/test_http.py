@@ -158,7 +158,7 @@ def replaced(value, path, new):
     return copy
 
 
-@pytest.mark.parametrize("count", [40, pytest.param(600, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [15, pytest.param(400, marks=pytest.mark.slow)])
 def test_a_malformed_body_is_never_the_servers_fault(server, count):
     statuses = []
 

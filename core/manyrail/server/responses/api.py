@@ -12,6 +12,7 @@ from manyrail.server.api import ApiProtocol, Json, ParsedRequest, RequestParser,
 from manyrail.server.context import RequestContext
 from manyrail.server.errors import ApiError
 from manyrail.server.generation import GenerationProcessor
+from manyrail.server.request_record import RequestRecord
 from manyrail.server.responses.envelope import CONTEXT_LENGTH_EXCEEDED, Envelope
 from manyrail.server.responses.history import HistoryReader
 from manyrail.server.responses.protocol import ResponsesRequest
@@ -62,7 +63,7 @@ class ResponsesApi(ApiProtocol):
         is_stored = body.store and self._store.max_bytes > 0
         envelope = Envelope(body, model_name, is_stored)
         if body.stream:
-            context.error_response = partial(self._stream_error_response, envelope)
+            context.error_response = partial(self._stream_error_response, envelope, context.record)
 
         def process(images: Sequence[PreparedImage]) -> ResponsesBuilder:
             state = translation.process(context, images)
@@ -104,10 +105,13 @@ class ResponsesApi(ApiProtocol):
         history = HistoryReader(self._store, context.api_key_index, self._max_history_bytes)
         return Translation(body, history, self._processor)
 
-    def _stream_error_response(self, envelope: Envelope, error: ApiError) -> Response:
+    def _stream_error_response(
+        self, envelope: Envelope, record: RequestRecord, error: ApiError
+    ) -> Response:
         """Answers an overflow with a stream that fails, which is where Codex looks for it."""
         if error.overflow is None:
             return self.error_response(error)
+        record.error_status = error.status
         events = envelope.opening_events()
         envelope.fail(error)
         events.append(envelope.status_event([]))

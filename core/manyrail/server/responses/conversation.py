@@ -46,9 +46,7 @@ class Turn:
 
 
 def to_turns(instructions: str | None, items: Sequence[PlacedItem], tools: ToolSet) -> list[Turn]:
-    turns = []
-    if instructions:
-        turns.append(Turn("instructions", {"role": "system", "content": instructions}))
+    turns: list[Turn] = []
     visible = (placed for placed in items if not isinstance(placed.item, AdditionalTools))
     for author, run in groupby(visible, key=lambda placed: _author(placed.item)):
         if author == "assistant":
@@ -61,6 +59,8 @@ def to_turns(instructions: str | None, items: Sequence[PlacedItem], tools: ToolS
             )
     if not turns:
         raise RequestError("input must be text, or a list with at least one message", "input")
+    if instructions:
+        turns.insert(0, Turn("instructions", {"role": "system", "content": instructions}))
     return turns
 
 

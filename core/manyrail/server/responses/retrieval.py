@@ -70,11 +70,11 @@ def _page(items: list[bytes], query: Mapping[str, str]) -> Json:
             raise RequestError("after must be the id of one of the items", "after")
         start = ids.index(query["after"]) + 1
     end = start + int(limit)
-    page_ids = ids[start:end] or [None]
+    page_ids = ids[start:end]
     return {
         "object": "list",
         "data": list(map(msgspec.Raw, items[start:end])),
-        "first_id": page_ids[0],
-        "last_id": page_ids[-1],
+        "first_id": page_ids[0] if page_ids else None,
+        "last_id": page_ids[-1] if page_ids else None,
         "has_more": end < len(items),
     }

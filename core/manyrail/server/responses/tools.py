@@ -1,10 +1,11 @@
 """A request's tools as the model sees them: one flat list, in the form of chat completions."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from manyrail.sdk.errors import RequestError
 from manyrail.server.api import Json
@@ -45,7 +46,7 @@ class _Definition(Struct):
 
 
 class _Namespace(Struct):
-    name: str
+    name: Annotated[str, Meta(max_length=256)]  # each of its tools repeats it
     tools: list[dict[str, Any]]
     description: str = ""
 
@@ -85,6 +86,9 @@ class ToolSet:
 
         self._name_by_key = _assign_names(self._tools)
         self._key_by_name = {name: key for key, name in self._name_by_key.items()}
+        self._namesakes: dict[str | None, list[ToolKey]] = defaultdict(list)
+        for key in self._tools:
+            self._namesakes[key.name].append(key)
 
     @property
     def places(self) -> list[str]:
@@ -99,7 +103,7 @@ class ToolSet:
         """Returns the tool that the model has called, even if it left the namespace out."""
         if name in self._key_by_name:
             return self._key_by_name[name]
-        namesakes = [key for key in self._tools if key.name == name]
+        namesakes = self._namesakes.get(name, [])
         return namesakes[0] if len(namesakes) == 1 else ToolKey(None, name)
 
     def chat_tools(self) -> list[Json]:
@@ -110,39 +114,47 @@ class ToolSet:
             case "none" | "auto" | "required":
                 return choice
             case {"type": "allowed_tools", "mode": "auto" | "required" as mode, "tools": [*listed]}:
-                allowed = [
-                    self._chat_reference(tool)
-                    for reference in listed
-                    if not _is_hosted(reference)
-                    for tool in self._find(reference)
-                ]
+                allowed = list(map(self._chat_reference, self._find_all(listed)))
                 return {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": allowed}}
             case {"type": "allowed_tools"}:
                 problem = 'needs a mode, "auto" or "required", and a list of tools'
             case {"type": "function" | "custom" | "tool_search"}:
-                return self._chat_reference(self._find(choice)[0])
+                return self._chat_reference(self._find(choice))
             case {"type": str(tool_type)}:
                 problem = f"cannot force a tool of the type {tool_type!r:.60}"
             case _:
                 problem = 'must be "none", "auto", "required", or an object with a type'
         raise _bad_choice(problem)
 
-    def _find(self, reference: object) -> list[_Tool]:
-        """Returns the tools that `tool_choice` refers to: one, or all of a namespace."""
+    def _find_all(self, references: Sequence[object]) -> list[_Tool]:
+        """Returns the tools that `allowed_tools` lists, one by one or by namespace."""
+        offered_namespaces = {key.namespace for key in self._tools}
+        namespaces = set()
+        keys = set()
+        for reference in references:
+            match reference:
+                case {"type": "namespace", "name": str(name)} if name in offered_namespaces:
+                    namespaces.add(name)
+                case {"type": "tool_search"} if TOOL_SEARCH in self._tools:
+                    keys.add(TOOL_SEARCH)
+                case _ if not _is_hosted(reference):
+                    keys.add(self._find(reference).key)
+        tools = self._tools.values()
+        return [tool for tool in tools if tool.key in keys or tool.key.namespace in namespaces]
+
+    def _find(self, reference: object) -> _Tool:
         match reference:
-            case {"type": "namespace", "name": str(name)}:
-                keys = [key for key in self._tools if key.namespace == name]
             case {"type": "tool_search"}:
-                keys = [TOOL_SEARCH]
+                key = TOOL_SEARCH
             case {"name": str(name), "namespace": str(namespace)}:
-                keys = [ToolKey(namespace, name)]
+                key = ToolKey(namespace, name)
             case {"name": str(name)}:
-                keys = [self.key_for_client(name)]
+                key = self.key_for_client(name)
             case _:
                 raise _bad_choice('must name a tool as {"type": "function", "name": ...}')
-        if not keys or keys[0] not in self._tools:
+        if key not in self._tools:
             raise _bad_choice(f"names {reference!r:.120}, which is not among the tools")
-        return [self._tools[key] for key in keys]
+        return self._tools[key]
 
     def _chat_reference(self, tool: _Tool) -> Json:
         return {"type": tool.chat_type, tool.chat_type: {"name": self._name_by_key[tool.key]}}
