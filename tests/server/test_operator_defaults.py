@@ -1,11 +1,13 @@
 """The settings that give defaults to every request."""
 
 import json
+from types import SimpleNamespace
 
 import pytest
 
 from manyrail import LLM
 from manyrail.sdk.errors import SettingsError
+from manyrail.server.batch.fingerprint import _describe_settings
 from manyrail.server.context import RequestContext
 from manyrail.server.protocol import ChatCompletionRequest, CompletionRequest
 from tests.support.checkpoints import CHAT_TEMPLATE, byte_tokenizer
@@ -92,3 +94,24 @@ def test_content_format(tiny, content_format, expected):
     )
     parts = [{"type": "text", "text": text} for text in "ab"]
     assert chat(frontend, messages=[{"role": "user", "content": parts}]).output.prompt == expected
+
+
+@pytest.mark.parametrize(
+    ("given", "changes_answers"),
+    [
+        ({"hf_overrides": {"rms_norm_eps": 0.1}}, True),
+        ({"override_generation_config": {"max_new_tokens": 9}}, True),
+        ({"default_chat_template_kwargs": DEFAULTS}, True),
+        ({"chat_template_content_format": "openai"}, True),
+        ({"download_dir": "elsewhere", "hf_token": "hf_x", "language_model_only": True}, False),
+    ],
+)
+def test_which_settings_outdate_a_batch(tiny, given, changes_answers):
+    def described(**given):
+        client = frontend_for(tiny, **given).client
+        client.info = SimpleNamespace(platform="", weight_dtype="", dtype="", cache_dtype="")
+        return dict(_describe_settings(client))
+
+    plain = described()
+    assert plain.keys().isdisjoint(given)  # so results from before these settings still match
+    assert (described(**given) != plain) == changes_answers
