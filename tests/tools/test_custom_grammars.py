@@ -66,6 +66,7 @@ def test_auto_enforces_the_grammar_and_no_other_tools_schema(parser):
     assert accepts(matcher, written_call(parser, "f7", EDIT, key="-i"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("parser", ALL_TOOL_PARSERS)
 def test_random_walks_decode_to_inputs_of_the_grammar(parser):
     tools = [custom("edit", EDITS)]
@@ -225,6 +226,8 @@ def test_larks_other_forms_and_names_like_ours():
         ("start: /a)(/", "never opened"),
         ("start: /[a/", "without an end"),
         ('start: "\\ud800"', "can't decode"),
+        (r"start: /\x{110000}/", "not a character"),
+        pytest.param(f"start: /[{'a' * 9000}]/", "classes exceed", id="wide"),
         pytest.param("start: " + "(" * 5000, "nested too deeply", id="deep"),
     ],
 )

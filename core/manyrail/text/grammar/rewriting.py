@@ -54,7 +54,7 @@ def _repeated_then(repeated: Node, last: Node) -> Node:
     """Returns `repeated* last`. `(a b)* a c` is written as `a (b a)* c`."""
     head, repeated_tail = _head_and_tail(repeated)
     last_head, last_tail = _head_and_tail(last)
-    shared = []
+    shared: list[Node] = []
     while head == last_head != EMPTY and len(shared) < _MAX_SHARED_ITEMS:
         shared.append(head)
         repeated = repeated_tail

@@ -2,6 +2,7 @@
 
 import json
 import re
+import sys
 from collections import defaultdict
 
 from manyrail.text.grammar.lark import literal_expression, regex_expression
@@ -18,7 +19,7 @@ _LEXEME = re.compile(
 )
 _CLASS_LEXEME = re.compile(rf"\[:\^?[a-z]+:\]|\[\^?\]?|{_CODE_POINT}|\\.|.", re.DOTALL)
 _ESCAPED_CONTROLS = dict(zip("afnrtv", "\a\f\n\r\t\v", strict=True))
-_MAX_SETS = 1024  # each is compiled in this process, and so outside the sandbox
+_MAX_SET_CHARS = 1 << 13  # sets are compiled in this process, and so outside the sandbox
 
 
 class RawSpelling:
@@ -45,6 +46,7 @@ class QuotedSpelling(RawSpelling):
         self._escapes |= {char: f"\\{char}" for char in ("\\", quote)}
         self._unescaped = rf"[^\x00-\x1f\\{quote}]"
         self._spelled_sets: dict[str, str] = {}
+        self._num_set_chars = 0
 
     def text(self, text: str) -> str:
         return literal_expression(text.translate(str.maketrans(self._escapes)))
@@ -63,8 +65,9 @@ class QuotedSpelling(RawSpelling):
     def _spell_set(self, written: str) -> str:
         """Matches a set's characters that need no escape, and the escapes of the others."""
         if written not in self._spelled_sets:
-            if len(self._spelled_sets) == _MAX_SETS:
-                raise ValueError(f"it has more than {_MAX_SETS} different character classes")
+            self._num_set_chars += len(written)
+            if self._num_set_chars > _MAX_SET_CHARS:
+                raise ValueError(f"its character classes exceed {_MAX_SET_CHARS:,} characters")
             alternatives = [f"[{written}&&{self._unescaped}]"]
             if members := _members(written, "".join(self._escapes)):
                 alternatives.append(self._spell_chars(members))
@@ -134,7 +137,10 @@ def _class_end(regex: str, start: int) -> int:
 
 def _decode_char(written: str) -> str:
     if len(written) > 2:
-        return chr(int(written[2:].strip("{}"), 16))
+        code_point = int(written[2:].strip("{}"), 16)
+        if code_point > sys.maxunicode:
+            raise ValueError(f"{written} is not a character")
+        return chr(code_point)
     return _ESCAPED_CONTROLS.get(written[1:], written[-1])
 
 

@@ -49,6 +49,7 @@ class InputTerminals:
     def _translate(self, grammar: InputGrammar, spelling: RawSpelling) -> str:
         self._num_given_chars += len(grammar.definition)
         self._check_length(self._num_given_chars)
+        grammar.definition.encode()  # raises on a lone surrogate
         if grammar.syntax == "regex":
             return flatten({START: Pattern(grammar.definition)}, spelling, self._define)
         return flatten(parse_lark(grammar.definition), spelling, self._define)
@@ -58,7 +59,6 @@ class InputTerminals:
         self.definitions.append(f"{name}: {body}")
         self._num_translated_chars += len(self.definitions[-1])
         self._check_length(self._num_translated_chars)
-        body.encode()  # raises on a lone surrogate
         return name
 
     def _check_length(self, num_chars: int) -> None:
