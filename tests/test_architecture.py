@@ -18,7 +18,10 @@ LIGHT = {
     "modules": """
 import manyrail.models.registry, manyrail.config.engine, manyrail.frontend.validation.sampling
 import manyrail.frontend.input_processor, manyrail.scheduling.scheduler, manyrail.sdk.step
-from manyrail import RequestOutput, SamplingParams
+from manyrail import AsyncLLMEngine, EngineArgs, RequestOutput, SamplingParams
+import manyrail.inputs, manyrail.lora.request, manyrail.outputs, manyrail.v1.metrics.reader
+import manyrail.utils.argparse_utils
+assert "prometheus_client" not in sys.modules
 """,
     "discovery": """
 from manyrail.discovery import discover
@@ -84,4 +87,7 @@ def test_no_torch_is_imported_for(name, tiny):
 
 
 def test_every_public_name_resolves():
-    assert all(getattr(manyrail, name).__name__ == name for name in manyrail.__all__)
+    aliases = {"AsyncLLMEngine", "PromptType"}
+    assert all(getattr(manyrail, name).__name__ == name for name in {*manyrail.__all__} - aliases)
+    assert manyrail.AsyncLLMEngine is manyrail.AsyncLLM
+    assert str in manyrail.PromptType.__args__

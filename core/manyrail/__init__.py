@@ -7,6 +7,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from manyrail.config.engine_args import AsyncEngineArgs, EngineArgs
+    from manyrail.engine.async_llm_engine import AsyncLLMEngine
     from manyrail.frontend.async_llm import AsyncLLM
     from manyrail.frontend.llm import LLM
     from manyrail.frontend.outputs import CompletionOutput, Logprob, RequestOutput
@@ -16,10 +18,12 @@ if TYPE_CHECKING:
         ClassificationRequestOutput,
         EmbeddingOutput,
         EmbeddingRequestOutput,
+        PoolingRequestOutput,
         ScoringOutput,
         ScoringRequestOutput,
     )
     from manyrail.frontend.pooling.params import PoolingParams
+    from manyrail.inputs import PromptType, TextPrompt, TokensPrompt
     from manyrail.sdk.errors import (
         CheckpointError,
         EngineError,
@@ -32,19 +36,24 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = [
     "LLM",
+    "AsyncEngineArgs",
     "AsyncLLM",
+    "AsyncLLMEngine",
     "CheckpointError",
     "ClassificationOutput",
     "ClassificationRequestOutput",
     "CompletionOutput",
     "EmbeddingOutput",
     "EmbeddingRequestOutput",
+    "EngineArgs",
     "EngineError",
     "LoRARequest",
     "Logprob",
     "ManyrailError",
     "PlatformError",
     "PoolingParams",
+    "PoolingRequestOutput",
+    "PromptType",
     "RequestError",
     "RequestOutput",
     "SamplingParams",
@@ -52,11 +61,19 @@ __all__ = [
     "ScoringRequestOutput",
     "SettingsError",
     "StructuredOutputsParams",
+    "TextPrompt",
+    "TokensPrompt",
 ]
 
 _MODULE_BY_NAME = {
     "LLM": "manyrail.frontend.llm",
     "AsyncLLM": "manyrail.frontend.async_llm",
+    "AsyncLLMEngine": "manyrail.engine.async_llm_engine",
+    "EngineArgs": "manyrail.config.engine_args",
+    "AsyncEngineArgs": "manyrail.config.engine_args",
+    "PromptType": "manyrail.inputs",
+    "TextPrompt": "manyrail.inputs",
+    "TokensPrompt": "manyrail.inputs",
     "CompletionOutput": "manyrail.frontend.outputs",
     "Logprob": "manyrail.frontend.outputs",
     "RequestOutput": "manyrail.frontend.outputs",
@@ -68,6 +85,7 @@ _MODULE_BY_NAME = {
     "ClassificationRequestOutput": "manyrail.frontend.pooling.outputs",
     "EmbeddingOutput": "manyrail.frontend.pooling.outputs",
     "EmbeddingRequestOutput": "manyrail.frontend.pooling.outputs",
+    "PoolingRequestOutput": "manyrail.frontend.pooling.outputs",
     "ScoringOutput": "manyrail.frontend.pooling.outputs",
     "ScoringRequestOutput": "manyrail.frontend.pooling.outputs",
     "CheckpointError": "manyrail.sdk.errors",

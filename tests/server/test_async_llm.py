@@ -4,7 +4,15 @@ import contextlib
 import psutil
 import pytest
 
-from manyrail import AsyncLLM, EngineError, RequestError, SamplingParams, SettingsError
+from manyrail import (
+    AsyncEngineArgs,
+    AsyncLLM,
+    EngineError,
+    RequestError,
+    SamplingParams,
+    SettingsError,
+)
+from manyrail.sampling_params import RequestOutputKind
 from tests.support.server import wait_for
 
 ENDLESS = SamplingParams(n=50, max_tokens=1000, ignore_eos=True)
@@ -12,7 +20,8 @@ ENDLESS = SamplingParams(n=50, max_tokens=1000, ignore_eos=True)
 
 @pytest.fixture(scope="module")
 def engine(tiny):
-    with contextlib.closing(AsyncLLM(tiny, max_num_seqs=4)) as opened:
+    args = AsyncEngineArgs(model=tiny, max_num_seqs=4)
+    with contextlib.closing(AsyncLLM.from_engine_args(args)) as opened:
         yield opened
 
 
@@ -32,6 +41,30 @@ def test_outputs_grow_to_the_offline_result_even_under_one_request_id(engine, ll
         lengths = [len(output.outputs[0].token_ids) for output in history]
         assert lengths == sorted(set(lengths))
         assert all(expected.outputs[0].text.startswith(o.outputs[0].text) for o in history)
+
+
+def test_deltas_add_up_to_the_final_output(engine):
+    def outputs(kind):
+        params = SamplingParams(
+            n=2, seed=3, max_tokens=30, logprobs=1, prompt_logprobs=0, output_kind=kind
+        )
+        kwargs = {"truncate_prompt_tokens": 2}
+        return asyncio.run(collect(engine.generate([1, 2, 3], params, tokenization_kwargs=kwargs)))
+
+    (final,) = outputs(RequestOutputKind.FINAL_ONLY)
+    assert (final.finished, final.prompt_token_ids) == (True, [2, 3])
+    deltas = outputs(RequestOutputKind.DELTA)
+    assert [d.prompt_logprobs for d in deltas if d.prompt_logprobs] == [final.prompt_logprobs]
+    for whole in final.outputs:
+        parts = [part for delta in deltas for part in delta.outputs if part.index == whole.index]
+        assert "".join(part.text for part in parts) == whole.text
+        assert [each for part in parts for each in part.token_ids] == whole.token_ids
+        assert [each for part in parts for each in part.logprobs] == whole.logprobs
+        assert [part.finish_reason for part in parts if part.finished()] == [whole.finish_reason]
+
+
+def test_the_tokenizer_is_the_models(engine, llm):
+    assert engine.get_tokenizer().encode("Hi") == llm.generate("Hi")[0].prompt_token_ids
 
 
 def test_abort_by_request_id(engine):

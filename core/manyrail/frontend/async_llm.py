@@ -1,16 +1,15 @@
 """`AsyncLLM`, the streaming engine API for asyncio programs."""
 
 import asyncio
-import copy
 import os
-from collections.abc import AsyncGenerator, Callable
-from dataclasses import replace
-from typing import Any, Self, Unpack
+from collections.abc import AsyncGenerator, Callable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any, Self, Unpack
 
-from manyrail.config.engine import EngineSettings
+from manyrail.config.engine_args import EngineArgs, settings_from_keywords
 from manyrail.frontend.engine_client import EngineClient, RequestOutputStream
+from manyrail.frontend.output_snapshots import OutputDeltas, snapshot
 from manyrail.frontend.outputs import RequestOutput
-from manyrail.frontend.params import LoRARequest, Prompt, SamplingParams
+from manyrail.frontend.params import LoRARequest, Prompt, RequestOutputKind, SamplingParams
 from manyrail.frontend.pooling.job import PoolingJob
 from manyrail.frontend.pooling.outputs import (
     ClassificationRequestOutput,
@@ -19,20 +18,29 @@ from manyrail.frontend.pooling.outputs import (
 )
 from manyrail.frontend.pooling.params import PoolingInputs, PoolingOptions
 from manyrail.frontend.pooling.tasks import require_task
+from manyrail.frontend.tokenization_kwargs import Tokenization
+from manyrail.frontend.transformers_tokenizer import copy_tokenizer
 from manyrail.utils.logs import ensure_logging
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 
 class AsyncLLM:
     """An asyncio engine that streams outputs, with one child process for each replica.
 
     It takes the arguments of `LLM`, and blocks until the model is loaded. The calling process
-    never imports torch.
+    imports torch only for `get_tokenizer`.
     """
 
     def __init__(self, model: str | os.PathLike[str] | None = None, **settings: Any) -> None:
         ensure_logging()
-        self._client = EngineClient(EngineSettings.from_values({"model": model, **settings}))
+        self._client = EngineClient(settings_from_keywords({"model": model, **settings}))
         self._request_id_by_stream: dict[RequestOutputStream, str] = {}
+
+    @classmethod
+    def from_engine_args(cls, engine_args: EngineArgs) -> Self:
+        return cls(**vars(engine_args))
 
     async def generate(
         self,
@@ -42,27 +50,36 @@ class AsyncLLM:
         *,
         lora_request: LoRARequest | None = None,
         priority: int = 0,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
     ) -> AsyncGenerator[RequestOutput, None]:
-        """Yields the cumulative output each time it grows. Closing the generator aborts it.
+        """Yields the output as it grows, in the form of `output_kind`. Closing this aborts it.
 
         `request_id` only labels the outputs and identifies the request to `abort`. It need not
         be unique.
         """
         require_task(self._client.model_metadata.model_config, "generate")
+        input_processor = self._client.input_processor
+        tokenization = Tokenization.from_kwargs(tokenization_kwargs, add_special_tokens=True)
         state = await asyncio.to_thread(
-            self._client.input_processor.process_inputs,
+            input_processor.process_inputs,
             prompt,
-            sampling_params,
+            tokenization.apply_to(sampling_params, input_processor),
             priority,
             lora_request,
+            add_special_tokens=tokenization.add_special_tokens,
         )
         if request_id is not None:
             state.output.request_id = request_id
-        with self._client.submit([state], streaming=True) as stream:
+
+        kind = state.params.output_kind
+        streaming = kind is not RequestOutputKind.FINAL_ONLY
+        view = OutputDeltas().take if kind is RequestOutputKind.DELTA else snapshot
+        with self._client.submit([state], streaming) as stream:
             self._request_id_by_stream[stream] = state.output.request_id
             try:
                 async for _ in stream:
-                    yield _snapshot(state.output)
+                    if streaming or state.output.finished:
+                        yield view(state.output)
             finally:
                 del self._request_id_by_stream[stream]
 
@@ -93,11 +110,17 @@ class AsyncLLM:
         )
         return await asyncio.to_thread(job.scores)
 
-    async def abort(self, request_id: str) -> None:
-        """Aborts every running request with this id. Its last finish reason is "abort"."""
+    async def abort(self, request_id: str | Iterable[str]) -> None:
+        """Aborts every running request with this id, or these. Its finish reason is "abort"."""
+        is_many = isinstance(request_id, Iterable) and not isinstance(request_id, str)
+        request_ids = set(request_id) if is_many else {request_id}
         for stream, stream_request_id in self._request_id_by_stream.items():
-            if stream_request_id == request_id:
+            if stream_request_id in request_ids:
                 self._client.abort(stream)
+
+    def get_tokenizer(self) -> "PreTrainedTokenizerBase":
+        """Like `LLM.get_tokenizer`."""
+        return copy_tokenizer(self._client.model_metadata)
 
     async def reset_prefix_cache(self) -> bool:
         self._client.reset_prefix_cache()
@@ -125,16 +148,3 @@ class AsyncLLM:
             with self._client.submit(job.request_states, streaming=False) as stream:
                 await stream.wait_until_finished()
         return job
-
-
-def _snapshot(output: RequestOutput) -> RequestOutput:
-    """Returns a copy that later updates leave unchanged."""
-    completions = [
-        replace(
-            completion,
-            token_ids=list(completion.token_ids),
-            logprobs=copy.copy(completion.logprobs),
-        )
-        for completion in output.outputs
-    ]
-    return replace(output, outputs=completions, metrics=replace(output.metrics))

@@ -51,6 +51,15 @@ class _TokenizedPrompt:
     cache_salt: str
     images: Sequence[PreparedImage]
 
+    def truncated(self, truncate_to: int | None) -> "_TokenizedPrompt":
+        """Keeps the last tokens of a longer prompt, and none of its text."""
+        if truncate_to is None or len(self.token_ids) <= truncate_to:
+            return self
+        if self.images:
+            name = "truncate_prompt_tokens"
+            raise RequestError(f"{name} cannot cut a prompt that has images", name)
+        return replace(self, text=None, token_ids=self.token_ids[-truncate_to:])
+
 
 class InputProcessor:
     """Turns prompts and sampling parameters into engine requests, or raises `RequestError`.
@@ -110,6 +119,7 @@ class InputProcessor:
         num_turns_after_query: int = 0,
         chat_images: Sequence[PreparedImage] = (),
         chat_reasoning: ReplyReasoning | None = None,
+        add_special_tokens: bool = True,
     ) -> RequestState:
         """Processes one prompt. See `process_batch`."""
         states = self.process_batch(
@@ -120,6 +130,7 @@ class InputProcessor:
             num_turns_after_query,
             chat_images,
             chat_reasoning,
+            add_special_tokens,
         )
         return states[0]
 
@@ -132,6 +143,7 @@ class InputProcessor:
         num_turns_after_query: int = 0,
         chat_images: Sequence[PreparedImage] = (),
         chat_reasoning: ReplyReasoning | None = None,
+        add_special_tokens: bool = True,
     ) -> list[RequestState]:
         """Processes prompts that share their parameters, and returns a state for each.
 
@@ -147,11 +159,16 @@ class InputProcessor:
         checked_priority = self.check_priority(priority)
         _check_some_token_is_allowed(sampling_spec)
         adapter = self.validate_lora_request(lora_request)
+        truncate_to = self.prompt_tokenizer.resolve_truncation(
+            params.truncate_prompt_tokens, params.max_tokens
+        )
 
         # Tokenize each prompt, and build its engine requests.
         request_states = []
         for raw_prompt in prompts:
-            prompt = self._parse_and_tokenize(raw_prompt, chat_images)
+            prompt = self._parse_and_tokenize(
+                raw_prompt, chat_images, add_special_tokens, truncate_to
+            )
             if adapter and prompt.images:
                 self.validate_lora_request.check_takes_images(adapter)
             image_spans, image_tiles = self.multimodal.locate(
@@ -179,6 +196,16 @@ class InputProcessor:
             state.lora_request = lora_request
             request_states.append(state)
         return request_states
+
+    def continue_prompt(self, parent: RequestState, token_ids: Sequence[int]) -> RequestState:
+        """Returns a request like `parent`, whose prompt goes on with `token_ids`."""
+        (request,) = parent.requests
+        request = replace(
+            request,
+            request_id=next(self._request_ids),
+            prompt_token_ids=[*request.prompt_token_ids, *token_ids],
+        )
+        return RequestState(None, parent.params, [request], self._model_metadata.tokenizer)
 
     def validate_params(self, params: SamplingParams) -> None:
         """Raises `RequestError` if these parameters would be rejected with any prompt."""
@@ -262,12 +289,16 @@ class InputProcessor:
         return priority
 
     def _parse_and_tokenize(
-        self, prompt: object, chat_images: Sequence[PreparedImage] = ()
+        self,
+        prompt: object,
+        chat_images: Sequence[PreparedImage],
+        add_special_tokens: bool,
+        truncate_to: int | None,
     ) -> _TokenizedPrompt:
-        """Validates a string or a `PromptDict`, and tokenizes it unless it has token ids."""
-        fields = {"prompt": prompt} if isinstance(prompt, str) else prompt
+        """Validates a `Prompt`, and tokenizes it unless it has token ids."""
+        fields = as_prompt_dict(prompt)
         if not isinstance(fields, Mapping) or not fields.keys() & {"prompt", "prompt_token_ids"}:
-            raise_invalid("prompt", 'text or {"prompt_token_ids": [...]}', prompt)
+            raise_invalid("prompt", 'text, token ids or {"prompt_token_ids": [...]}', prompt)
         for key in fields:
             if key not in PromptDict.__annotations__:
                 raise RequestError(f"{key!r} is not supported in a prompt", "prompt")
@@ -281,8 +312,12 @@ class InputProcessor:
         if token_ids is None:
             text = check_text("prompt", text)
             expanded = self.multimodal.expand_text(text, images) if images else text
-            tokenized = self.prompt_tokenizer.tokenize_prompt(expanded, add_special_tokens=True)
+            tokenized = self.prompt_tokenizer.tokenize_prompt(
+                expanded, add_special_tokens, truncate_to=None if images else truncate_to
+            )
             token_ids = tokenized["prompt_token_ids"]
+            if "prompt" not in tokenized:  # it was cut
+                text = None
         elif text is not None:
             text = check_text("prompt", text)
 
@@ -298,7 +333,8 @@ class InputProcessor:
         # Token ids may be any at all, as a benchmark's are, and those of the server's completions.
         if not (images or came_tokenized):
             self.multimodal.check_no_placeholder(token_ids)
-        return _TokenizedPrompt(text, token_ids, cache_salt, images or chat_images)
+        whole = _TokenizedPrompt(text, token_ids, cache_salt, images or chat_images)
+        return whole.truncated(truncate_to)
 
     def _resolve_max_tokens(self, num_prompt_tokens: int, params: SamplingParams) -> int:
         """Caps `max_tokens` at the end of the context. Raises if the prompt leaves too little."""
@@ -332,6 +368,15 @@ class InputProcessor:
             return ()
         end_of_turn_ids = self._model_metadata.eos_token_ids
         return find_cache_breakpoints(token_ids, end_of_turn_ids, num_turns_after_query)
+
+
+def as_prompt_dict(prompt: object) -> object:
+    """Wraps text or token ids in a `PromptDict`, and returns anything else unchanged."""
+    if isinstance(prompt, str):
+        return {"prompt": prompt}
+    if isinstance(prompt, list | tuple) or hasattr(prompt, "tolist"):
+        return {"prompt_token_ids": prompt}
+    return prompt
 
 
 def _check_some_token_is_allowed(spec: SamplingSpec) -> None:

@@ -2,23 +2,32 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 import os
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Self, Unpack
+from typing import TYPE_CHECKING, Any, NoReturn, Self, Unpack
 
 from tqdm.auto import tqdm
 
-from manyrail.config.engine import EngineSettings
+from manyrail.config.engine_args import EngineArgs, settings_from_keywords
 from manyrail.discovery import discover
 from manyrail.engine.core import EngineCore
+from manyrail.frontend.beam_search import (
+    BeamSearch,
+    check_beam_search_params,
+    run_beam_searches,
+    step_params,
+)
 from manyrail.frontend.chat import ChatOptions, ChatProcessor
-from manyrail.frontend.input_processor import InputProcessor
+from manyrail.frontend.input_processor import InputProcessor, as_prompt_dict
+from manyrail.frontend.metric_records import Metric
+from manyrail.frontend.metrics import EngineMetrics, ReplicaStatus
 from manyrail.frontend.output_processor import RequestState
-from manyrail.frontend.outputs import RequestOutput
-from manyrail.frontend.params import LoRARequest, Prompt, SamplingParams
+from manyrail.frontend.outputs import BeamSearchOutput, RequestOutput
+from manyrail.frontend.params import BeamSearchParams, LoRARequest, Prompt, SamplingParams
 from manyrail.frontend.pooling.job import PoolingJob
 from manyrail.frontend.pooling.outputs import (
     ClassificationRequestOutput,
@@ -28,6 +37,9 @@ from manyrail.frontend.pooling.outputs import (
 from manyrail.frontend.pooling.params import PoolingInputs, PoolingOptions
 from manyrail.frontend.pooling.processor import PoolingProcessor
 from manyrail.frontend.pooling.tasks import require_task
+from manyrail.frontend.tokenization_kwargs import Tokenization
+from manyrail.frontend.transformers_tokenizer import copy_tokenizer
+from manyrail.frontend.validation.fields import as_input_list, check_integer
 from manyrail.frontend.validation.parsers import check_parsers
 from manyrail.sdk.errors import EngineError, RequestError, SettingsError
 from manyrail.text.chat.image_parts import find_image_parts
@@ -61,7 +73,7 @@ class LLM:
 
     def __init__(self, model: str | os.PathLike[str] | None = None, **settings: Any) -> None:
         ensure_logging()
-        engine_settings = EngineSettings.from_values({"model": model, **settings})
+        engine_settings = settings_from_keywords({"model": model, **settings})
         if engine_settings.data_parallel_size > 1:
             raise SettingsError("data_parallel_size is for AsyncLLM and the server, not for LLM")
         plugins = discover()
@@ -87,7 +99,13 @@ class LLM:
         self._pooling_processor = PoolingProcessor(
             engine_settings, self._model_metadata, self._input_processor, info.max_model_len
         )
+        self._settings = engine_settings
+        self._metrics = EngineMetrics(engine_settings, model_name=engine_settings.model)
         self._lock = threading.Lock()
+
+    @classmethod
+    def from_engine_args(cls, engine_args: EngineArgs) -> Self:
+        return cls(**vars(engine_args))
 
     def generate(
         self,
@@ -98,6 +116,7 @@ class LLM:
         lora_request: LoRARequest | Sequence[LoRARequest | None] | None = None,
         priority: int | Sequence[int] | None = None,
         multi_modal_data: Mapping[str, Any] | Sequence[Mapping[str, Any] | None] | None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """Generates completions for a batch of prompts, and returns them in the same order.
 
@@ -106,13 +125,18 @@ class LLM:
         generation config applies. If any prompt is rejected, none runs.
         """
         require_task(self._model_metadata.model_config, "generate")
+        tokenization = Tokenization.from_kwargs(tokenization_kwargs, add_special_tokens=True)
 
         def process(inputs: _RequestInputs) -> RequestState:
             return self._input_processor.process_inputs(
-                inputs.prompt, inputs.params, inputs.priority, inputs.lora_request
+                inputs.prompt,
+                tokenization.apply_to(inputs.params, self._input_processor),
+                inputs.priority,
+                inputs.lora_request,
+                add_special_tokens=tokenization.add_special_tokens,
             )
 
-        prompt_list = _as_prompt_list(prompts)
+        prompt_list = as_input_list(prompts)
         all_data = _broadcast("multi_modal_data", multi_modal_data, len(prompt_list))
         prompt_list = list(map(_with_multi_modal_data, prompt_list, all_data))
         batch = _zip_inputs(prompt_list, sampling_params, priority, lora_request)
@@ -134,6 +158,7 @@ class LLM:
         tool_choice: str | Mapping[str, Any] | None = None,
         parallel_tool_calls: bool = True,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """Generates responses to one conversation or a list of them. Otherwise like `generate`.
 
@@ -141,6 +166,7 @@ class LLM:
         `tool_calls`. Without one, `tools` are only rendered into the prompt.
         """
         require_task(self._model_metadata.model_config, "generate")
+        tokenization = Tokenization.from_kwargs(tokenization_kwargs, add_special_tokens=False)
         options = ChatOptions(
             template=self._model_metadata.get_chat_template(chat_template),
             tools=tools,
@@ -155,17 +181,65 @@ class LLM:
             parts = find_image_parts(inputs.prompt)
             images = self._input_processor.image_loader.load_blocking(parts)
             rendered = self._chat_processor.render(inputs.prompt, options, images)
-            prompt = self._input_processor.prompt_tokenizer.tokenize_prompt(
-                rendered.prompt, add_special_tokens=False, param="messages"
+            params = tokenization.apply_to(inputs.params, self._input_processor)
+            tokenizer = self._input_processor.prompt_tokenizer
+            truncate_to = tokenizer.resolve_truncation(
+                params.truncate_prompt_tokens, params.max_tokens
+            )
+            prompt = tokenizer.tokenize_prompt(
+                rendered.prompt, tokenization.add_special_tokens, "messages", truncate_to
             )
             return self._chat_processor.process_inputs(
-                rendered, prompt, inputs.params, inputs.priority, inputs.lora_request
+                rendered, prompt, params, inputs.priority, inputs.lora_request
             )
 
         conversations = _as_conversation_list(messages)
         batch = _zip_inputs(conversations, sampling_params, priority, lora_request)
         request_states = _process_each(batch, process, noun="conversation")
         return self._run_engine(request_states, use_tqdm)
+
+    def beam_search(
+        self,
+        prompts: Prompt | Iterable[Prompt],
+        params: BeamSearchParams,
+        lora_request: LoRARequest | Sequence[LoRARequest | None] | None = None,
+        use_tqdm: bool = False,
+        concurrency_limit: int | None = None,
+        priority: int | Sequence[int] | None = None,
+    ) -> list[BeamSearchOutput]:
+        """Returns the `beam_width` best continuations of each prompt, in order.
+
+        At most `concurrency_limit` prompts are searched at once. Otherwise like `generate`.
+        """
+        model_config = self._model_metadata.model_config
+        require_task(model_config, "generate")
+        params = check_beam_search_params(params)
+        scoring = step_params(
+            params.beam_width, model_config.vocab_size, self._settings.max_logprobs
+        )
+        if concurrency_limit is not None:
+            check_integer("concurrency_limit", concurrency_limit, low=1)
+
+        def process(inputs: _RequestInputs) -> RequestState:
+            return self._input_processor.process_inputs(
+                inputs.prompt, inputs.params, inputs.priority, inputs.lora_request
+            )
+
+        batch = _zip_inputs(as_input_list(prompts), scoring, priority, lora_request)
+        max_model_len = self._require_core().info.max_model_len
+        searches = [
+            BeamSearch(prompt, params, self._model_metadata, max_model_len)
+            for prompt in _process_each(batch, process, noun="prompt")
+        ]
+
+        run_requests = functools.partial(self._run_engine, use_tqdm=False)
+        group_size = concurrency_limit or max(len(searches), 1)
+        with _progress_bar(len(searches), "Searching", use_tqdm) as progress_bar:
+            for start in range(0, len(searches), group_size):
+                group = searches[start : start + group_size]
+                for num_ended in run_beam_searches(group, self._input_processor, run_requests):
+                    progress_bar.update(num_ended)
+        return [search.output() for search in searches]
 
     def embed(
         self, prompts: PoolingInputs, *, use_tqdm: bool = True, **options: Unpack[PoolingOptions]
@@ -202,15 +276,13 @@ class LLM:
 
     def get_tokenizer(self) -> PreTrainedTokenizerBase:
         """Returns a copy of the engine's tokenizer, as a transformers tokenizer."""
-        from transformers import PreTrainedTokenizerFast
+        return copy_tokenizer(self._model_metadata)
 
-        tokenizer = self._model_metadata.require_tokenizer("get_tokenizer")
-        template = self._model_metadata.chat_template
-        return PreTrainedTokenizerFast(
-            tokenizer_object=tokenizer.backend,
-            chat_template=template.source if template else None,
-            **tokenizer.special_tokens,
-        )
+    def get_metrics(self) -> list[Metric]:
+        """Returns the metrics that a server would have at `/metrics`."""
+        with self._lock:
+            core = self._require_core()
+            return self._metrics.snapshot([ReplicaStatus(core.info, core.stats())])
 
     def reset_prefix_cache(self) -> bool:
         with self._lock:
@@ -252,14 +324,9 @@ class LLM:
                     for request in state.requests:
                         state_by_id[request.request_id] = state
                         core.add_request(request)
-                with tqdm(
-                    total=len(state_by_id),
-                    desc=activity,
-                    unit="seq",
-                    disable=None if use_tqdm else True,  # None: shown only on a terminal
-                ) as progress_bar:
+                with _progress_bar(len(state_by_id), activity, use_tqdm) as progress_bar:
                     while core.has_work():
-                        num_finished = _step(core, state_by_id)
+                        num_finished = _step(core, state_by_id, self._metrics)
                         progress_bar.update(num_finished)
             except BaseException:  # Ctrl-C too: the next call must not inherit half a step
                 core.reset()
@@ -267,12 +334,19 @@ class LLM:
         return [state.output for state in request_states]
 
 
-def _step(core: EngineCore, state_by_id: Mapping[int, RequestState]) -> int:
+def _progress_bar(total: int, activity: str, use_tqdm: bool) -> tqdm[NoReturn]:
+    disable = None if use_tqdm else True  # None: shown only on a terminal
+    return tqdm(total=total, desc=activity, unit="seq", disable=disable)
+
+
+def _step(core: EngineCore, state_by_id: Mapping[int, RequestState], metrics: EngineMetrics) -> int:
     """Runs one engine step and applies its updates. Returns how many completions finished."""
     num_finished = 0
     for update in core.step():
         state = state_by_id[update.request_id]
-        completion = state.apply(update).completion
+        processed = state.apply(update)
+        metrics.record(processed)
+        completion = processed.completion
         if completion.finish_reason == "error":
             logger.warning("Request %s failed: %s", state.output.request_id, completion.stop_reason)
         if completion.finished():
@@ -283,15 +357,9 @@ def _step(core: EngineCore, state_by_id: Mapping[int, RequestState]) -> int:
     return num_finished
 
 
-def _as_prompt_list(prompts: object) -> list[object]:
-    if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
-        return [prompts]
-    return list(prompts)
-
-
 def _with_multi_modal_data(prompt: object, data: object) -> object:
     name = "multi_modal_data"
-    fields = {"prompt": prompt} if isinstance(prompt, str) else prompt
+    fields = as_prompt_dict(prompt)
     if data is None or not isinstance(fields, Mapping):
         return prompt
     if fields.get(name) is not None:

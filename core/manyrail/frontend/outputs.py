@@ -65,3 +65,24 @@ class RequestOutput:
     finished: bool
     metrics: RequestMetrics
     num_cached_tokens: int
+
+
+@dataclass
+class BeamSearchSequence:
+    """One result of a beam search."""
+
+    tokens: list[int]
+    """The prompt's token ids and then the new ones, with any EOS."""
+    logprobs: list[PositionLogprobs]
+    """The top tokens at each new position."""
+    cum_logprob: float
+    text: str | None
+    """The text of `tokens`, if there is a tokenizer."""
+    finish_reason: str
+
+
+@dataclass
+class BeamSearchOutput:
+    """The best sequences for one prompt, best first."""
+
+    sequences: list[BeamSearchSequence]

@@ -2,7 +2,7 @@
 
 from manyrail.frontend.errors import ContextLengthError
 from manyrail.frontend.params import PromptDict
-from manyrail.frontend.validation.fields import check_text
+from manyrail.frontend.validation.fields import check_integer, check_text, check_truncation
 from manyrail.sdk.errors import RequestError
 from manyrail.text import tokenizer_slices
 from manyrail.text.control_tokens import ChatPrompt
@@ -51,6 +51,17 @@ class PromptTokenizer:
                 _check_images_are_kept(prompt, truncate_to)
             return {"prompt_token_ids": token_ids[1:]}
         return {"prompt": text, "prompt_token_ids": token_ids}
+
+    def resolve_truncation(self, truncate_prompt_tokens: object, max_tokens: object) -> int | None:
+        """Returns how many prompt tokens to keep. -1 asks for as many as fit beside the output."""
+        truncate_to = check_truncation(truncate_prompt_tokens)
+        if truncate_to != -1:
+            return truncate_to
+        if max_tokens is not None:
+            room = self._max_model_len - check_integer("max_tokens", max_tokens, low=0, high=None)
+            if room > 0:
+                return room
+        return self._max_model_len - 1  # the output has no limit, so reserve only one token for it
 
     def _span_encoder(
         self, prompt: object, add_special_tokens: bool, param: str

@@ -6,7 +6,8 @@ import signal
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import NoReturn
+from itertools import zip_longest
+from typing import Any, NoReturn
 
 from msgspec.structs import replace
 
@@ -96,9 +97,13 @@ class ReplicaPool:
 
     def total_stats(self) -> SchedulerStats:
         """Sums the replicas' stats, except that `cache_usage` is the mean of the live ones."""
-        totals = {}
+        totals: dict[str, Any] = {}
         for name in SchedulerStats.__struct_fields__:
-            totals[name] = sum(getattr(replica.stats, name) for replica in self._replicas)
+            values = [getattr(replica.stats, name) for replica in self._replicas]
+            if isinstance(values[0], tuple):
+                totals[name] = tuple(map(sum, zip_longest(*values, fillvalue=0)))
+            else:
+                totals[name] = sum(values)
         totals["cache_usage"] /= max(len(self.alive()), 1)
         return SchedulerStats(**totals)
 

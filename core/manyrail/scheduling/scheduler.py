@@ -2,7 +2,7 @@
 
 import bisect
 import time
-from collections import deque
+from collections import Counter, deque
 
 from msgspec import Struct
 
@@ -91,7 +91,7 @@ class TokenBudgetScheduler(Scheduler):
         self._num_preemptions = 0
         self._num_drafts = 0
         self._num_draft_tokens = 0
-        self._num_accepted_tokens = 0
+        self._num_accepted_by_position: Counter[int] = Counter()
 
     def add(self, request: Request) -> None:
         sequence = Sequence(
@@ -197,8 +197,9 @@ class TokenBudgetScheduler(Scheduler):
             num_preemptions=self._num_preemptions,
             num_drafts=self._num_drafts,
             num_draft_tokens=self._num_draft_tokens,
-            num_accepted_tokens=self._num_accepted_tokens,
+            num_accepted_tokens=self._num_accepted_by_position.total(),
             num_restored_tokens=self._kv_cache.num_restored_tokens,
+            num_accepted_tokens_per_pos=tuple(self._num_accepted_by_position.values()),
         )
 
     def _enqueue(self, sequence: Sequence) -> None:
@@ -319,7 +320,7 @@ class TokenBudgetScheduler(Scheduler):
     def _record_acceptance(self, sequence: Sequence, num_drafts: int, num_accepted: int) -> None:
         self._num_drafts += 1
         self._num_draft_tokens += num_drafts
-        self._num_accepted_tokens += num_accepted
+        self._num_accepted_by_position.update(range(num_accepted))
         if self._spec_decode:
             self._spec_decode.record_acceptance(sequence, num_drafts, num_accepted)
 

@@ -96,6 +96,8 @@ class SchedulerStats(msgspec.Struct, frozen=True):
     num_accepted_tokens: int = 0
     num_restored_tokens: int = 0
     """Tokens whose blocks were swapped in from host memory."""
+    num_accepted_tokens_per_pos: tuple[int, ...] = ()
+    """`num_accepted_tokens` by position in the draft, up to the last position that has any."""
 
 
 SchedulingPolicy = Callable[[Request], float]

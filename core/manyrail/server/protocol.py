@@ -55,6 +55,7 @@ _UNSUPPORTED_FIELDS: dict[str, tuple[object, ...]] = {
 # `structured_outputs` has several aliases, which `parse_structured_output` resolves.
 _SAMPLING_FIELDS = {field.name for field in dataclasses.fields(SamplingParams)}
 _SAMPLING_FIELDS.remove("structured_outputs")
+_SAMPLING_FIELDS.remove("output_kind")  # a request says `stream`
 
 _MAX_TOKENS_FIELDS = ("max_completion_tokens", "max_tokens", "max_new_tokens")
 """The names of `max_tokens`, in order of precedence."""
@@ -144,11 +145,6 @@ class GenerationRequest(OpenAIRequest):
         """Returns the `SamplingParams` arguments that the request sets."""
         if self.best_of not in (None, self.n or 1):
             raise RequestError("best_of is not supported, unless it equals n", "best_of")
-        if self.spaces_between_special_tokens and self.skip_special_tokens is False:
-            raise RequestError(
-                "spaces_between_special_tokens is not supported, unless those tokens are skipped",
-                "spaces_between_special_tokens",
-            )
         kwargs = {name: getattr(self, name) for name in self.model_fields_set & _SAMPLING_FIELDS}
         max_tokens_values = [
             check_integer(name, getattr(self, name), low=0, high=None)

@@ -1,7 +1,6 @@
 """Checks the inputs and options of a pooling call."""
 
 from collections.abc import Iterable, Mapping
-from numbers import Integral
 from typing import Any, NamedTuple
 
 from manyrail.checkpoints.pooling_config import PoolingConfig
@@ -11,6 +10,7 @@ from manyrail.frontend.pooling.params import PoolingOptions, PoolingParams, Toke
 from manyrail.frontend.pooling.prompts import PromptRules
 from manyrail.frontend.pooling.segments import Content
 from manyrail.frontend.validation.fields import (
+    as_input_list,
     check_bool,
     check_cache_salt,
     check_integer,
@@ -28,16 +28,6 @@ class Inputs(NamedTuple):
     contents: list[Content]
     cache_salts: list[str]
     """Empty for an input without one of its own."""
-
-
-def as_input_list(inputs: Any) -> list[Any]:
-    """Returns the inputs in an argument: a text, a mapping, token ids, or a list of those."""
-    if hasattr(inputs, "tolist"):
-        inputs = inputs.tolist()
-    if isinstance(inputs, str | bytes | Mapping) or not isinstance(inputs, Iterable):
-        return [inputs]
-    items = list(inputs)
-    return [items] if items and isinstance(items[0], Integral) else items
 
 
 def check_inputs(param: str, values: object, vocab_size: int) -> Inputs:

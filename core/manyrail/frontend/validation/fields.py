@@ -101,5 +101,23 @@ def check_cache_salt(value: object) -> str:
     return salt
 
 
+def check_truncation(value: object) -> int | None:
+    """Checks a `truncate_prompt_tokens`: None, -1, or at least 1."""
+    if value is None:
+        return None
+    name = "truncate_prompt_tokens"
+    return -1 if check_integer(name, value) == -1 else check_integer(name, value, low=1)
+
+
+def as_input_list(inputs: Any) -> list[Any]:
+    """Returns the inputs in an argument: a text, a mapping, token ids, or a list of those."""
+    if hasattr(inputs, "tolist"):
+        inputs = inputs.tolist()
+    if isinstance(inputs, str | bytes | Mapping) or not isinstance(inputs, Iterable):
+        return [inputs]
+    items = list(inputs)
+    return [items] if items and isinstance(items[0], Integral) else items
+
+
 def _is_integer(value: object) -> bool:
     return isinstance(value, Integral) and not isinstance(value, bool)

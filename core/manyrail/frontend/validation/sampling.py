@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from manyrail.frontend.params import SamplingParams
+from manyrail.frontend.params import RequestOutputKind, SamplingParams
 from manyrail.frontend.validation.fields import (
     check_bool,
     check_integer,
@@ -12,6 +12,7 @@ from manyrail.frontend.validation.fields import (
     check_number,
     check_text,
     check_token_ids,
+    check_truncation,
     raise_invalid,
 )
 from manyrail.sdk.errors import RequestError
@@ -43,6 +44,8 @@ def check_sampling_params(params: SamplingParams, limits: RequestLimits) -> Samp
         n=check_integer("n", params.n, 1, limits.max_n),
         ignore_eos=check_bool("ignore_eos", params.ignore_eos),
         skip_special_tokens=check_bool("skip_special_tokens", params.skip_special_tokens),
+        truncate_prompt_tokens=check_truncation(params.truncate_prompt_tokens),
+        output_kind=params.output_kind,
         # These two need the tokenizer and the plugins, so they have validators of their own.
         structured_outputs=params.structured_outputs,
         logits_processors=params.logits_processors,
@@ -58,6 +61,11 @@ def check_sampling_params(params: SamplingParams, limits: RequestLimits) -> Samp
     )
     if checked.stop and not checked.detokenize:
         raise RequestError("stop strings need detokenize to be true", "stop")
+    if not isinstance(checked.output_kind, RequestOutputKind):
+        raise_invalid("output_kind", "a RequestOutputKind", checked.output_kind)
+    name = "spaces_between_special_tokens"
+    if check_bool(name, params.spaces_between_special_tokens) and not checked.skip_special_tokens:
+        raise RequestError(f"{name} is not supported, unless those tokens are skipped", name)
     return checked
 
 

@@ -8,8 +8,12 @@ from typing import Any, TypeVar
 from manyrail.frontend.engine_client import EngineClient
 from manyrail.frontend.pooling.params import PoolingOptions
 from manyrail.frontend.pooling.tasks import Task, require_task
-from manyrail.frontend.pooling.validation import as_input_list
-from manyrail.frontend.validation.fields import check_integer, check_text, raise_invalid
+from manyrail.frontend.validation.fields import (
+    as_input_list,
+    check_integer,
+    check_text,
+    raise_invalid,
+)
 from manyrail.sdk.errors import RequestError
 from manyrail.server.api import Json, ParsedRequest, RequestParser
 from manyrail.server.context import RequestContext

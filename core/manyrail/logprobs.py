@@ -1,0 +1,5 @@
+"""What scripts import from `vllm.logprobs`."""
+
+from manyrail.frontend.outputs import Logprob
+
+__all__ = ["Logprob"]

@@ -1,0 +1,1 @@
+"""The import paths under `vllm.lora`. They only export."""

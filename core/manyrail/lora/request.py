@@ -1,0 +1,5 @@
+"""What scripts import from `vllm.lora.request`."""
+
+from manyrail.frontend.params import LoRARequest
+
+__all__ = ["LoRARequest"]

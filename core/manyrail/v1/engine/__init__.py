@@ -1,0 +1,1 @@
+"""The import paths under `vllm.v1.engine`. They only export."""
