@@ -140,14 +140,14 @@ class Dictation:
 
     def _stream(self, builder):
         """Has a keep-alive after each step, since the client must accept one anywhere."""
-        content = _encode(builder.opening_events())
+        content = encode(builder.opening_events())
         for _ in dictate(self.frontend, builder, self.reply, self._rng):
-            content += _encode(builder.new_events())
+            content += encode(builder.new_events())
             if not self.state.output.finished:
-                content += _encode(builder.keep_alive_events())
-        content += _encode(builder.closing_events())
+                content += encode(builder.keep_alive_events())
+        content += encode(builder.closing_events())
         return httpx2.Response(200, headers={"content-type": "text/event-stream"}, content=content)
 
 
-def _encode(events):
+def encode(events):
     return b"".join(piece for event in events for piece in event.encode())

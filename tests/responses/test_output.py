@@ -5,8 +5,9 @@ import pytest
 from pydantic import BaseModel
 
 from manyrail.sdk.scheduling import RequestUpdate
+from manyrail.sdk.step import TokenLogprobs
 from manyrail.server.errors import ApiError
-from tests.responses.support import HOME, LIGHT, PATCH, SEARCH, Dictation, call, read_events
+from tests.responses.support import HOME, LIGHT, PATCH, SEARCH, Dictation, call, encode, read_events
 from tests.support.serving import process
 
 HALL = call("light", room="hall")
@@ -105,6 +106,32 @@ def test_usage(model):
     assert usage.total_tokens == usage.input_tokens + usage.output_tokens
 
 
+@pytest.mark.parametrize("tokens_per_read", [1, 1000])
+def test_a_message_has_the_logprobs_of_its_own_tokens(model, tokens_per_read):
+    body = {"input": "Hi", "tools": [LIGHT], "include": ["message.output_text.logprobs"]}
+    builder = process(model.api.parse_response, body | {"stream": True})
+    (state,) = builder.request_states
+    tokenizer = model.frontend.client.model_metadata.tokenizer
+    token_ids = tokenizer.encode(f"<think>Hm</think>A 🙂{HALL}B</s>", False)
+    events = builder.opening_events()
+    for count, token_id in enumerate(token_ids, start=1):
+        logprobs = TokenLogprobs(token_id, -float(count), 1, [], [])
+        ending = "stop" if count == len(token_ids) else None
+        fields = {"token_ids": [token_id], "logprobs": [logprobs], "finish_reason": ending}
+        state.apply(RequestUpdate(state.request_ids[0], **fields))
+        if ending or count % tokens_per_read == 0:
+            events += builder.new_events()
+    *events, last = read_events(encode([*events, *builder.closing_events()]).decode())
+
+    first, second = (i["content"][0]["logprobs"] for i in last["response"]["output"][1::2])
+    assert bytes(byte for each in first for byte in each["bytes"]).decode() == "</think>A 🙂"
+    assert "".join(each["token"] for each in second).endswith("</tool_call>B")
+    assert second[-1]["logprob"] == 1 - len(token_ids)
+    deltas = [event for event in events if event["type"] == "response.output_text.delta"]
+    streamed = [each["logprob"] for event in deltas for each in event["logprobs"]]
+    assert streamed == [each["logprob"] for each in first + second]
+
+
 class Room(BaseModel):
     room: str
 
@@ -132,7 +159,7 @@ def test_a_stream_that_fails_keeps_its_output(model):
         builder.new_events()
     events += builder.error_events(raised.value)
 
-    last = read_events(b"".join(b"".join(event.encode()) for event in events).decode())[-1]
+    last = read_events(encode(events).decode())[-1]
     assert last["response"]["error"] == {"code": "server_error", "message": "on fire"}
     assert [item["status"] for item in last["response"]["output"]] == ["incomplete"]
 

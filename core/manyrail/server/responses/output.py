@@ -9,7 +9,7 @@ import msgspec
 from manyrail.frontend.reply import ReplyPart
 from manyrail.server.api import Json
 from manyrail.server.responses import items
-from manyrail.server.responses.logprobs import LogprobsEncoder
+from manyrail.server.responses.logprobs import ReplyLogprobs
 from manyrail.server.responses.tools import TOOL_SEARCH, ToolKey
 from manyrail.text.tools.output_parser import ToolCall
 
@@ -99,17 +99,11 @@ class MessageItem(_ContentItem):
     content_type = "output_text"
 
     def __init__(
-        self,
-        part: ReplyPart,
-        index: int,
-        make_id: Callable[[str], str],
-        logprobs: LogprobsEncoder,
-        start_token: int,
+        self, part: ReplyPart, index: int, make_id: Callable[[str], str], logprobs: ReplyLogprobs
     ) -> None:
         super().__init__(part, index, make_id)
         self._logprobs = logprobs
-        self._start_token = start_token
-        self._sent_end_token = start_token
+        self._num_sent_tokens = 0
 
     def to_json(self) -> Json:
         fields = super().to_json()
@@ -117,14 +111,14 @@ class MessageItem(_ContentItem):
         return fields
 
     def grown(self, delta: str) -> Iterator[Json]:
-        new_tokens = range(self._sent_end_token, self._logprobs.num_tokens)
-        self._sent_end_token = new_tokens.stop
+        new_tokens = self._tokens[self._num_sent_tokens :]
+        self._num_sent_tokens += len(new_tokens)
         for event in super().grown(delta):
             yield event | {"logprobs": self._logprobs.for_event(new_tokens)}
 
     @property
     def _tokens(self) -> range:
-        return range(self._start_token, self._logprobs.num_tokens)
+        return self._logprobs.positions_of(self.part)
 
     def _text_done(self) -> Json:
         return super()._text_done() | {"logprobs": self._logprobs.for_event(self._tokens)}

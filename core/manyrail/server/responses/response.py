@@ -22,7 +22,7 @@ from manyrail.server.errors import ApiError, as_api_error
 from manyrail.server.generation import generation_error
 from manyrail.server.responses.envelope import Envelope
 from manyrail.server.responses.items import Item, Message
-from manyrail.server.responses.logprobs import LogprobsEncoder
+from manyrail.server.responses.logprobs import ReplyLogprobs
 from manyrail.server.responses.output import MessageItem, OutputItem, ReasoningItem, call_item
 from manyrail.server.responses.protocol import INCLUDE_ENCRYPTED_REASONING, ResponsesRequest
 from manyrail.server.responses.store import Owner, ResponseStore, StoredResponse, item_id
@@ -97,7 +97,8 @@ class ResponsesBuilder(ResponseBuilder):
 
         self._reply = state.replies[0]
         self._reader = ReplyReader(self._reply)
-        self._logprobs = LogprobsEncoder(state, tokenizer)
+        self._logprobs = ReplyLogprobs(self._reply, tokenizer)
+        state.compact_logprobs = [self._logprobs]
         self._items: list[OutputItem] = []
 
     def lazy_full_response(self) -> Json:
@@ -158,7 +159,7 @@ class ResponsesBuilder(ResponseBuilder):
             return call_item(part, index, make_id, part.tool_call, key)
         if part.kind == "reasoning":
             return ReasoningItem(part, index, make_id, self._packs_reasoning)
-        return MessageItem(part, index, make_id, self._logprobs, start_token=0)
+        return MessageItem(part, index, make_id, self._logprobs)
 
     def _is_cut_off(self, part: ReplyPart) -> bool:
         completion = self._reply.completion
