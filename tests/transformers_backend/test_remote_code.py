@@ -25,6 +25,16 @@ def test_it_runs_only_when_trusted(tmp_path, monkeypatch):
     assert (tmp_path / "ran").exists()
 
 
+def test_its_config_takes_hf_overrides(tmp_path, monkeypatch):
+    model = write_remote_model(tmp_path, monkeypatch)
+    edit_json(tmp_path / "config.json", hidden_size=2 * model.config.hidden_size)
+    settings = {
+        "trust_remote_code": True,
+        "hf_overrides": {"hidden_size": model.config.hidden_size},
+    }
+    assert largest_difference(tmp_path, model, **settings) < TOLERANCE
+
+
 def test_a_checkpoint_of_another_of_its_classes_is_refused(tmp_path, monkeypatch):
     write_remote_model(tmp_path, monkeypatch)
     edit_json(tmp_path / "config.json", architectures=["AcmeEmbeddingModel"])
