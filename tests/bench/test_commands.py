@@ -118,6 +118,7 @@ def test_offline_benchmarks_run_the_load_asked_for(tiny, tmp_path, command, flag
     path = tmp_path / "new" / "result.json"
     arguments = [command, "--model", str(tiny), "--output-json", str(path), *flags.split()]
     arguments += ["--input-len", "40", "--output-len", "7", "--max-num-seqs", "4"]
+    arguments += ["--hf-token", "s3cret"]
     result = CliRunner().invoke(bench.app, arguments, catch_exceptions=False)
     saved = json.loads(path.read_text())
     (run,) = saved["runs"]
@@ -125,4 +126,5 @@ def test_offline_benchmarks_run_the_load_asked_for(tiny, tmp_path, command, flag
     assert run["total_cached_tokens"] == 0
     assert run["output_throughput"] == 42 / run["duration"]
     assert saved["settings"]["engine"]["max_num_seqs"] == 4
+    assert "s3cret" not in path.read_text()
     assert ("One batch" in result.stdout) == (command == "latency")

@@ -74,7 +74,8 @@ def _prepare_dataset(
     if tokenizer is None:
         raise SettingsError("prompts need a tokenizer; leave out --skip-tokenizer-init")
     seed = resolve_seed(engine.seed)
-    engine_report = {"model": engine.model, "seed": seed, "engine": dataclasses.asdict(engine)}
+    public = dataclasses.asdict(dataclasses.replace(engine, hf_token=None))
+    engine_report = {"model": engine.model, "seed": seed, "engine": public}
     return load_dataset(settings, tokenizer, seed), engine_report
 
 
