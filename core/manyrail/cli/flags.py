@@ -72,7 +72,7 @@ def resolve_model(argument: str | None, flag: str | None) -> str | None:
 def given_flags(flags: dict[str, Any]) -> dict[str, Any]:
     """The flags that were given, as settings."""
     values = {name: value for name, value in flags.items() if value not in (None, [])}
-    setting_flags = values.pop(SETTING_FLAGS, {})
+    setting_flags: dict[str, Any] = values.pop(SETTING_FLAGS, {})
     if pairs := values.get("platform_options"):
         for pair in pairs:
             if "=" not in pair:

@@ -109,7 +109,7 @@ def from_values(cls: type[T], values: Mapping[str, Any], prefix: str = "") -> T:
 
     `prefix` goes before the fields' names in errors, as in `cpu.threads`.
     """
-    settings = settings_of(cls)
+    settings = settings_of(typing.cast(type, cls))
     converted = {}
     for name, value in normalize_keys(values).items():
         if name not in settings:

@@ -57,7 +57,7 @@ def _as_text(_loader: yaml.SafeLoader, node: yaml.Node) -> str:
 for _tag in ("bool", "int", "float", "timestamp"):
     _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", _as_text)
 _JsonLoader.add_constructor("tag:yaml.org,2002:timestamp", _as_text)
-_JsonLoader.add_implicit_resolver(  # type: ignore[no-untyped-call]
+_JsonLoader.add_implicit_resolver(
     "tag:yaml.org,2002:float", re.compile(r"-?\d+(\.\d*)?[eE][-+]?\d+$"), "-0123456789"
 )  # YAML 1.1 reads 1e-6 as text
 

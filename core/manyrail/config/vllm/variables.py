@@ -11,7 +11,7 @@ from typing import Any
 from manyrail.config.vllm.flags import OWN_KERNELS
 from manyrail.config.vllm.rules import AS_ASKED, Becomes, ByValue, Ignored, Refused, Row, Table
 
-OTHER_VARIABLES = Ignored("it tunes a part of vLLM that Manyrail lacks")
+OTHER_VARIABLES = Ignored("Manyrail does not read it")
 
 # What Kubernetes defines for a Service whose name begins with `vllm`.
 _SERVICE_LINK = re.compile(r".*_(SERVICE_(HOST|PORT(_\w+)?)|PORT_\d+_(TCP|UDP|SCTP)(_\w+)?)")
