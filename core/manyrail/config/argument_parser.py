@@ -7,10 +7,9 @@ from typing import Any
 
 from manyrail.config.engine import EngineSettings
 from manyrail.config.engine_args import OTHER_KEYWORDS
-from manyrail.config.parsing import convert_value, settings_of
+from manyrail.config.parsing import Arity, convert_value, settings_of
 from manyrail.config.report import as_flag
 from manyrail.config.vllm.flags import ENGINE_ARGS, FLAGS
-from manyrail.config.vllm.rules import Arity
 from manyrail.config.yaml_file import merge_config_file
 from manyrail.sdk.errors import SettingsError
 
