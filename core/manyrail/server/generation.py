@@ -44,6 +44,7 @@ class GenerationProcessor:
         self._settings = settings
         self._model_metadata = client.model_metadata
         self._input_processor = client.input_processor
+        self._prompt_tokenizer = client.input_processor.prompt_tokenizer
         self._chat_processor = ChatProcessor(
             client.settings, self._model_metadata, client.plugins, self._input_processor
         )
@@ -75,7 +76,9 @@ class GenerationProcessor:
 
         raw_prompts = _as_prompt_list(body.prompt)
         self._check_num_sequences(len(raw_prompts), body)
-        truncate_to = self._resolve_truncation(body.truncate_prompt_tokens, max_tokens)
+        truncate_to = self._prompt_tokenizer.resolve_truncation(
+            body.truncate_prompt_tokens, max_tokens
+        )
         prompts = [self._tokenize_prompt(prompt, body, truncate_to) for prompt in raw_prompts]
         if body.echo:
             self._model_metadata.require_tokenizer("echo")
@@ -100,7 +103,9 @@ class GenerationProcessor:
 
         self._check_num_sequences(1, body)
         rendered = self._render_chat(body, images)
-        truncate_to = self._resolve_truncation(body.truncate_prompt_tokens, max_tokens)
+        truncate_to = self._prompt_tokenizer.resolve_truncation(
+            body.truncate_prompt_tokens, max_tokens
+        )
         prompt = self._tokenize_prompt(rendered.prompt, body, truncate_to, param="messages")
 
         return self._build_requests(body, [prompt], sampling_kwargs, context, rendered)[0]
@@ -108,7 +113,7 @@ class GenerationProcessor:
     def tokenize_chat(self, body: ChatFields, images: Sequence[PreparedImage]) -> list[int]:
         """Returns the token ids of a conversation, even one that is longer than the context."""
         prompt = self._render_chat(body, images).prompt
-        return self._input_processor.prompt_tokenizer.encode(prompt, body.add_special_tokens)
+        return self._prompt_tokenizer.encode(prompt, body.add_special_tokens)
 
     def _build_requests(
         self,
@@ -170,7 +175,7 @@ class GenerationProcessor:
     ) -> PromptDict:
         """Tokenizes text or validates token ids, keeping the last `truncate_to` tokens."""
         if isinstance(prompt, str | ChatPrompt):
-            return self._input_processor.prompt_tokenizer.tokenize_prompt(
+            return self._prompt_tokenizer.tokenize_prompt(
                 prompt, body.add_special_tokens, param, truncate_to
             )
         token_ids = check_token_ids(param, prompt, self._model_metadata.model_config.vocab_size)
@@ -192,19 +197,6 @@ class GenerationProcessor:
         overrides = self._client.settings.override_generation_config or {}
         limits = [max_tokens, overrides.get("max_new_tokens")]
         return min((limit for limit in limits if limit is not None), default=None)
-
-    def _resolve_truncation(
-        self, truncate_prompt_tokens: int | None, max_tokens: int | None
-    ) -> int | None:
-        """Returns how many prompt tokens to keep. -1 asks for as many as fit beside the output."""
-        if truncate_prompt_tokens is None:
-            return None
-        if truncate_prompt_tokens != -1:
-            return check_integer("truncate_prompt_tokens", truncate_prompt_tokens, low=1)
-        max_model_len = self._client.info.max_model_len
-        if max_tokens is None or max_tokens >= max_model_len:
-            return max_model_len - 1  # the output has no limit, so reserve only one token for it
-        return max_model_len - max_tokens
 
     def _check_num_logprobs(self, name: str, num_logprobs: int) -> None:
         """Checks a logprobs count here, so that the error names the field that the user sent."""
