@@ -13,6 +13,7 @@ from manyrail.checkpoints.source import ModelSource
 from manyrail.discovery import discover
 from manyrail.models.registry import read_model_config
 from manyrail.reference.platform import ReferencePlatform
+from manyrail.sampling_params import BeamSearchParams
 from tests.images.support import (
     IMAGE_FAMILIES,
     IMAGE_TOKEN_ID,
@@ -405,3 +406,16 @@ def test_pipeline_parallel(case):
 @families(among=("qwen3-vl", "ministral-3"))
 def test_on_the_reference_kernels(case):
     assert_runs_like_transformers(case.folder, case.family, case.oracle, platform="reference")
+
+
+@families("qwen3-vl", among=("qwen3-vl", "qwen3.5"))
+def test_beams_see_the_images_and_truncation_spares_them(case):
+    prompt = case.prompts[0]
+    with engine(case.folder) as llm:
+        (output,) = llm.beam_search(prompt, BeamSearchParams(1, 12, ignore_eos=True))
+        with pytest.raises(RequestError, match="cannot cut a prompt that has images"):
+            run(llm, prompt, greedy(truncate_prompt_tokens=5))
+    (sequence,) = output.sequences
+    (expected,) = case.alone[0].outputs
+    assert sequence.tokens[-12:] == expected.token_ids
+    assert sequence.cum_logprob == expected.cumulative_logprob
