@@ -36,6 +36,10 @@ class Result:
     """The tolerance for `error`."""
     margin: float | None = None
     """The share of the allowed error that was not used: 1 is exact, and below 0 fails."""
+    sizes: dict[str, int] = field(default_factory=dict)
+    """The sizes that the case ran at, by the axes of `sdk.Limits`."""
+    limits: dict[str, int] = field(default_factory=dict)
+    """The limits that the platform and the case's kernels declare."""
     seconds: float = 0.0
     kernel_seconds: float | None = None
     reference_seconds: float | None = None

@@ -21,6 +21,8 @@ class Case:
     """The name of the op under test. Without one, a case is never counted as a fallback."""
     quick: bool = True
     """Whether `--quick` runs it."""
+    large: bool = False
+    """Too slow for `--emulate`, unless `--case` selects nothing but large cases."""
     mandatory: bool = False
     """No waiver can cover it."""
 

@@ -14,6 +14,7 @@ from manyrail import sdk
 from manyrail.worker.kernel_selector import KernelBuilder
 from manyrail_conformance.harness.assertions import Mismatch, NotDeclared, expect
 from manyrail_conformance.harness.platform import PlatformUnderTest
+from manyrail_conformance.harness.scale import Scale
 from manyrail_conformance.harness.suppliers import RecordingSuppliers
 from manyrail_conformance.harness.tolerance import Measurement, identical, measure
 
@@ -42,12 +43,14 @@ class CaseContext:
         kernel_sets: Mapping[str, sdk.KernelSet],
         seed: int,
         timed: bool = False,
+        op: str | None = None,
     ) -> None:
         self.under_test = under_test
         self.platform = under_test.platform
         self.capabilities = under_test.capabilities
         self.rng = np.random.default_rng([seed, zlib.crc32(case_id.encode())])
         self.suppliers = RecordingSuppliers(kernel_sets)
+        self.scale = Scale([self.capabilities.limits, *self.suppliers.limits_of(op)])
         self.index_dtype = torch_dtype(self.capabilities.index_dtype)
         self.worst_measurement: Measurement | None = None
         """The comparison that used the largest share of its tolerance."""
@@ -75,7 +78,9 @@ class CaseContext:
             allow_int16=allow_int16,
         )
         self._builders.append(builder)
-        return builder(contract, *args)
+        kernel = builder(contract, *args)
+        self.scale.restrict(built.limits for built in builder.built)
+        return kernel
 
     def kernels_declare(self, flag: KernelFlag) -> bool:
         """Whether every kernel built so far sets `flag`, as do the kernels that it is made of."""
@@ -94,6 +99,17 @@ class CaseContext:
         return capture
 
     # Shapes
+
+    def at_scale(self, **sizes: int) -> None:
+        """States the sizes that the case checks, by the axes of `sdk.Limits`.
+
+        They are proved if it passes. Skips the case if one is beyond a declared limit.
+        """
+        self.scale.claim(sizes)
+
+    def fit(self, axis: str, size: int) -> int:
+        """`size`, or the declared limit if that is lower, so that the limit itself is tested."""
+        return self.scale.fit(axis, size)
 
     @property
     def max_step_tokens(self) -> int:

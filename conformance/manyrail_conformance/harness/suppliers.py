@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any
 
 from manyrail import sdk
+from manyrail.reference.kernels import REFERENCE_KERNELS
 from manyrail.worker.kernel_selector import REFERENCE, Candidate, Suppliers
 
 SAMPLER_STAGES = frozenset(op.name for op in (sdk.EditLogits, sdk.FilterLogits, sdk.DrawTokens))
@@ -22,6 +23,13 @@ _COMPUTE_METHODS = (
     "embed",
     "project",
 )
+
+
+def _related_ops(op: str) -> set[str]:
+    """The ops whose kernels may do an op's work: a fused sampler's and its stages' overlap."""
+    if op in SAMPLER_STAGES:
+        return {op, sdk.Sampler.name}
+    return {op, *SAMPLER_STAGES} if op == sdk.Sampler.name else {op}
 
 
 @dataclass(frozen=True)
@@ -44,6 +52,13 @@ class RecordingSuppliers(Suppliers):
             yield candidate._replace(kernel_class=construct)
             earlier.append(candidate)
 
+    def limits_of(self, op: str | None) -> list[sdk.Limits]:
+        """What the kernels that will be asked first for an op declare."""
+        related_ops = _related_ops(op) if op else set()
+        contracts = [contract for contract in REFERENCE_KERNELS if contract.name in related_ops]
+        preferred = [next(Suppliers.candidates(self, contract)) for contract in contracts]
+        return [candidate.kernel_class.limits for candidate in preferred]
+
     def supplier_of(self, op: str) -> str:
         """The supplier to report for an op, or "" if it was not built.
 
@@ -60,13 +75,12 @@ class RecordingSuppliers(Suppliers):
     def fallback_reason(self, op: str) -> str | None:
         """Why an op ran on a fallback, or None if the preferred supplier did all of the work."""
         if op in SAMPLER_STAGES:
-            related_ops = {op, sdk.Sampler.name}
             on_reference = self.ran_on_reference & {op}
         else:
-            related_ops = {op, *SAMPLER_STAGES} if op == sdk.Sampler.name else {op}
             # The reference's sampler does no more than call the stages.
             on_reference = self.ran_on_reference - {sdk.Sampler.name}
 
+        related_ops = _related_ops(op)
         refusals = [message for name, message in self.declined.items() if name in related_ops]
         if refusals:
             return "; ".join(refusals)

@@ -18,11 +18,12 @@ from manyrail_conformance.report import Result
 
 def evaluate(under_test: PlatformUnderTest, case: Case, seed: int, timed: bool = False) -> Result:
     """Runs a case. If `timed`, an op's case runs again on the reference ops, on the same device."""
-    ctx = CaseContext(under_test, case.id, under_test.suppliers.sets, seed, timed)
+    ctx = CaseContext(under_test, case.id, under_test.suppliers.sets, seed, timed, case.op)
     start = time.perf_counter()
     result = _run_check(case, ctx)
     seconds = round(time.perf_counter() - start, 4)
     result = replace(result, about=case.description, op=case.op, seconds=seconds)
+    result = replace(result, sizes=ctx.scale.sizes, limits=ctx.scale.limits)
     result = _with_margin(result, ctx.worst_measurement)
     if case.op is None:
         return result
@@ -57,6 +58,8 @@ def _run_check(case: Case, ctx: CaseContext) -> Result:
         raise
     except BaseException as error:  # a vendor's library may call `sys.exit`, or panic in Rust
         detail = f"{type(error).__name__}: {error}"
+        if case.large and isinstance(error, MemoryError | torch.OutOfMemoryError):
+            return Result(id=case.id, outcome="unsupported", detail=f"not enough memory: {detail}")
         return Result(id=case.id, outcome="failed", detail=detail, traceback=traceback.format_exc())
     return Result(id=case.id, outcome="passed")
 

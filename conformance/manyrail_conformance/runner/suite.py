@@ -64,7 +64,7 @@ class Suite:
             )
         available = all_cases(under_test.capabilities)
         self._waivers = read_waivers(options.waivers, available) if options.waivers else {}
-        self.cases = _select_cases(available, options)
+        self.cases = _select_cases(available, options, under_test.emulate)
 
     def run(self, on_case_start: Callable[[str], None] = lambda _: None) -> Report:
         """Runs the cases, and calls `on_case_start` with the id of each."""
@@ -132,7 +132,7 @@ class Suite:
         )
 
 
-def _select_cases(cases: list[Case], options: RunOptions) -> list[Case]:
+def _select_cases(cases: list[Case], options: RunOptions, emulate: bool) -> list[Case]:
     selected_ids = set()
     for pattern in options.patterns or ["*"]:
         matches = match_cases(cases, pattern)
@@ -142,6 +142,8 @@ def _select_cases(cases: list[Case], options: RunOptions) -> list[Case]:
             matches = [case for case in matches if case.quick]
         if not matches:
             raise SettingsError(f"--quick leaves out every case of {pattern}")
+        if emulate:
+            matches = [case for case in matches if not case.large] or matches
         selected_ids |= {case.id for case in matches}
     return [case for case in cases if case.id in selected_ids]
 

@@ -18,6 +18,7 @@ from manyrail.sdk.indexer import (
     TokenIndexer,
 )
 from manyrail.sdk.latent_attention import LatentAttention, LatentAttentionSpec
+from manyrail.sdk.limits import Limits
 from manyrail.sdk.lora import Lora, LoraSpec, LoraWeights
 from manyrail.sdk.model import Model, Module, MtpHead
 from manyrail.sdk.multi_query_attention import (
@@ -143,6 +144,7 @@ __all__ = [
     "KeyEnds",
     "LatentAttention",
     "LatentAttentionSpec",
+    "Limits",
     "Linear",
     "LinearWeights",
     "LogitEdits",

@@ -21,6 +21,8 @@ from typing import (
     TypeVar,
 )
 
+from manyrail.sdk.limits import Limits
+
 if TYPE_CHECKING:
     import torch
 
@@ -70,6 +72,9 @@ class Op(ABC):
     features: ClassVar[Collection[Feature]] = ()
     """The optional parts of its contract that this kernel implements."""
 
+    limits: ClassVar[Limits] = Limits()
+    """The largest sizes that this kernel supports."""
+
     streams_weights: ClassVar[bool] = False
     """Whether its constructor also takes `StreamedWeights` in place of any `QuantizedWeights`.
 
@@ -89,6 +94,7 @@ class BuiltKernel(NamedTuple):
     supplier: str
     invariant: bool
     capturable: bool
+    limits: Limits = Limits()
 
     def __str__(self) -> str:
         return f"{self.op} ({self.supplier})"

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
+from manyrail.sdk.limits import Limits
 from manyrail.sdk.op import CacheDType, DType, KernelSet
 
 if TYPE_CHECKING:
@@ -62,6 +63,8 @@ class Capabilities:
 
     Only then does `quantization="int4"` give some matrices a fifth bit.
     """
+    limits: Limits = field(default_factory=Limits)
+    """The largest sizes that the device supports, whoever supplies the kernel."""
 
 
 class Memory(NamedTuple):

@@ -148,7 +148,9 @@ class KernelBuilder:
                 self._log_declined(supplier, contract.name, str(error))
                 continue
             self.built.add(
-                BuiltKernel(contract.name, supplier, kernel.invariant, kernel.capturable)
+                BuiltKernel(
+                    contract.name, supplier, kernel.invariant, kernel.capturable, kernel.limits
+                )
             )
             return kernel
         reasons = "; ".join(why for _, op, why in self._declined if op == contract.name)
