@@ -9,8 +9,10 @@ from manyrail import LLM, RequestError, SamplingParams, SettingsError, Structure
 from manyrail.server.openai.api import OpenAIApi
 from manyrail.text.tools.parsers import REASONING_PARSERS
 from manyrail.text.tools.thinking_budget import ThinkingBudgetTracker
+from tests.parallel.threads import split_llm
 from tests.support.checkpoints import byte_tokenizer
 from tests.support.compare import bits, complete, record_plans, run, stats
+from tests.support.mtp import MTP, write_family_with_head
 from tests.support.platforms import Accelerator, entry, install, plugin
 from tests.support.serving import dictate, frontend_for, process
 from tests.tools.frontend import Frontend
@@ -215,6 +217,12 @@ def run_budgets(engine):
     return run(engine, [f"{budget} <think>" for budget in BUDGETS], params)
 
 
+def assert_budgets_are_kept(results):
+    for budget, result in zip(BUDGETS, results, strict=True):
+        for output in result.outputs:
+            assert output.text.find("</think>") == (-1 if budget is None else budget)
+
+
 @pytest.mark.parametrize(
     ("settings", "counter"),
     [
@@ -227,9 +235,7 @@ def test_overlap_drafts_and_preemption_change_nothing(
     tiny, reasoner, monkeypatch, settings, counter
 ):
     expected = run_budgets(reasoner)
-    for budget, result in zip(BUDGETS, expected, strict=True):
-        for output in result.outputs:
-            assert output.text.find("</think>") == (-1 if budget is None else budget)
+    assert_budgets_are_kept(expected)
 
     install(monkeypatch, plugin([entry("overlapping", lambda: Accelerator(steps_in_flight=3))]))
     options = {"platform": "overlapping", "reasoning_parser": "qwen3"}
@@ -250,6 +256,34 @@ def test_a_draft_model_changes_nothing(tiny, reasoner):
     with LLM(tiny, reasoning_parser="qwen3", speculative_config=config) as engine:
         assert list(map(bits, run_budgets(engine))) == list(map(bits, run_budgets(reasoner)))
         assert stats(engine).num_accepted_tokens > 0
+
+
+def test_an_mtp_head_changes_nothing(tmp_path):
+    folder = write_family_with_head(tmp_path, "glm-4.5")
+    with split_llm(folder, reasoning_parser="qwen3") as engine:
+        expected = run_budgets(engine)
+    assert_budgets_are_kept(expected)
+    config = MTP | {"max_step_tokens": 64}
+    with split_llm(folder, reasoning_parser="qwen3", speculative_config=config) as engine:
+        assert list(map(bits, run_budgets(engine))) == list(map(bits, expected))
+        assert stats(engine).num_accepted_tokens > 0
+
+
+def test_pipeline_stages_change_nothing(tiny):
+    with split_llm(tiny, reasoning_parser="qwen3") as engine:
+        expected = run_budgets(engine)
+    assert_budgets_are_kept(expected)
+    with split_llm(tiny, stages=2, reasoning_parser="qwen3") as engine:
+        assert list(map(bits, run_budgets(engine))) == list(map(bits, expected))
+
+
+def test_budgets_and_grammars_share_one_tokenizer(tiny):
+    schema = StructuredOutputsParams(json={"type": "boolean"})
+    params = replace(PARAMS, thinking_token_budget=1, structured_outputs=schema)
+    with LLM(tiny, reasoning_parser="qwen3", chat_template=TEMPLATE) as engine:
+        engine.chat(ASK, params, chat_template_kwargs=OPENED, use_tqdm=False)
+        _, of_grammars = engine._core._structured_output._backend._load_tokenizer()
+        assert engine._core._thinking_budgets._tokenizer.result().backend is of_grammars
 
 
 @pytest.mark.slow

@@ -13,6 +13,7 @@ from manyrail.config.engine import EngineSettings
 from manyrail.config.parsing import unknown_name_error
 from manyrail.discovery import Plugins
 from manyrail.engine.draft_worker import make_proposer
+from manyrail.engine.lazy_metadata import LazyModelMetadata
 from manyrail.engine.structured_output.manager import StructuredOutputManager
 from manyrail.engine.thinking_budget import ThinkingBudgetManager
 from manyrail.executor.factory import start_executor
@@ -26,8 +27,6 @@ from manyrail.scheduling.spec_decode.controller import SpecDecodeController
 from manyrail.scheduling.spec_decode.mtp import MtpProposer
 from manyrail.sdk.scheduling import Request, RequestUpdate, Scheduler, SchedulerStats
 from manyrail.sdk.step import ChunkResult, StepPlan, StepResult
-from manyrail.text.model_metadata import load_model_metadata
-from manyrail.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
 
@@ -83,12 +82,10 @@ class EngineCore:
         self.on_plan: Callable[[StepPlan], None] = lambda _: None
         """Called before each step runs."""
 
-        def load_tokenizer() -> Tokenizer:
-            return load_model_metadata(settings, source, plugins).require_tokenizer("the engine")
-
-        self._thinking_budgets = ThinkingBudgetManager(load_tokenizer, model_config.vocab_size)
+        metadata = LazyModelMetadata(settings, source, plugins)
+        self._thinking_budgets = ThinkingBudgetManager(metadata, model_config.vocab_size)
         with ExitStack() as cleanup:
-            self._structured_output = StructuredOutputManager(settings, source, plugins)
+            self._structured_output = StructuredOutputManager(settings, metadata)
             cleanup.callback(self._structured_output.close)
             # A draft model loads first, since the target's cache takes all the memory that is left.
             self._proposer = make_proposer(settings, model_config, plugins, replica)

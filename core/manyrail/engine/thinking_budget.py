@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 import numpy as np
 
+from manyrail.engine.lazy_metadata import LazyModelMetadata
 from manyrail.scheduling.scheduler import TokenBudgetScheduler
 from manyrail.sdk.scheduling import Request, RequestUpdate, ThinkingBudget
 from manyrail.sdk.step import ChunkMasks, StepPlan
@@ -33,8 +33,8 @@ class ThinkingBudgetManager:
 
     _scheduler: TokenBudgetScheduler  # set by `reset`
 
-    def __init__(self, load_tokenizer: Callable[[], Tokenizer], vocab_size: int) -> None:
-        self._load_tokenizer = load_tokenizer
+    def __init__(self, metadata: LazyModelMetadata, vocab_size: int) -> None:
+        self._metadata = metadata
         self._num_mask_words = ceil_div(vocab_size, 32)
         self._tokenizer: Future[Tokenizer] | None = None
         self._sequences: dict[int, _BudgetedSequence] = {}  # by request id, as are the next two
@@ -97,6 +97,9 @@ class ThinkingBudgetManager:
         for request_id in list(self._sequences):
             self.remove_request(request_id)
         self._scheduler = scheduler
+
+    def _load_tokenizer(self) -> Tokenizer:
+        return self._metadata.load().require_tokenizer("the engine")
 
     def _track(self, request_id: int) -> None:
         """Finds whether a sequence's next token is forced, and how far it may run ahead."""

@@ -6,11 +6,9 @@ import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from manyrail.checkpoints.source import ModelSource
 from manyrail.config.engine import EngineSettings
-from manyrail.discovery import Plugins
+from manyrail.engine.lazy_metadata import LazyModelMetadata
 from manyrail.sdk.step import SamplingSpec
-from manyrail.text.model_metadata import load_model_metadata
 
 if TYPE_CHECKING:
     import tokenizers
@@ -28,10 +26,9 @@ if TYPE_CHECKING:
 class GuidanceBackend:
     """Compiles grammars and creates matchers for one model's vocabulary."""
 
-    def __init__(self, settings: EngineSettings, source: ModelSource, plugins: Plugins) -> None:
+    def __init__(self, settings: EngineSettings, metadata: LazyModelMetadata) -> None:
         self._settings = settings
-        self._source = source
-        self._plugins = plugins
+        self._metadata = metadata
         self._tokenizer_lock = threading.Lock()
         self._vocabulary_and_tokenizer: tuple[Vocabulary, tokenizers.Tokenizer] | None = None
         self._compiler: GrammarCompiler | None = None
@@ -70,7 +67,7 @@ class GuidanceBackend:
     def _load_tokenizer(self) -> tuple[Vocabulary, tokenizers.Tokenizer]:
         with self._tokenizer_lock:
             if self._vocabulary_and_tokenizer is None:
-                model_metadata = load_model_metadata(self._settings, self._source, self._plugins)
+                model_metadata = self._metadata.load()
                 vocabulary = model_metadata.vocabulary()
                 tokenizer = model_metadata.require_tokenizer("a grammar").backend
                 self._vocabulary_and_tokenizer = (vocabulary, tokenizer)

@@ -8,9 +8,8 @@ from collections import deque
 from functools import partial
 from typing import TYPE_CHECKING
 
-from manyrail.checkpoints.source import ModelSource
 from manyrail.config.engine import EngineSettings
-from manyrail.discovery import Plugins
+from manyrail.engine.lazy_metadata import LazyModelMetadata
 from manyrail.engine.structured_output.backend import GuidanceBackend
 from manyrail.engine.structured_output.budget import GrammarBudget
 from manyrail.engine.structured_output.grammar_cache import GrammarCache
@@ -44,8 +43,8 @@ class StructuredOutputManager:
 
     _scheduler: TokenBudgetScheduler  # set by `reset`
 
-    def __init__(self, settings: EngineSettings, source: ModelSource, plugins: Plugins) -> None:
-        self._backend = GuidanceBackend(settings, source, plugins)
+    def __init__(self, settings: EngineSettings, metadata: LazyModelMetadata) -> None:
+        self._backend = GuidanceBackend(settings, metadata)
         self._cache = GrammarCache(self._backend.compile_grammar, settings.grammar_memory_bytes)
         self._budget = GrammarBudget(self._cache, on_exceeded=self._move_to_subprocess)
         self._groups: dict[ValidatedGrammar, GrammarGroup] = {}
