@@ -13,7 +13,7 @@ from manyrail.server.errors import ApiError
 from manyrail.server.lora_routes import RuntimeLoRAUpdater
 from manyrail.server.protocol import CompletionRequest
 from tests.support.compare import greedy, random_prompt, run
-from tests.support.server import running_server
+from tests.support.server import running_server, wait_for
 from tests.support.serving import frontend_for, process
 
 LOAD, UNLOAD = "/v1/load_lora_adapter", "/v1/unload_lora_adapter"
@@ -92,6 +92,32 @@ def test_the_files_last_until_the_last_request_has_ended(frontend, adapters, tmp
     assert not Path(adapter.folder).exists()
 
 
+def test_a_start_removes_only_the_copies_that_no_server_holds(
+    frontend, adapters, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    frontend.post(LOAD, lora_name="a", lora_path=adapters[0].lora_path)
+    (held,) = tmp_path.glob("manyrail-lora-*")
+    shutil.copytree(held, tmp_path / "manyrail-lora-abandoned")
+    foreign = shutil.copytree(held, tmp_path / "manyrail-lora-foreign")
+    (foreign / "README.md").touch()
+
+    RuntimeLoRAUpdater(frontend.client, frontend.settings, frontend.processor.models)
+    assert set(tmp_path.glob("manyrail-lora-*")) == {held, foreign}
+
+
+def test_a_folder_that_is_gone_is_not_looked_for_on_the_hub(
+    frontend, adapters, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("manyrail.frontend.validation.lora.download_adapter", None)
+    shutil.copytree(adapters[0].lora_path, "run/latest")
+    frontend.post(LOAD, lora_name="a", lora_path="run/latest")
+    shutil.rmtree("run")
+    with pytest.raises(RequestError, match="is gone"):
+        frontend.post(LOAD, lora_name="a", lora_path="run/latest", load_inplace=True)
+
+
 @pytest.mark.slow
 def test_every_replica_follows_a_folder_that_is_rewritten(tiny, adapters, adapted, tmp_path):
     prompt = random_prompt(70)
@@ -133,6 +159,7 @@ def test_every_replica_follows_a_folder_that_is_rewritten(tiny, adapters, adapte
             assert list(stream)[-1].choices[0].finish_reason == "length"
         assert [model.id for model in client.models.list()] == ["tiny"]
         assert post(UNLOAD).status_code == 404
+        wait_for(lambda: not list(Path(temporary).glob("manyrail-lora-*")), "the copies to go")
 
         post(LOAD, lora_path=adapters[0].lora_path)
         assert list(Path(temporary).glob("manyrail-lora-*"))

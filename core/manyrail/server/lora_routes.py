@@ -5,17 +5,15 @@ slots and cached blocks go by the digest of those.
 """
 
 import logging
-import shutil
-import tempfile
 import weakref
 from collections.abc import Mapping
 from pathlib import Path
 from typing import ClassVar
 
-from manyrail.checkpoints.lora.loader import ADAPTER_FILES
 from manyrail.frontend.engine_client import EngineClient
 from manyrail.frontend.params import LoRARequest
 from manyrail.frontend.validation.fields import raise_invalid
+from manyrail.server.adapter_copies import AdapterCopy, remove_abandoned_copies
 from manyrail.server.api import ParsedRequest, RequestParser
 from manyrail.server.context import RequestContext
 from manyrail.server.errors import ApiError
@@ -57,6 +55,7 @@ class RuntimeLoRAUpdater:
         self._validate = client.input_processor.validate_lora_request
         self._models = models
         self._workers_are_local = client.settings.distributed_executor_backend != "ray"
+        remove_abandoned_copies()
         if not settings.api_key:
             logger.warning("There is no API key, so any client can load and replace adapters")
 
@@ -103,13 +102,11 @@ class RuntimeLoRAUpdater:
         A trainer overwrites or deletes its folder, while requests that wait still need the files.
         """
         try:
-            copy = Path(tempfile.mkdtemp(prefix="manyrail-lora-"))
-            lora_request = self._models.new_lora_request(name, str(copy))
-            weakref.finalize(lora_request, shutil.rmtree, copy, ignore_errors=True)
-            for file_name in ADAPTER_FILES:
-                shutil.copyfile(folder / file_name, copy / file_name)
+            copy = AdapterCopy(folder)
         except OSError as error:
             raise ApiError(500, f"the adapter {name!r} could not be copied: {error}") from None
+        lora_request = self._models.new_lora_request(name, str(copy.folder))
+        weakref.finalize(lora_request, copy.remove)
         return lora_request
 
 

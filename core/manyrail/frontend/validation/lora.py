@@ -55,7 +55,7 @@ class LoRAValidator:
         name = check_text(_PARAM, lora_request.lora_name)
         path = _check_path(lora_request.lora_path)
         with _refusing(name, _PARAM):
-            folder = self._resolve_folder(path)
+            folder = self._local_folder(path) or self._download(path)
             digest = self._read_digest(folder, _file_stats(folder))
         return Adapter(name, str(folder), digest)
 
@@ -63,7 +63,7 @@ class LoRAValidator:
         """Validates an adapter, and returns its folder. The hub is asked for its latest files."""
         self._check_is_enabled(param)
         with _refusing(name, param):
-            folder = local_folder(path) or download_adapter(self._access, path)
+            folder = self._local_folder(path) or download_adapter(self._access, path)
             self._read_digest(folder, _file_stats(folder))
         return folder
 
@@ -79,7 +79,8 @@ class LoRAValidator:
         if not self._is_enabled:
             raise RequestError(f"{param} needs enable_lora", param)
 
-    def _resolve_folder(self, path: str) -> Path:
+    def _local_folder(self, path: str) -> Path | None:
+        """Returns None for a name on the hub."""
         folder = local_folder(path)
         if folder is not None:
             if not Path(path).is_absolute():  # only then could it be taken for a hub name
@@ -88,7 +89,7 @@ class LoRAValidator:
         # A deleted folder must not fall back to an unrelated hub repository of the same name.
         if path in self._known_local_paths:
             raise CheckpointError(f"the folder {path!r} is gone")
-        return self._download(path)
+        return None
 
 
 @contextmanager
