@@ -29,18 +29,24 @@ def exact(tiny):
         yield llm
 
 
-def assert_matches_transformers(output, oracle, prompt, params):
-    expected = oracle.generate(
+def transformers_search(oracle, prompt, params, **options):
+    return oracle.generate(
         input_ids=torch.tensor([prompt["prompt_token_ids"]]),
         do_sample=False,
         num_beams=params.beam_width,
         num_return_sequences=params.beam_width,
         max_new_tokens=params.max_tokens,
-        length_penalty=0.0,  # so that a score is a sum of logprobs
-        eos_token_id=VOCAB_SIZE,  # no token
         pad_token_id=0,
         return_dict_in_generate=True,
         output_scores=True,
+        **options,
+    )
+
+
+def assert_matches_transformers(output, oracle, prompt, params):
+    # A score is then a sum of logprobs, and no token is EOS.
+    expected = transformers_search(
+        oracle, prompt, params, length_penalty=0.0, eos_token_id=VOCAB_SIZE
     )
     assert [sequence.tokens for sequence in output.sequences] == expected.sequences.tolist()
     scores = [sequence.cum_logprob for sequence in output.sequences]
@@ -88,6 +94,43 @@ def test_eos_ends_a_beam_and_the_search_ends_when_none_can_do_better(llm, tiny_c
     (sequence,) = output.sequences
     assert (sequence.tokens[5:], sequence.finish_reason) == ([likeliest], "stop")
     assert ignored.sequences[0].tokens[5:] == complete(llm, prompt, greedy(8)).token_ids
+
+
+@pytest.mark.parametrize("length_penalty", [-1.0, 0.0, 1.0, 2.0])
+def test_with_eos_it_finds_what_transformers_does_or_better(
+    exact, oracle, tiny_copy, length_penalty
+):
+    """transformers drops a beam that ends unless it is among its step's `beam_width` likeliest."""
+    prompt = random_prompt(5)
+    (unended,) = exact.beam_search(prompt, BeamSearchParams(4, 3, ignore_eos=True))
+    eos = unended.sequences[0].tokens[-1]
+    edit_json(tiny_copy / "generation_config.json", eos_token_id=eos)
+    with LLM(tiny_copy, dtype="float32") as llm:
+        params = BeamSearchParams(4, 6, length_penalty=length_penalty)
+        (output,) = llm.beam_search(prompt, params)
+    ours = {tuple(each.tokens): each for each in output.sequences}
+    scores = [each.cum_logprob / len(each.logprobs) ** length_penalty for each in ours.values()]
+    assert scores == sorted(scores, reverse=True)
+
+    expected = transformers_search(
+        oracle,
+        prompt,
+        params,
+        length_penalty=length_penalty,
+        eos_token_id=[eos, EOS],
+        early_stopping="never",
+    )
+    reasons = []
+    for tokens, score in zip(expected.sequences.tolist(), expected.sequences_scores, strict=True):
+        if eos in tokens[5:]:
+            tokens = tokens[: tokens.index(eos, 5) + 1]
+        if found := ours.get(tuple(tokens)):
+            scale = len(found.logprobs) ** length_penalty
+            assert found.cum_logprob == pytest.approx(score.item() * scale, abs=TOLERANCE)
+            reasons.append(found.finish_reason)
+        else:
+            assert score < scores[-1]
+    assert ("stop" if length_penalty <= 0 else "length") in reasons
 
 
 @pytest.mark.parametrize("enable_prefix_caching", [True, False])
