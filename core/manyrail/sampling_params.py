@@ -7,4 +7,12 @@ from manyrail.frontend.params import (
     StructuredOutputsParams,
 )
 
-__all__ = ["BeamSearchParams", "RequestOutputKind", "SamplingParams", "StructuredOutputsParams"]
+GuidedDecodingParams = StructuredOutputsParams
+
+__all__ = [
+    "BeamSearchParams",
+    "GuidedDecodingParams",
+    "RequestOutputKind",
+    "SamplingParams",
+    "StructuredOutputsParams",
+]

@@ -1,5 +1,7 @@
 """`LLM.get_metrics`."""
 
+import pytest
+
 from manyrail import LLM
 from manyrail.v1.metrics.reader import Counter, Gauge, Histogram, Vector
 from tests.support.compare import greedy, random_prompt, run
@@ -38,3 +40,21 @@ def test_it_counts_requests_tokens_and_drafts(tiny):
     assert before[name].values == [0, 0, 0]
     assert metrics[name].values[0] == metrics["spec_decode_num_drafts"].value > 0
     assert sum(metrics[name].values) == metrics["spec_decode_num_draft_tokens"].value
+
+
+def test_counters_outlast_an_interrupted_call(tiny):
+    def interrupt(plan):
+        if not plan.new_sequences:
+            raise KeyboardInterrupt
+
+    prompt = random_prompt(10)
+    with LLM(tiny) as llm:
+        llm._core.on_plan = interrupt
+        run(llm, prompt, greedy(1))
+        for _ in range(2):
+            with pytest.raises(KeyboardInterrupt):
+                run(llm, prompt, greedy(5))
+        metrics = by_name(llm)
+    names = ("prefix_cache_queries", "prompt_tokens", "request_successabort")
+    assert [metrics[name].value for name in names] == [30, 30, 2]
+    assert metrics["num_requests_running"].value == metrics["kv_cache_usage_perc"].value == 0

@@ -13,6 +13,7 @@ from manyrail import (
     SettingsError,
 )
 from manyrail.sampling_params import RequestOutputKind
+from tests.support.compare import greedy
 from tests.support.server import wait_for
 
 ENDLESS = SamplingParams(n=50, max_tokens=1000, ignore_eos=True)
@@ -76,6 +77,18 @@ def test_abort_by_request_id(engine):
 
     last = asyncio.run(run())
     assert (last.finished, last.outputs[-1].finish_reason) == (True, "abort")
+
+
+def test_abort_reaches_a_request_that_is_being_tokenized(engine):
+    async def run():
+        doomed = asyncio.create_task(collect(engine.generate("a", ENDLESS, "mine")))
+        await asyncio.sleep(0)  # it runs until it waits for the tokenizer's thread
+        await engine.abort("mine")
+        return await doomed, await collect(engine.generate("a", greedy(2), "mine"))
+
+    (aborted,), later = asyncio.run(run())
+    assert {(each.finish_reason, each.text) for each in aborted.outputs} == {("abort", "")}
+    assert later[-1].outputs[0].finish_reason == "length"
 
 
 def test_leaving_early_aborts(engine):

@@ -3,9 +3,15 @@
 import asyncio
 import os
 from collections.abc import AsyncGenerator, Callable, Iterable, Mapping
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self, Unpack
 
 from manyrail.config.engine_args import EngineArgs, settings_from_keywords
+from manyrail.config.vllm.keywords import (
+    ASYNC_GENERATE_KEYWORDS,
+    FROM_ENGINE_ARGS_KEYWORDS,
+    with_vllm_keywords,
+)
 from manyrail.frontend.engine_client import EngineClient, RequestOutputStream
 from manyrail.frontend.output_snapshots import OutputDeltas, snapshot
 from manyrail.frontend.outputs import RequestOutput
@@ -26,6 +32,16 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 
+@dataclass(eq=False)
+class _GenerateCall:
+    """What `abort` needs to know of a call to `generate`."""
+
+    request_id: str | None
+    stream: RequestOutputStream | None = None
+    """None while the prompt is tokenized."""
+    is_aborted: bool = False
+
+
 class AsyncLLM:
     """An asyncio engine that streams outputs, with one child process for each replica.
 
@@ -36,12 +52,14 @@ class AsyncLLM:
     def __init__(self, model: str | os.PathLike[str] | None = None, **settings: Any) -> None:
         ensure_logging()
         self._client = EngineClient(settings_from_keywords({"model": model, **settings}))
-        self._request_id_by_stream: dict[RequestOutputStream, str] = {}
+        self._calls: set[_GenerateCall] = set()
 
     @classmethod
+    @with_vllm_keywords(FROM_ENGINE_ARGS_KEYWORDS)
     def from_engine_args(cls, engine_args: EngineArgs) -> Self:
         return cls(**vars(engine_args))
 
+    @with_vllm_keywords(ASYNC_GENERATE_KEYWORDS)
     async def generate(
         self,
         prompt: Prompt,
@@ -60,28 +78,33 @@ class AsyncLLM:
         require_task(self._client.model_metadata.model_config, "generate")
         input_processor = self._client.input_processor
         tokenization = Tokenization.from_kwargs(tokenization_kwargs, add_special_tokens=True)
-        state = await asyncio.to_thread(
-            input_processor.process_inputs,
-            prompt,
-            tokenization.apply_to(sampling_params, input_processor),
-            priority,
-            lora_request,
-            add_special_tokens=tokenization.add_special_tokens,
-        )
-        if request_id is not None:
-            state.output.request_id = request_id
+        call = _GenerateCall(request_id)
+        self._calls.add(call)
+        try:
+            state = await asyncio.to_thread(
+                input_processor.process_inputs,
+                prompt,
+                tokenization.apply_to(sampling_params, input_processor),
+                priority,
+                lora_request,
+                add_special_tokens=tokenization.add_special_tokens,
+            )
+            if request_id is not None:
+                state.output.request_id = request_id
+            call.request_id = state.output.request_id
 
-        kind = state.params.output_kind
-        streaming = kind is not RequestOutputKind.FINAL_ONLY
-        view = OutputDeltas().take if kind is RequestOutputKind.DELTA else snapshot
-        with self._client.submit([state], streaming) as stream:
-            self._request_id_by_stream[stream] = state.output.request_id
-            try:
+            kind = state.params.output_kind
+            streaming = kind is not RequestOutputKind.FINAL_ONLY
+            view = OutputDeltas().take if kind is RequestOutputKind.DELTA else snapshot
+            with self._client.submit([state], streaming) as stream:
+                call.stream = stream
+                if call.is_aborted:
+                    self._client.abort(stream)
                 async for _ in stream:
                     if streaming or state.output.finished:
                         yield view(state.output)
-            finally:
-                del self._request_id_by_stream[stream]
+        finally:
+            self._calls.remove(call)
 
     async def embed(
         self, prompts: PoolingInputs, **options: Unpack[PoolingOptions]
@@ -111,12 +134,14 @@ class AsyncLLM:
         return await asyncio.to_thread(job.scores)
 
     async def abort(self, request_id: str | Iterable[str]) -> None:
-        """Aborts every running request with this id, or these. Its finish reason is "abort"."""
+        """Aborts every unfinished request with this id, or these. Its finish reason is "abort"."""
         is_many = isinstance(request_id, Iterable) and not isinstance(request_id, str)
         request_ids = set(request_id) if is_many else {request_id}
-        for stream, stream_request_id in self._request_id_by_stream.items():
-            if stream_request_id in request_ids:
-                self._client.abort(stream)
+        for call in list(self._calls):
+            if call.request_id is not None and call.request_id in request_ids:
+                call.is_aborted = True
+                if call.stream is not None:
+                    self._client.abort(call.stream)
 
     def get_tokenizer(self) -> "PreTrainedTokenizerBase":
         """Like `LLM.get_tokenizer`."""

@@ -8,11 +8,14 @@ import os
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NoReturn, Self, Unpack
+from typing import TYPE_CHECKING, Any, NoReturn, Self, Unpack, get_args
 
+from msgspec.structs import replace
 from tqdm.auto import tqdm
 
+from manyrail.config.engine import ContentFormat
 from manyrail.config.engine_args import EngineArgs, settings_from_keywords
+from manyrail.config.vllm.keywords import CHAT_KEYWORDS, GENERATE_KEYWORDS, with_vllm_keywords
 from manyrail.discovery import discover
 from manyrail.engine.core import EngineCore
 from manyrail.frontend.beam_search import (
@@ -39,11 +42,14 @@ from manyrail.frontend.pooling.processor import PoolingProcessor
 from manyrail.frontend.pooling.tasks import require_task
 from manyrail.frontend.tokenization_kwargs import Tokenization
 from manyrail.frontend.transformers_tokenizer import copy_tokenizer
-from manyrail.frontend.validation.fields import as_input_list, check_integer
+from manyrail.frontend.validation.fields import as_input_list, check_integer, raise_invalid
 from manyrail.frontend.validation.parsers import check_parsers
+from manyrail.scheduling.stats import sum_stats
 from manyrail.sdk.errors import EngineError, RequestError, SettingsError
+from manyrail.sdk.scheduling import SchedulerStats
 from manyrail.text.chat.image_parts import find_image_parts
 from manyrail.text.chat.messages import Message
+from manyrail.text.chat.template import ChatTemplate
 from manyrail.text.model_metadata import load_model_metadata, open_model
 from manyrail.utils.logs import ensure_logging
 
@@ -101,12 +107,14 @@ class LLM:
         )
         self._settings = engine_settings
         self._metrics = EngineMetrics(engine_settings, model_name=engine_settings.model)
+        self._stats_before_reset = SchedulerStats()  # a reset starts a new scheduler
         self._lock = threading.Lock()
 
     @classmethod
     def from_engine_args(cls, engine_args: EngineArgs) -> Self:
         return cls(**vars(engine_args))
 
+    @with_vllm_keywords(GENERATE_KEYWORDS)
     def generate(
         self,
         prompts: Prompt | Iterable[Prompt],
@@ -143,6 +151,7 @@ class LLM:
         request_states = _process_each(batch, process, noun="prompt")
         return self._run_engine(request_states, use_tqdm)
 
+    @with_vllm_keywords(CHAT_KEYWORDS)
     def chat(
         self,
         messages: Sequence[Message] | Sequence[Sequence[Message]],
@@ -152,6 +161,7 @@ class LLM:
         lora_request: LoRARequest | Sequence[LoRARequest | None] | None = None,
         priority: int | Sequence[int] | None = None,
         chat_template: str | None = None,
+        chat_template_content_format: ContentFormat = "auto",
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
         tools: Sequence[Mapping[str, Any]] | None = None,
@@ -168,7 +178,7 @@ class LLM:
         require_task(self._model_metadata.model_config, "generate")
         tokenization = Tokenization.from_kwargs(tokenization_kwargs, add_special_tokens=False)
         options = ChatOptions(
-            template=self._model_metadata.get_chat_template(chat_template),
+            template=self._chat_template(chat_template, chat_template_content_format),
             tools=tools,
             tool_choice=tool_choice,
             parallel_tool_calls=parallel_tool_calls,
@@ -282,7 +292,7 @@ class LLM:
         """Returns the metrics that a server would have at `/metrics`."""
         with self._lock:
             core = self._require_core()
-            return self._metrics.snapshot([ReplicaStatus(core.info, core.stats())])
+            return self._metrics.snapshot([ReplicaStatus(core.info, self._total_stats(core))])
 
     def reset_prefix_cache(self) -> bool:
         with self._lock:
@@ -308,6 +318,27 @@ class LLM:
             raise EngineError("this LLM has been closed")
         return self._core
 
+    def _chat_template(self, override: str | None, content_format: ContentFormat) -> ChatTemplate:
+        if content_format not in get_args(ContentFormat):
+            expected = f"one of {', '.join(get_args(ContentFormat))}"
+            raise_invalid("chat_template_content_format", expected, content_format)
+        template = self._model_metadata.get_chat_template(override)
+        if content_format == "auto":  # the engine's setting applies
+            return template
+        return template.with_content_format(content_format)
+
+    def _total_stats(self, core: EngineCore) -> SchedulerStats:
+        return sum_stats([self._stats_before_reset, core.stats()])
+
+    def _reset_core(self, core: EngineCore, request_states: list[RequestState]) -> None:
+        """Drops the requests of a call that was interrupted, and keeps the metrics."""
+        stats = self._total_stats(core)
+        core.reset()
+        self._stats_before_reset = replace(stats, num_running=0, num_waiting=0, cache_usage=0.0)
+        self._metrics.by_replica[0].record_dropped(
+            sum(not each.finished() for state in request_states for each in state.output.outputs)
+        )
+
     def _run_job(self, job: PoolingJob, use_tqdm: bool) -> PoolingJob:
         self._run_engine(job.request_states, use_tqdm, activity="Pooling")
         return job
@@ -329,7 +360,7 @@ class LLM:
                         num_finished = _step(core, state_by_id, self._metrics)
                         progress_bar.update(num_finished)
             except BaseException:  # Ctrl-C too: the next call must not inherit half a step
-                core.reset()
+                self._reset_core(core, request_states)
                 raise
         return [state.output for state in request_states]
 
@@ -350,9 +381,8 @@ def _step(core: EngineCore, state_by_id: Mapping[int, RequestState], metrics: En
         if completion.finish_reason == "error":
             logger.warning("Request %s failed: %s", state.output.request_id, completion.stop_reason)
         if completion.finished():
-            core.abort_request(
-                update.request_id
-            )  # after a stop string, the core is still running it
+            # After a stop string, the core is still running it.
+            core.abort_request(update.request_id)
             num_finished += 1
     return num_finished
 

@@ -231,6 +231,11 @@ class ReplicaMetrics:
         if finish_reason in ("stop", "length"):
             self._record_finished(processed)
 
+    def record_dropped(self, num_unfinished: int) -> None:
+        """Counts as aborted all the sequences of an engine that has been reset."""
+        self.num_finished_by_reason["abort"] += num_unfinished
+        self._token_times.clear()
+
     def _record_pooled(self, processed: ProcessedUpdate) -> None:
         """Nothing was generated, so the histograms of generated tokens stay empty."""
         self.num_prompt_tokens += len(processed.request_output.prompt_token_ids)

@@ -6,9 +6,16 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import Any, Required, Self, TypedDict
 
+from manyrail.config.vllm.keywords import (
+    BEAM_SEARCH_KEYWORDS,
+    LORA_KEYWORDS,
+    SAMPLING_KEYWORDS,
+    with_vllm_keywords,
+)
 from manyrail.text.grammar.lark import StructuredOutputsParams as StructuredOutputsParams
 
 
+@with_vllm_keywords(LORA_KEYWORDS)
 @dataclass(frozen=True)
 class LoRARequest:
     """The PEFT LoRA adapter to run a request with. `lora_path` is a folder or a hub id."""
@@ -29,6 +36,7 @@ class RequestOutputKind(Enum):
     """The finished output, once."""
 
 
+@with_vllm_keywords(SAMPLING_KEYWORDS)
 @dataclass(kw_only=True)
 class SamplingParams:
     """Sampling parameters for text generation, validated when a request is submitted.
@@ -89,6 +97,7 @@ class SamplingParams:
         return copy.deepcopy(self)
 
 
+@with_vllm_keywords(BEAM_SEARCH_KEYWORDS)
 @dataclass
 class BeamSearchParams:
     """The parameters of `LLM.beam_search`."""

@@ -6,8 +6,7 @@ import signal
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from itertools import zip_longest
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from msgspec.structs import replace
 
@@ -19,6 +18,7 @@ from manyrail.ipc.child_process import describe_exit
 from manyrail.ipc.hang_detector import HangDetector
 from manyrail.planning.info import EngineInfo
 from manyrail.replicas.engine_process import EngineProcess
+from manyrail.scheduling.stats import sum_stats
 from manyrail.sdk.errors import EngineError, ManyrailError
 from manyrail.sdk.scheduling import RequestUpdate, SchedulerStats
 
@@ -97,15 +97,8 @@ class ReplicaPool:
 
     def total_stats(self) -> SchedulerStats:
         """Sums the replicas' stats, except that `cache_usage` is the mean of the live ones."""
-        totals: dict[str, Any] = {}
-        for name in SchedulerStats.__struct_fields__:
-            values = [getattr(replica.stats, name) for replica in self._replicas]
-            if isinstance(values[0], tuple):
-                totals[name] = tuple(map(sum, zip_longest(*values, fillvalue=0)))
-            else:
-                totals[name] = sum(values)
-        totals["cache_usage"] /= max(len(self.alive()), 1)
-        return SchedulerStats(**totals)
+        total = sum_stats([replica.stats for replica in self._replicas])
+        return replace(total, cache_usage=total.cache_usage / max(len(self.alive()), 1))
 
     def load(self, source: ModelSource) -> None:
         """Tells every replica to load the model, and does not wait."""

@@ -61,6 +61,9 @@ class ChatTemplate:
         context = {"documents": None, **variables, "tools": None, "add_generation_prompt": True}
         self._system_message_placer = SystemMessagePlacer(partial(self._run, context=context))
 
+    def with_content_format(self, content_format: ContentFormat) -> "ChatTemplate":
+        return ChatTemplate(self.source, self._variables, content_format)
+
     def compile(self) -> jinja2.Template:
         """Compiles the template on first use. Raises `RequestError` if it is invalid."""
         if self._template is None:

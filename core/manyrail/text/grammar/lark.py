@@ -7,6 +7,7 @@ import json
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from manyrail.config.vllm.keywords import STRUCTURED_OUTPUTS_KEYWORDS, with_vllm_keywords
 from manyrail.sdk.errors import RequestError
 from manyrail.text.grammar.gbnf import gbnf_to_lark, is_gbnf
 from manyrail.text.grammar.json_schema.normalize import as_request_error, normalize_schema
@@ -23,6 +24,7 @@ _WHITESPACE = r"[ \t\n\r]{1,24}"  # without a bound, a model may write nothing e
 _KINDS = ("json", "regex", "choice", "grammar", "json_object")
 
 
+@with_vllm_keywords(STRUCTURED_OUTPUTS_KEYWORDS)
 @dataclass(kw_only=True)
 class StructuredOutputsParams:
     """The constraint on a request's output. Set exactly one field."""
