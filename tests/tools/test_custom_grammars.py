@@ -1,6 +1,7 @@
 """A custom tool's grammar holds for its decoded input, in every syntax of calls."""
 
 import ast
+import itertools
 import json
 import random
 import re
@@ -11,6 +12,7 @@ from manyrail import RequestError
 from manyrail.sdk import ToolParser
 from manyrail.text.grammar.compiler import GrammarCompiler, Vocabulary
 from manyrail.text.grammar.flatten import MAX_NESTING
+from manyrail.text.grammar.lark_parser import parse_lark
 from manyrail.text.tools.custom import InputGrammar
 from manyrail.text.tools.grammar_builder import GrammarBuilder
 from manyrail.text.tools.parsers import ALL_TOOL_PARSERS, REASONING_PARSERS, TOOL_PARSERS
@@ -196,6 +198,13 @@ def test_a_recursive_grammar_agrees_with_pythons_parser(rules):
     assert matches("-" * 50 + "1" + "-1/(1)" * 100)
     assert matches("(" * MAX_NESTING + "1" + ")" * MAX_NESTING)
     assert not matches("(" * (MAX_NESTING + 1) + "1" + ")" * (MAX_NESTING + 1))
+
+
+def test_nodes_of_different_types_do_not_collide():
+    """Or else a rule with many such alternatives takes quadratic time to translate."""
+    kinds = itertools.product(["a", '"a"', "/a/", "(a a)", "(a | a)"], repeat=3)
+    alternatives = parse_lark(f"start: {' | '.join(map(' '.join, kinds))}")["start"].items
+    assert len(set(map(hash, alternatives))) == 125
 
 
 def test_larks_other_forms_and_names_like_ours():

@@ -6,6 +6,7 @@ one terminal nothing is greedy. Terminals cannot recurse, so recursion becomes a
 and is unrolled where it cannot.
 """
 
+import functools
 from collections.abc import Callable, Iterator, Mapping
 
 from manyrail.text.grammar.lark_parser import (
@@ -57,6 +58,7 @@ def flatten(rules: Rules, spelling: RawSpelling, add_terminal: Callable[[str], s
 class _Writer:
     def __init__(self, spelling: RawSpelling, add_terminal: Callable[[str], str]) -> None:
         self._spelling = spelling
+        self._spell_text = functools.cache(spelling.text)
         self._add_terminal = add_terminal
         self._terminals_by_regex: dict[str, str] = {}
 
@@ -67,7 +69,7 @@ class _Writer:
     def _write(self, node: Node, terminals: Mapping[str, Expression]) -> Expression:
         match node:
             case Text(text):
-                return self._spelling.text(text)
+                return self._spell_text(text)
             case Pattern(regex):
                 if regex not in self._terminals_by_regex:
                     spelled = self._spelling.pattern(regex)
@@ -83,8 +85,8 @@ class _Writer:
                 joined = " | ".join(filter(None, alternatives))
                 return f"({joined})" if joined else None
             case Repeat(item, minimum, maximum):
-                expression = self._write(item, terminals)
-                if expression is None or maximum == 0:
+                expression = None if maximum == 0 else self._write(item, terminals)
+                if expression is None:
                     return None if minimum else '""'
                 return f"({expression}){{{minimum},{maximum or ''}}}"
 

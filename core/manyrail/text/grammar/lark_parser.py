@@ -4,38 +4,37 @@ llguidance's extensions are refused, since they could name special tokens or oth
 """
 
 import re
-from dataclasses import dataclass
 from typing import NamedTuple, NoReturn
 
+from msgspec import Struct
 
-@dataclass(frozen=True)
-class Text:
+
+class _Node(Struct, frozen=True):
+    """Its hash covers its type. As dataclasses, `a`, `"a"` and `/a/` would collide in a dict."""
+
+
+class Text(_Node, frozen=True):
     text: str
 
 
-@dataclass(frozen=True)
-class Pattern:
+class Pattern(_Node, frozen=True):
     regex: str
     """In the syntax of Rust's regex crate."""
 
 
-@dataclass(frozen=True)
-class Reference:
+class Reference(_Node, frozen=True):
     name: str
 
 
-@dataclass(frozen=True)
-class Concat:
+class Concat(_Node, frozen=True):
     items: tuple["Node", ...]
 
 
-@dataclass(frozen=True)
-class Choice:
+class Choice(_Node, frozen=True):
     items: tuple["Node", ...]
 
 
-@dataclass(frozen=True)
-class Repeat:
+class Repeat(_Node, frozen=True):
     item: "Node"
     minimum: int
     maximum: int | None

@@ -44,12 +44,13 @@ class QuotedSpelling(RawSpelling):
         controls = map(chr, range(0x20))
         self._escapes = {char: json.dumps(char)[1:-1] for char in controls}
         self._escapes |= {char: f"\\{char}" for char in ("\\", quote)}
+        self._escape_table = str.maketrans(self._escapes)
         self._unescaped = rf"[^\x00-\x1f\\{quote}]"
         self._spelled_sets: dict[str, str] = {}
         self._num_set_chars = 0
 
     def text(self, text: str) -> str:
-        return literal_expression(text.translate(str.maketrans(self._escapes)))
+        return literal_expression(text.translate(self._escape_table))
 
     def pattern(self, regex: str) -> str:
         parts = []
