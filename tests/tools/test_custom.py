@@ -8,6 +8,7 @@ from openai.types.chat import ChatCompletion
 
 from manyrail import RequestError
 from manyrail.server.openai.api import OpenAIApi
+from manyrail.text.grammar.compiler import GrammarCompiler
 from manyrail.text.tools.custom import InputDecoder
 from tests.support.serving import dictate, frontend_for, process
 from tests.tools.support import ASK, EDITS, STRICT_TOOLS, TOOLS, custom, function, named
@@ -142,6 +143,33 @@ def test_under_auto_only_a_strict_tools_schema_has_to_compile(frontend, fields):
     broken["function"]["strict"] = True
     with pytest.raises(RequestError, match=r"^tools\.f does not compile"):
         start(frontend, **fields)
+
+
+@pytest.mark.parametrize("other_type", ["string", "unknown"])
+@pytest.mark.parametrize(
+    ("fields", "is_enforced"),
+    [
+        ({"tools": STRICT_TOOLS[:1]}, True),
+        ({"tools": [], "response_format": {"type": "json_object"}}, True),
+        ({"tools": [custom("edit", EDITS)]}, False),
+    ],
+)
+def test_under_auto_one_schema_enforces_all_that_compile(frontend, fields, is_enforced, other_type):
+    count = function("count", {"properties": {"n": {"type": "integer"}}})
+    other = function("other", {"properties": {"a": {"type": other_type}}})
+    tools = [*fields["tools"], other, count]
+    (state,) = start(frontend, **fields | {"tools": tools}).request_states
+    metadata = frontend.client.model_metadata
+    matcher = GrammarCompiler(metadata.vocabulary()).compile(
+        state.params.structured_outputs.grammar
+    )
+
+    def accepts(text):
+        token_ids = metadata.tokenizer.encode(text, False)
+        return matcher.deep_copy().try_consume_tokens(token_ids) == len(token_ids)
+
+    assert accepts(hermes("count", n=1)) and accepts(hermes("other", a="x"))
+    assert accepts(hermes("count", n="x")) != is_enforced
 
 
 @pytest.mark.parametrize(

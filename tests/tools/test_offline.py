@@ -129,7 +129,7 @@ def test_auto_with_a_structure_gives_calls_or_that_answer(engines, parser):
     schema = {"type": "object", "properties": {"nap": {"type": "boolean"}}, "required": ["nap"]}
     schema["additionalProperties"] = False
     sampling = {"structured_outputs": StructuredOutputsParams(json=schema), "n": 24}
-    options = {"tools": STRICT_TOOLS, "tool_choice": "auto", "parallel_tool_calls": False}
+    options = {"tool_choice": "auto", "parallel_tool_calls": False}
     samples = ask(engines(parser), sampling | {"temperature": 100}, **options).outputs
     assert {bool(sample.tool_calls) for sample in samples} == {True, False}
     for sample in samples:

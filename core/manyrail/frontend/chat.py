@@ -17,7 +17,7 @@ from manyrail.frontend.validation.fields import raise_invalid
 from manyrail.frontend.validation.parsers import check_parsers
 from manyrail.frontend.validation.structured_output import error_under_field
 from manyrail.frontend.validation.thinking_budget import ReplyReasoning
-from manyrail.frontend.validation.tool_grammars import ToolGrammarChecker
+from manyrail.frontend.validation.tool_grammars import ToolGrammarChecker, enforce_where_possible
 from manyrail.sdk.errors import RequestError
 from manyrail.text.chat.control_token_filter import ChatInputs, ControlTokenFilter
 from manyrail.text.chat.image_parts import has_images, image_markers, without_markers
@@ -166,6 +166,8 @@ class ChatProcessor:
         # Validate the user's own grammar first, so that its errors are not blamed on the tools.
         if params.structured_outputs is not None:
             self._input_processor.validate_params(params)
+        if params.structured_outputs or rendered.tool_choice.strict_names:
+            reply_format = self._with_other_schemas(reply_format, params.structured_outputs)
         reply_format, grammar = self._build_grammar(reply_format, params.structured_outputs)
         params = replace(self._with_stop_markers(params, reply_format), structured_outputs=grammar)
         try:
@@ -211,6 +213,25 @@ class ChatProcessor:
             markers += tool_parser.markers
         template = self._model_metadata.new_chat_template(template_source)
         return ControlTokenFilter(template, tokenizer, markers)
+
+    def _with_other_schemas(
+        self, reply_format: ReplyFormat, structured_outputs: StructuredOutputsParams | None
+    ) -> ReplyFormat:
+        """Holds a reply that has to follow one schema to those of all its tools, where it can."""
+
+        def compiles(tool_choice: ToolChoice) -> bool:
+            candidate = replace(reply_format, tool_choice=tool_choice)
+            try:
+                _, grammar = self._build_grammar(candidate, structured_outputs)
+                params = SamplingParams(structured_outputs=grammar)
+                self._input_processor.check_structured_outputs(params)
+            except RequestError:
+                return False
+            return True
+
+        timeout = self._settings.grammar_timeout
+        tool_choice = enforce_where_possible(reply_format.tool_choice, compiles, timeout)
+        return replace(reply_format, tool_choice=tool_choice)
 
     def _build_grammar(
         self, reply_format: ReplyFormat, structured_outputs: StructuredOutputsParams | None

@@ -1,4 +1,7 @@
-"""Compiles the grammars of a request's tools one by one, so that an error names its tool."""
+"""Compiles the grammars of a request's tools one by one, to find those that are at fault."""
+
+import time
+from collections.abc import Callable
 
 from manyrail.frontend.params import SamplingParams, StructuredOutputsParams
 from manyrail.frontend.validation.structured_output import (
@@ -7,6 +10,7 @@ from manyrail.frontend.validation.structured_output import (
     error_under_field,
 )
 from manyrail.sdk.errors import RequestError
+from manyrail.text.tools.tool_choice import ToolChoice
 
 
 class ToolGrammarChecker:
@@ -35,3 +39,24 @@ class ToolGrammarChecker:
                 "seconds, to compile",
                 "tools",
             )
+
+
+def enforce_where_possible(
+    tool_choice: ToolChoice, compiles: Callable[[ToolChoice], bool], timeout: float
+) -> ToolChoice:
+    """Makes strict each function whose schema can be enforced. The others stay as they are.
+
+    Each failure may take a whole `timeout`, so tools that are not reached within one stay too.
+    """
+    names = [name for name, constraint in tool_choice.constraints.items() if constraint is None]
+    if not names or compiles(tool_choice.enforcing(names)):
+        return tool_choice.enforcing(names)
+
+    deadline = time.monotonic() + timeout
+    enforceable = []
+    for name in names:
+        alone = ToolChoice("auto", {name: tool_choice.schemas[name]}).enforcing([name])
+        if time.monotonic() < deadline and compiles(alone):
+            enforceable.append(name)
+    stricter = tool_choice.enforcing(enforceable)
+    return stricter if enforceable and compiles(stricter) else tool_choice

@@ -1,8 +1,8 @@
 """Validates a request's `tools`, `tool_choice` and `parallel_tool_calls`."""
 
 import reprlib
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple, NoReturn
 
 from manyrail.sdk.errors import RequestError
@@ -47,6 +47,10 @@ class ToolChoice:
     def constraints(self) -> dict[str, Constraint]:
         """By name, what is enforced of each tool's calls if the reply has a grammar."""
         return {name: self._constraint(name) for name in self.schemas}
+
+    def enforcing(self, names: Iterable[str]) -> "ToolChoice":
+        """Returns the same choice, as if these functions were strict too."""
+        return replace(self, strict_names=self.strict_names.union(names))
 
     def _constraint(self, name: str) -> Constraint:
         schema = self.schemas[name]
