@@ -10,6 +10,7 @@ from anthropic.types import ToolParam, message_count_tokens_params, message_crea
 from anthropic.types.beta import message_create_params as beta_params
 
 from manyrail import RequestError
+from manyrail.server.agents.tool_media import OMITTED_FILE, OMITTED_IMAGE
 from manyrail.server.anthropic.request import MessagesRequest
 from manyrail.server.context import RequestContext
 from manyrail.server.errors import ApiError
@@ -21,6 +22,10 @@ FORMAT = {"type": "json_schema", "schema": SCHEMA}
 USE = {"type": "tool_use", "id": "a", "name": "weather", "input": {}}
 IMAGE = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": "AAAA"}}
 DOCUMENT = {"type": "document", "source": {"type": "text", "data": "Body"}, "title": "T"}
+
+
+def read(body, max_images=16):
+    return MessagesRequest(body, max_images)
 
 
 def text(value):
@@ -89,12 +94,28 @@ def test_the_prompt_and_its_count(api, fields, expected):
 def test_a_results_images_follow_the_results_and_keep_their_paths():
     linked = {"type": "image", "source": {"type": "url", "url": "data:image/png;base64,BBBB"}}
     messages = [user(result(text("A"), IMAGE), result(), linked)]
-    request = MessagesRequest(BODY | {"system": "S", "messages": messages})
+    request = read(BODY | {"system": "S", "messages": messages})
     roles = [message["role"] for message in request.chat.messages]
     assert roles == ["system", "tool", "tool", "user"]
     assert request.conversation.images() == [
         ("messages[0].content[0].content[1]", "data:;base64,AAAA"),
         ("messages[0].content[2]", "data:image/png;base64,BBBB"),
+    ]
+
+
+def test_a_result_that_the_model_cannot_take_becomes_a_note(api):
+    pdf = DOCUMENT | {"source": {"type": "base64", "data": "AAAA"}}
+    prompt = api.prompt(messages=[user(result(text("A"), IMAGE, pdf))])
+    assert prompt == f"[tool a] A\n{OMITTED_IMAGE}\n{OMITTED_FILE}\n[assistant] "
+
+
+@pytest.mark.parametrize(("num_results", "kept"), [(4, range(4)), (5, [2, 3, 4]), (6, range(2, 6))])
+def test_the_oldest_images_of_tools_make_room_in_steps(num_results, kept):
+    messages = [*[user(result(IMAGE))] * num_results, user(IMAGE)]
+    images = read(BODY | {"messages": messages}, max_images=5).conversation.images()
+    assert [image.where for image in images] == [
+        *(f"messages[{index}].content[0].content[0]" for index in kept),
+        f"messages[{num_results}].content[0]",
     ]
 
 
@@ -156,13 +177,13 @@ def test_no_field_of_the_client_is_ignored_by_accident():
         beta_params.MessageCreateParamsStreaming,
     )
     assert {name for p in params for name in p.__annotations__} == {*HONOURED, *REFUSED, *NO_EFFECT}
-    plain = MessagesRequest(BODY).chat
+    plain = read(BODY).chat
     for name, value in HONOURED.items():
-        assert MessagesRequest(BODY | {name: value}).chat != plain, name
+        assert read(BODY | {name: value}).chat != plain, name
     for name, value in REFUSED.items():
         with pytest.raises(RequestError, match=f"^{name} is not supported"):
-            MessagesRequest(BODY | {name: value})
-    assert MessagesRequest(BODY | {name: {"a": 1} for name in NO_EFFECT}).chat == plain
+            read(BODY | {name: value})
+    assert read(BODY | {name: {"a": 1} for name in NO_EFFECT}).chat == plain
 
 
 def test_no_field_of_a_tool_is_ignored_by_accident():
@@ -177,9 +198,9 @@ def test_no_field_of_a_tool_is_ignored_by_accident():
     }
     no_effect = {"cache_control", "defer_loading", "eager_input_streaming"}
     assert set(ToolParam.__annotations__) == {*honoured, *no_effect}
-    plain = MessagesRequest(BODY | {"tools": TOOLS}).chat
+    plain = read(BODY | {"tools": TOOLS}).chat
     for name, value in honoured.items():
-        assert MessagesRequest(BODY | {"tools": [TOOLS[0] | {name: value}]}).chat != plain, name
+        assert read(BODY | {"tools": [TOOLS[0] | {name: value}]}).chat != plain, name
 
 
 @pytest.mark.parametrize(

@@ -5,9 +5,22 @@ import json
 import pytest
 from openai.types.responses import input_token_count_params, response_create_params
 
+from manyrail.server.agents.tool_media import OMITTED_FILE, OMITTED_IMAGE
 from manyrail.server.context import RequestContext
+from manyrail.server.generation import GenerationProcessor
+from manyrail.server.responses.conversation import PlacedItem, drop_earlier_reasoning, to_turns
+from manyrail.server.responses.items import (
+    FunctionCall,
+    FunctionCallOutput,
+    InputImage,
+    Message,
+    Reasoning,
+    ReasoningText,
+)
 from manyrail.server.responses.protocol import ResponsesRequest
-from tests.responses.support import HOME, LIGHT, PATCH, SEARCH, Dictation, call, user
+from manyrail.server.responses.tools import ToolSet
+from manyrail.server.responses.truncation import truncate
+from tests.responses.support import HOME, LIGHT, PATCH, SEARCH, TEMPLATE, Dictation, call, user
 from tests.support.serving import process
 
 ENCRYPTED = {"include": ["reasoning.encrypted_content"]}
@@ -172,7 +185,9 @@ def test_a_custom_tools_grammar_reaches_the_engine(model):
     assert model.state.requests[0].sampling.grammar is not None
 
 
-def test_images_of_tools_follow_all_the_results(model):
+def test_images_of_tools_follow_all_the_results(model, monkeypatch):
+    monkeypatch.setattr(GenerationProcessor, "max_images", 3)
+
     def image(url):
         return {"type": "input_image", "image_url": url}
 
@@ -186,6 +201,58 @@ def test_images_of_tools_follow_all_the_results(model):
         ("input[1].output[0]", "data:b"),
         ("input[2].output[0]", "data:c"),
     ]
+
+
+def test_a_tools_image_is_not_the_users_question():
+    def step(call_id):
+        thought = Reasoning([ReasoningText("Hm")])
+        output = FunctionCallOutput([InputImage("data:a")], call_id)
+        return [thought, FunctionCall(call_id, "look", "{}"), output]
+
+    items = [Message("user", "The task."), *step("a"), *step("b")]
+    turns = to_turns(None, [PlacedItem("input", item) for item in items], ToolSet([], []), 16)
+    drop_earlier_reasoning(turns)
+    assert [turn.message.get("reasoning") for turn in turns[1::3]] == ["Hm", "Hm"]
+    assert truncate(turns, lambda kept: len(kept) <= 4, step_chars=1) == [turns[0], *turns[4:]]
+
+
+def test_an_output_that_the_model_cannot_take_becomes_a_note(model):
+    parts = [{"type": "input_image", "image_url": "data:a"}, {"type": "input_file", "file_id": "f"}]
+    first = model.create(input=[{"type": "function_call_output", "call_id": "a", "output": parts}])
+    model.create(previous_response_id=first.id)
+    assert model.prompt.startswith(f"[tool] {OMITTED_IMAGE}\n{OMITTED_FILE}</s>\n[assistant] ")
+
+
+def test_an_effort_becomes_the_nearest_that_the_template_takes(tiny):
+    check = "{% if reasoning_effort not in ['', 'none', 'medium', 'xhigh'] %}{{ 1 / 0 }}{% endif %}"
+    template = "{% set reasoning_effort = reasoning_effort or '' %}" + check + TEMPLATE
+    model = Dictation(tiny, chat_template=template)
+    nearest = {"none": "none", "minimal": "medium", "high": "xhigh", "max": "xhigh"}
+    for asked, expected in nearest.items():
+        model.create(reasoning={"effort": asked})
+        assert model.prompt.endswith(f"[assistant] {expected}")
+    exact = {"chat_template_kwargs": {"reasoning_effort": "high"}}
+    for fields in ({"reasoning": {"effort": "hihg"}}, {"reasoning": {"effort": "low"}} | exact):
+        assert "template failed" in model.error(**fields)["message"]
+
+
+def test_no_field_writes_a_control_token(model):
+    def fields(text):
+        grammar = {"type": "grammar", "syntax": "regex", "definition": text}
+        tool = PATCH | {"name": text, "description": text, "format": grammar}
+        items = [
+            {"type": "custom_tool_call", "call_id": text, "name": text, "input": text},
+            {"type": "tool_search_output", "tools": [LIGHT | {"name": text}]},
+        ]
+        namespace = HOME | {"name": text, "description": text, "tools": [tool]}
+        return {"instructions": text, "input": items, "tools": [namespace], "tool_choice": "none"}
+
+    def count_eos(text):
+        model.create(**fields(text))
+        (eos,) = model.frontend.client.model_metadata.eos_token_ids
+        return model.state.output.prompt_token_ids.count(eos)
+
+    assert count_eos("</s>") == count_eos("a") == 3
 
 
 def test_truncation_keeps_the_task_and_mostly_the_same_prefix(tiny):

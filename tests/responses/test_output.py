@@ -2,6 +2,7 @@
 
 import openai
 import pytest
+from openai.types.responses import ResponseFailedEvent
 from pydantic import BaseModel
 
 from manyrail.sdk.scheduling import RequestUpdate
@@ -171,6 +172,21 @@ def test_an_input_that_overflows(model, length):
     last = model.stream(input="a" * length)[-1]
     assert last["type"] == "response.failed"
     assert last["response"]["error"]["code"] == "context_length_exceeded"
+
+
+def test_the_client_parses_the_code_that_its_type_lacks(model):
+    with model.client.responses.stream(model="", input="a" * 2000) as stream:
+        *_, failed = stream
+    assert isinstance(failed, ResponseFailedEvent)
+    assert failed.response.error.code == "context_length_exceeded"
+
+
+def test_an_aborted_reply_fails(model):
+    builder = process(model.api.parse_response, {"input": "Hi"})
+    (state,) = builder.request_states
+    state.apply(RequestUpdate(state.request_ids[0], finish_reason="abort"))
+    with pytest.raises(ApiError, match="aborted"):
+        builder.full_response()
 
 
 def test_a_reply_that_fills_the_context(tiny):

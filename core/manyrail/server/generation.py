@@ -27,6 +27,7 @@ from manyrail.server.protocol import (
 from manyrail.server.served_models import ServedModels
 from manyrail.server.settings import ServerSettings
 from manyrail.server.structured_output import parse_structured_output
+from manyrail.text.chat.effort import with_nearest_effort
 from manyrail.text.chat.image_parts import ImagePart, find_image_parts
 from manyrail.text.control_tokens import ChatPrompt
 
@@ -52,6 +53,11 @@ class GenerationProcessor:
     @property
     def max_model_len(self) -> int:
         return self._client.info.max_model_len
+
+    @property
+    def max_images(self) -> int:
+        takes_images = self._input_processor.multimodal.takes_images
+        return self._client.settings.max_images if takes_images else 0
 
     def check_can_generate(self) -> None:
         """Raises if the model pools, and names the right route."""
@@ -154,15 +160,19 @@ class GenerationProcessor:
         return request_states
 
     def _render_chat(self, body: ChatFields, images: Sequence[PreparedImage]) -> RenderedPrompt:
+        template = self._model_metadata.get_chat_template()
+        template_kwargs = body.merged_template_kwargs()
+        if body.reasoning_effort and "reasoning_effort" not in body.chat_template_kwargs:
+            template_kwargs = with_nearest_effort(template, template_kwargs)
         options = ChatOptions(
-            template=self._model_metadata.get_chat_template(),
+            template=template,
             tools=body.tools,
             tool_choice=body.tool_choice,
             parallel_tool_calls=body.parallel_tool_calls,
             add_generation_prompt=body.add_generation_prompt,
             continue_final_message=body.continue_final_message,
             separates_reasoning=body.separates_reasoning,
-            chat_template_kwargs=body.merged_template_kwargs(),
+            chat_template_kwargs=template_kwargs,
         )
         return self._chat_processor.render(body.messages, options, images)
 
@@ -231,6 +241,15 @@ def _max_num_logprobs(state: RequestState) -> int:
     if params.logprobs is not None:
         num_per_choice += (params.logprobs + 1) * request.max_tokens
     return params.n * num_per_choice
+
+
+def raise_if_failed(state: RequestState) -> None:
+    """For an API with one reply, and no finish reason for one that has failed or been aborted."""
+    completion = state.replies[0].completion
+    if completion.finish_reason == "error":
+        raise generation_error(state, str(completion.stop_reason))
+    if completion.finish_reason == "abort":
+        raise ApiError(503, "the request was aborted")
 
 
 def generation_error(state: RequestState, reason: str) -> ApiError:

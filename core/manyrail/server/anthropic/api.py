@@ -40,8 +40,7 @@ class AnthropicApi(ApiProtocol):
         self, request_json: object, context: RequestContext
     ) -> ParsedRequest[MessageBuilder]:
         processor = self._processor
-        processor.check_can_generate()
-        request = MessagesRequest(request_json)
+        request = self._read_request(request_json)
         model_name = processor.models.resolve_name(request.chat.model)
 
         def process(images: Sequence[PreparedImage]) -> MessageBuilder:
@@ -56,7 +55,7 @@ class AnthropicApi(ApiProtocol):
     def parse_count_tokens(
         self, request_json: object, _context: RequestContext
     ) -> ParsedRequest[Json]:
-        request = MessagesRequest(request_json)
+        request = self._read_request(request_json)
         self._processor.models.resolve_name(request.chat.model)
 
         def process(images: Sequence[PreparedImage]) -> Json:
@@ -64,3 +63,7 @@ class AnthropicApi(ApiProtocol):
                 return {"input_tokens": len(self._processor.tokenize_chat(request.chat, images))}
 
         return ParsedRequest(process, request.conversation.images())
+
+    def _read_request(self, request_json: object) -> MessagesRequest:
+        self._processor.check_can_generate()
+        return MessagesRequest(request_json, self._processor.max_images)

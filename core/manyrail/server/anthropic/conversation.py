@@ -5,8 +5,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from manyrail.sdk.errors import RequestError
+from manyrail.server.agents.packed_reasoning import unpack_reasoning
+from manyrail.server.agents.tool_media import OMITTED_FILE, OMITTED_IMAGE, ToolImageFilter
 from manyrail.server.anthropic.fields import JsonObject
-from manyrail.server.anthropic.round_trip import thinking_in_signature, tool_arguments
+from manyrail.server.anthropic.round_trip import tool_arguments
 from manyrail.server.api import Json
 from manyrail.text.chat.image_parts import ImagePart
 
@@ -41,7 +43,8 @@ class _ChatMessage:
 class Conversation:
     """A request's conversation. Adjacent messages of the user, or the assistant, are one turn."""
 
-    def __init__(self, request: JsonObject) -> None:
+    def __init__(self, request: JsonObject, tool_images: ToolImageFilter) -> None:
+        self._tool_images = tool_images
         self._messages: list[_ChatMessage] = []
         self.latest_output_config: JsonObject | None = None
         """That of the last system message that has one."""
@@ -71,9 +74,9 @@ class Conversation:
         parts = (part for message in self._messages for part in message.parts)
         return [part for part in parts if isinstance(part, ImagePart)]
 
-    def path_of(self, index: int) -> str:
-        """Returns where in the request a chat message comes from."""
-        return self._messages[index].path if index < len(self._messages) else "messages"
+    def paths(self) -> list[str]:
+        """Returns where in the request each chat message comes from."""
+        return [message.path for message in self._messages]
 
     def _add_system(self, message: JsonObject, is_before_user: bool) -> None:
         output_config = message.child("output_config")
@@ -110,8 +113,10 @@ class Conversation:
         for child in block.blocks("content"):
             if child.choice("type", *_CONTENT_TYPES, "tool_reference") == "tool_reference":
                 parts.append(f"The tool {child.require('tool_name', str)} is available.")
+            elif _is_file(child):
+                parts.append(OMITTED_FILE)
             else:
-                parts += _read_content(child)
+                parts += map(self._filter_tool_image, _read_content(child))
 
         text = "\n".join(part for part in parts if isinstance(part, str))
         status = block.choice("status", "completed", "failed", default="completed")
@@ -121,6 +126,10 @@ class Conversation:
         self._messages.append(_ChatMessage("tool", block.path, [text], tool_call_id=call_id))
         return [part for part in parts if isinstance(part, ImagePart)]
 
+    def _filter_tool_image(self, part: _Part) -> _Part:
+        is_omitted = isinstance(part, ImagePart) and self._tool_images.omits_next()
+        return OMITTED_IMAGE if is_omitted else part
+
     def _add_assistant(self, message: JsonObject) -> None:
         turn = self._turn_of("assistant", message.path)
         for block in message.blocks("content"):
@@ -128,7 +137,7 @@ class Conversation:
                 case "text":
                     turn.parts.append(block.require("text", str))
                 case "thinking":
-                    hidden = thinking_in_signature(block.fields.get("signature"))
+                    hidden = unpack_reasoning(block.fields.get("signature"))
                     if thinking := block.require("thinking", str) or hidden:
                         turn.thinking.append(thinking)
                 case "tool_use":
@@ -188,7 +197,7 @@ def _read_document(block: JsonObject) -> list[_Part]:
 
     source = block if is_search_result else block.child("source")
     if not is_search_result:
-        if source.fields.get("type") in ("base64", "url", "file"):
+        if _is_file(block):
             message = f"{source.path}: PDF and file documents are not supported; send their text"
             raise RequestError(message, "messages")
         if source.choice("type", "text", "content") == "text":
@@ -197,6 +206,12 @@ def _read_document(block: JsonObject) -> list[_Part]:
         child.choice("type", "text", "image")
         parts += _read_content(child)
     return parts
+
+
+def _is_file(block: JsonObject) -> bool:
+    if block.fields["type"] != "document":
+        return False
+    return block.child("source").fields.get("type") in ("base64", "url", "file")
 
 
 def _part_to_json(part: _Part) -> Json:

@@ -1,7 +1,6 @@
 """Translates the body of `/v1/messages` into a chat completion request."""
 
 import json
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import ClassVar
@@ -9,6 +8,8 @@ from typing import ClassVar
 from manyrail.frontend.errors import ContextLengthError
 from manyrail.frontend.validation.fields import check_integer
 from manyrail.sdk.errors import RequestError
+from manyrail.server.agents.places import rename_places
+from manyrail.server.agents.tool_media import ToolImageFilter
 from manyrail.server.anthropic.conversation import Conversation
 from manyrail.server.anthropic.fields import JsonObject
 from manyrail.server.api import Json
@@ -16,7 +17,6 @@ from manyrail.server.protocol import ChatCompletionRequest
 
 _EFFORTS = ("low", "medium", "high", "xhigh", "max")
 _CHAT_TOOL_CHOICES = {"auto": "auto", "any": "required", "none": "none"}
-_INDEXED_FIELD = re.compile(r"\b(messages|tools)\[(\d{1,9})\]")
 _OWN_WORDS_BY_PARAM: dict[str | None, tuple[str, str]] = {
     "stop": ("stop", "stop_sequences"),
     "tools": ("as parameters", "as input_schema"),
@@ -49,9 +49,9 @@ class _ChatRequest(ChatCompletionRequest):
 class MessagesRequest:
     """The body of `/v1/messages` or of its `count_tokens`. `chat` is what it translates to."""
 
-    def __init__(self, request_json: object) -> None:
+    def __init__(self, request_json: object, max_images: int) -> None:
         request = JsonObject(request_json)
-        self.conversation = Conversation(request)
+        self.conversation = _read_conversation(request, max_images)
         self._tools = [tool for tool in request.children("tools") if _is_callable(tool)]
 
         fields = dict(request.fields)
@@ -75,23 +75,27 @@ class MessagesRequest:
         except ContextLengthError:
             raise
         except RequestError as error:
-            message = _INDEXED_FIELD.sub(self._own_path, str(error))
+            tools = [tool.path for tool in self._tools]
+            message = rename_places(str(error), messages=self.conversation.paths(), tools=tools)
             if error.param in _OWN_WORDS_BY_PARAM:
                 chat_words, own_words = _OWN_WORDS_BY_PARAM[error.param]
                 message = message.replace(chat_words, own_words, 1)
             raise RequestError(message, error.param) from None
-
-    def _own_path(self, match: re.Match[str]) -> str:
-        index = int(match[2])
-        if match[1] == "messages":
-            return self.conversation.path_of(index)
-        return self._tools[index].path if index < len(self._tools) else match[0]
 
     def _read_effort(self, request: JsonObject) -> str | None:
         for config in (self.conversation.latest_output_config, request.child("output_config")):
             if config is not None and config.get("effort", str) is not None:
                 return config.choice("effort", *_EFFORTS)
         return None
+
+
+def _read_conversation(request: JsonObject, max_images: int) -> Conversation:
+    tool_images = ToolImageFilter()
+    conversation = Conversation(request, tool_images)
+    num_images = len(conversation.images())
+    if num_images <= max_images:
+        return conversation
+    return Conversation(request, tool_images.fitted(num_images, max_images))
 
 
 def _is_callable(tool: JsonObject) -> bool:

@@ -16,7 +16,7 @@ from manyrail.server.anthropic.blocks import ContentBlock, content_block
 from manyrail.server.anthropic.errors import error_body
 from manyrail.server.api import Json, ResponseBuilder
 from manyrail.server.errors import ApiError
-from manyrail.server.generation import generation_error
+from manyrail.server.generation import raise_if_failed
 from manyrail.server.protocol import ChatCompletionRequest
 from manyrail.server.transport import ServerSentEvent
 
@@ -72,10 +72,7 @@ class MessageBuilder(ResponseBuilder):
 
     def _read(self) -> list[ReplyEvent]:
         """Returns the reply's new events. Raises `ApiError` if it has failed."""
-        if self._completion.finish_reason == "error":
-            raise generation_error(self._state, str(self._completion.stop_reason))
-        if self._completion.finish_reason == "abort":
-            raise ApiError(503, "the request was aborted")
+        raise_if_failed(self._state)
         return self._reader.read()
 
     def _start_message(self) -> Iterator[ServerSentEvent]:

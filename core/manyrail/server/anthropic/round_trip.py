@@ -1,13 +1,12 @@
 """Encodings for what a client must send back, but has no field for. The server keeps no state."""
 
-import base64
 import hashlib
 from typing import Any
 
+from manyrail.server.agents.packed_reasoning import pack_reasoning
 from manyrail.server.api import Json
 from manyrail.text.chat.messages import parse_arguments
 
-_HIDDEN_THINKING_PREFIX = "manyrail:"
 _INVALID_JSON_KEY = "INVALID_JSON"
 
 
@@ -15,17 +14,7 @@ def thinking_signature(thinking: str, is_shown: bool) -> str:
     """Returns a digest, which is never checked, or else the thinking that its block omits."""
     if is_shown:
         return hashlib.sha256(thinking.encode()).hexdigest()
-    return _HIDDEN_THINKING_PREFIX + base64.b64encode(thinking.encode()).decode()
-
-
-def thinking_in_signature(signature: object) -> str:
-    """Returns the thinking that a signature carries. Another server's carries none."""
-    if not isinstance(signature, str) or not signature.startswith(_HIDDEN_THINKING_PREFIX):
-        return ""
-    try:
-        return base64.b64decode(signature.removeprefix(_HIDDEN_THINKING_PREFIX)).decode()
-    except ValueError:
-        return ""
+    return pack_reasoning(thinking)
 
 
 def tool_input(arguments: str) -> Json:

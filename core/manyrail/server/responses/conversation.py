@@ -7,6 +7,7 @@ from itertools import groupby
 from typing import NamedTuple
 
 from manyrail.sdk.errors import RequestError
+from manyrail.server.agents.tool_media import OMITTED_FILE, OMITTED_IMAGE, ToolImageFilter
 from manyrail.server.api import Json
 from manyrail.server.responses.items import (
     AdditionalTools,
@@ -15,6 +16,7 @@ from manyrail.server.responses.items import (
     CustomToolCall,
     FunctionCall,
     FunctionCallOutput,
+    InputFile,
     InputImage,
     Item,
     Message,
@@ -38,25 +40,22 @@ class Turn:
     where: str
     message: Json
     image_places: list[str] = field(default_factory=list)
+    has_tools_images: bool = False
 
     @property
     def role(self) -> str:
-        role: str = self.message["role"]
-        return role
+        """Who it is from. Tools' images are in a user message, but begin no turn of the user's."""
+        return "tool" if self.has_tools_images else str(self.message["role"])
 
 
-def to_turns(instructions: str | None, items: Sequence[PlacedItem], tools: ToolSet) -> list[Turn]:
-    turns: list[Turn] = []
-    visible = (placed for placed in items if not isinstance(placed.item, AdditionalTools))
-    for author, run in groupby(visible, key=lambda placed: _author(placed.item)):
-        if author == "assistant":
-            turns.append(_assistant_turn(list(run), tools))
-        elif author == "tool":
-            turns += _tool_turns(list(run))
-        else:
-            turns += (
-                _message_turn(where, item) for where, item in run if isinstance(item, Message)
-            )
+def to_turns(
+    instructions: str | None, items: Sequence[PlacedItem], tools: ToolSet, max_images: int
+) -> list[Turn]:
+    tool_images = ToolImageFilter()
+    turns = list(_item_turns(items, tools, tool_images))
+    num_images = sum(len(turn.image_places) for turn in turns)
+    if num_images > max_images:
+        turns = list(_item_turns(items, tools, tool_images.fitted(num_images, max_images)))
     if not turns:
         raise RequestError("input must be text, or a list with at least one message", "input")
     if instructions:
@@ -69,6 +68,19 @@ def drop_earlier_reasoning(turns: Sequence[Turn]) -> None:
     user_indices = [index for index, turn in enumerate(turns) if turn.role == "user"]
     for turn in turns[: max(user_indices, default=0)]:
         turn.message.pop("reasoning", None)
+
+
+def _item_turns(
+    items: Sequence[PlacedItem], tools: ToolSet, tool_images: ToolImageFilter
+) -> Iterator[Turn]:
+    visible = (placed for placed in items if not isinstance(placed.item, AdditionalTools))
+    for author, run in groupby(visible, key=lambda placed: _author(placed.item)):
+        if author == "assistant":
+            yield _assistant_turn(list(run), tools)
+        elif author == "tool":
+            yield from _tool_turns(list(run), tool_images)
+        else:
+            yield from (_message_turn(at, item) for at, item in run if isinstance(item, Message))
 
 
 def _author(item: Item) -> str:
@@ -126,9 +138,9 @@ def _chat_call(call: Call, tools: ToolSet) -> Json:
     return {"id": call.call_id or "", "type": "function", "function": function}
 
 
-def _tool_turns(run: Sequence[PlacedItem]) -> Iterator[Turn]:
+def _tool_turns(run: Sequence[PlacedItem], tool_images: ToolImageFilter) -> Iterator[Turn]:
     """Few templates show a tool's images, so a user's message has them, after all the results."""
-    images = Turn(run[0].where, {"role": "user", "content": []})
+    images = Turn(run[0].where, {"role": "user", "content": []}, has_tools_images=True)
     for where, item in run:
         assert isinstance(item, FunctionCallOutput | ToolSearchOutput)
         texts = []
@@ -138,10 +150,15 @@ def _tool_turns(run: Sequence[PlacedItem]) -> Iterator[Turn]:
             texts.append(item.output)
         else:
             for index, part in enumerate(item.output):
-                if isinstance(part, InputImage):
-                    _add_part(images, part, f"{where}.output[{index}]")
-                else:
-                    texts.append(part.text)
+                match part:
+                    case InputFile():
+                        texts.append(OMITTED_FILE)
+                    case InputImage() if tool_images.omits_next():
+                        texts.append(OMITTED_IMAGE)
+                    case InputImage():
+                        _add_part(images, part, f"{where}.output[{index}]")
+                    case _:
+                        texts.append(part.text)
         message = {"role": "tool", "tool_call_id": item.call_id, "content": "\n".join(texts)}
         yield Turn(where, message)
     if images.image_places:

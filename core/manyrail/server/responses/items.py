@@ -1,6 +1,5 @@
 """The items of a conversation: what a request's `input` holds, and a response's `output`."""
 
-import base64
 import re
 from typing import Any, ClassVar, Literal, TypeVar, get_args
 
@@ -8,10 +7,10 @@ import msgspec
 from msgspec import Struct
 
 from manyrail.sdk.errors import RequestError
+from manyrail.server.agents.packed_reasoning import unpack_reasoning
 
 T = TypeVar("T")
 
-_REASONING_MARK = "manyrail:"
 _HOSTED_ITEM_TYPES = (
     "code_interpreter_call",
     "file_search_call",
@@ -38,6 +37,10 @@ class Refusal(Struct, tag="refusal"):
 class InputImage(Struct, tag="input_image"):
     image_url: str | None = None
     detail: str | None = "auto"
+
+
+class InputFile(Struct, tag="input_file"):
+    filename: str | None = None
 
 
 ContentPart = InputText | OutputText | Refusal | InputImage
@@ -80,7 +83,7 @@ class Reasoning(_Item, tag="reasoning"):
         """The reasoning, from whichever field the client has kept."""
         content = "".join(part.text for part in self.content)
         summary = "\n\n".join(part.text for part in self.summary)
-        return content or _unpack_reasoning(self.encrypted_content or "") or summary
+        return content or unpack_reasoning(self.encrypted_content) or summary
 
 
 class FunctionCall(_Item, tag="function_call"):
@@ -112,7 +115,7 @@ class ToolSearchCall(_Item, tag="tool_search_call"):
 class FunctionCallOutput(_Item, tag="function_call_output"):
     id_prefix: ClassVar[str] = "fco"
 
-    output: str | list[ContentPart]
+    output: str | list[ContentPart | InputFile]
     call_id: str | None = None
 
 
@@ -182,21 +185,3 @@ def read_struct(fields: dict[str, Any], struct_class: type[T], where: str) -> T:
 def field_at(where: str) -> str:
     """Returns the request's field that a place such as `input[2].tools[0]` lies in."""
     return re.split(r"\W", where, maxsplit=1)[0]
-
-
-def pack_reasoning(text: str) -> str:
-    """Returns `encrypted_content`, for clients that keep no other field of a reasoning item.
-
-    It is encoded and not encrypted: the same item has the text in the clear.
-    """
-    return _REASONING_MARK + base64.b64encode(text.encode()).decode()
-
-
-def _unpack_reasoning(encrypted_content: str) -> str:
-    """Returns nothing for what another server has encrypted."""
-    if not encrypted_content.startswith(_REASONING_MARK):
-        return ""
-    try:
-        return base64.b64decode(encrypted_content.removeprefix(_REASONING_MARK)).decode()
-    except ValueError:
-        raise RequestError("a reasoning item's encrypted_content is damaged", "input") from None

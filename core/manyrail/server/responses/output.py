@@ -7,6 +7,7 @@ from typing import ClassVar
 import msgspec
 
 from manyrail.frontend.reply import ReplyPart
+from manyrail.server.agents.packed_reasoning import pack_reasoning
 from manyrail.server.api import Json
 from manyrail.server.responses import items
 from manyrail.server.responses.logprobs import ReplyLogprobs
@@ -90,7 +91,7 @@ class ReasoningItem(_ContentItem):
     def _item(self, text: str | None) -> items.Item:
         if text is None:
             return items.Reasoning()
-        packed = items.pack_reasoning(text) if self._is_packed else None
+        packed = pack_reasoning(text) if self._is_packed else None
         return items.Reasoning([items.ReasoningText(text)], encrypted_content=packed)
 
 

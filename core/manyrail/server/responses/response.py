@@ -19,7 +19,7 @@ from manyrail.frontend.reply import (
 )
 from manyrail.server.api import Json, ResponseBuilder
 from manyrail.server.errors import ApiError, as_api_error
-from manyrail.server.generation import generation_error
+from manyrail.server.generation import raise_if_failed
 from manyrail.server.responses.envelope import Envelope
 from manyrail.server.responses.items import Item, Message
 from manyrail.server.responses.logprobs import ReplyLogprobs
@@ -110,9 +110,7 @@ class ResponsesBuilder(ResponseBuilder):
 
     def new_events(self) -> list[ServerSentEvent]:
         """Builds them all at once, since the reply goes on growing while they are written."""
-        completion = self._reply.completion
-        if completion.finish_reason == "error":
-            raise generation_error(self._state, str(completion.stop_reason))
+        raise_if_failed(self._state)
         encoded = [fields for event in self._reader.read() for fields in self._encode(event)]
         return list(map(self._envelope.event, encoded))
 

@@ -8,6 +8,7 @@ from manyrail.frontend.errors import ContextLengthError
 from manyrail.frontend.multimodal import PreparedImage
 from manyrail.frontend.output_processor import RequestState
 from manyrail.sdk.errors import RequestError
+from manyrail.server.agents.places import rename_places
 from manyrail.server.context import RequestContext
 from manyrail.server.generation import GenerationProcessor
 from manyrail.server.protocol import ChatCompletionRequest
@@ -19,8 +20,6 @@ from manyrail.server.responses.tools import ToolSet
 from manyrail.server.responses.truncation import truncate
 from manyrail.server.structured_output import may_need_grammar
 from manyrail.text.chat.image_parts import ImagePart
-
-_INDEXED_FIELD = re.compile(r"\b(messages|tools)\[(\d{1,9})\]")
 
 
 class Translation:
@@ -46,7 +45,7 @@ class Translation:
         self._chat_tools = self.tools.chat_tools()
         self._chat_tool_choice = self.tools.chat_tool_choice(body.tool_choice)
 
-        self._turns = to_turns(body.instructions, items, self.tools)
+        self._turns = to_turns(body.instructions, items, self.tools, processor.max_images)
         if body.reasoning.context == "current_turn":
             drop_earlier_reasoning(self._turns)
         self._image_places = [place for turn in self._turns for place in turn.image_places]
@@ -107,20 +106,14 @@ class Translation:
             raise self._rename_fields(error, turns) from None
 
     def _rename_fields(self, error: RequestError, turns: Sequence[Turn]) -> RequestError:
-        places = {"messages": [turn.where for turn in turns], "tools": self.tools.places}
-
-        def own_place(match: re.Match[str]) -> str:
-            listed = places[match[1]]
-            index = int(match[2])
-            return listed[index] if index < len(listed) else match[0]
-
         own_names = {"messages": "input", "prompt": "input", "max_tokens": "max_output_tokens"}
         if self._body.max_output_tokens is not None:
             own_names["max_completion_tokens"] = "max_output_tokens"
         if self._body.text.format is not None:
             own_names["response_format"] = "text.format"
 
-        message = _INDEXED_FIELD.sub(own_place, str(error))
+        places = [turn.where for turn in turns]
+        message = rename_places(str(error), messages=places, tools=self.tools.places)
         if error.param not in own_names:
             return RequestError(message, error.param)
         own_name = own_names[error.param]

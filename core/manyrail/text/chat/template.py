@@ -160,6 +160,14 @@ class ChatTemplate:
             return [_with_reasoning_in_content(message) for message in conversation]
         return conversation
 
+    def accepts(self, template_kwargs: Mapping[str, Any]) -> bool:
+        """Whether it renders a plain question with these variables."""
+        try:
+            self.render([_PROBE_QUESTION], template_kwargs=template_kwargs)
+        except RequestError:
+            return False
+        return True
+
     def supports_tools(self, template_kwargs: Mapping[str, Any] | None) -> bool:
         """Whether it renders `tools`. Other errors are left for the real rendering to report."""
         try:

@@ -1,0 +1,1 @@
+"""What the Responses and Messages APIs share, as both translate into chat requests."""
