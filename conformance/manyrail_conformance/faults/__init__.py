@@ -19,6 +19,7 @@ from manyrail_conformance.faults import (
     recurrent,
     runtime,
     sampler,
+    whole_model,
 )
 from manyrail_conformance.faults.fault import NO_FAULT, PLATFORM_NAME, Fault
 
@@ -40,5 +41,6 @@ _MODULES = (
     lora,
     sampler,
     runtime,
+    whole_model,
 )
 FAULTS: tuple[Fault, ...] = tuple(fault for module in _MODULES for fault in module.FAULTS)

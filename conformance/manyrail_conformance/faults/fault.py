@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 from manyrail import sdk
 from manyrail_conformance.faults import correct
+from manyrail_conformance.faults.correct_whole_model import WholeModelPlatform
 
 T = TypeVar("T", bound=type)
 
@@ -30,6 +31,8 @@ class Fault:
     @property
     def control(self) -> "Fault":
         """The correct platform that must pass the same cases."""
+        if issubclass(self.broken_class, WholeModelPlatform):
+            return Fault(WholeModelPlatform, "*")
         is_float32 = issubclass(self.broken_class, correct.Float32Platform)
         return Fault(correct.Float32Platform, "*") if is_float32 else NO_FAULT
 

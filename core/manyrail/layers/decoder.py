@@ -16,6 +16,7 @@ from manyrail.layers.tokenwise import is_tokenwise
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from manyrail.checkpoints.weights import Weights
     from manyrail.layers.runtime.builder import LayerBuilder
 
     Attention = Callable[[Tensor, Tensor], Tensor]  # of positions and hidden states
@@ -178,8 +179,11 @@ class Decoder(sdk.Model):
             child.load(builder, child_path)
             if child in self.layers:
                 builder.on_layer_loaded()
+        self.skip_unused(builder.weights)
+
+    def skip_unused(self, weights: Weights) -> None:
         for unused in (*self.unused_modules, "mtp"):
-            builder.weights.skip(unused)
+            weights.skip(unused)
 
     def _is_on_stage(self, child: sdk.Module, shard: Shard) -> bool:
         if child in self.layers:

@@ -161,6 +161,8 @@ def _cache_dtype(
 
 def default_cache_dtype(dtype: str, capabilities: Capabilities) -> str:
     """The narrowest cache that has the range of the activations, if the platform has one."""
+    if capabilities.cache_follows_dtype:
+        return dtype
     preferred = ["bfloat16", "float32", "float16"]
     if dtype == "float16":
         preferred.insert(0, "float16")

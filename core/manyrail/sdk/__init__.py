@@ -94,6 +94,7 @@ from manyrail.sdk.sampler import (
 )
 from manyrail.sdk.scheduling import Request, SchedulingPolicy
 from manyrail.sdk.tools import ToolParser
+from manyrail.sdk.whole_model import Checkpoint, WholeModel
 
 __all__ = [
     "CONTRACT_VERSION",
@@ -116,6 +117,7 @@ __all__ = [
     "Capture",
     "CausalConv",
     "CausalConvSpec",
+    "Checkpoint",
     "ClampedSwiglu",
     "Collectives",
     "DType",
@@ -201,6 +203,7 @@ __all__ = [
     "Translation",
     "Ungated",
     "Unsupported",
+    "WholeModel",
     "hookimpl",
     "host_memory",
     "host_threads",

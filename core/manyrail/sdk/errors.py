@@ -9,6 +9,10 @@ class SettingsError(ManyrailError, ValueError):
     """A setting is unknown, malformed, or cannot be honoured."""
 
 
+class UnsupportedModelError(SettingsError):
+    """A platform that runs models whole cannot run this one, or not with these settings."""
+
+
 class CheckpointError(ManyrailError, ValueError):
     """A model's files are missing, damaged or of an unsupported kind."""
 

@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     import torch
     from torch import Tensor
 
+    from manyrail.sdk.whole_model import Checkpoint, WholeModel
+
 
 @dataclass(frozen=True, kw_only=True)
 class Capabilities:
@@ -27,6 +29,8 @@ class Capabilities:
 
     An 8-bit dtype that is not listed falls back on the reference's attention.
     """
+    cache_follows_dtype: bool = False
+    """Whether the KV cache's default dtype is that of the activations instead."""
     block_sizes: tuple[int, ...] = (16, 32, 64, 128)
     """The supported KV cache block sizes, in tokens. The first is the default."""
     head_sizes: tuple[int, ...] | None = None
@@ -102,6 +106,14 @@ class Platform(ABC):
     def kernels(self) -> KernelSet:
         """The platform's own kernels. The reference supplies the rest."""
         return KernelSet()
+
+    def load_model(self, checkpoint: Checkpoint) -> WholeModel | None:
+        """The model as the platform runs it whole, or None for core to build it from `kernels`.
+
+        Raises `Unsupported` to refuse it at start-up. `serve --check` calls this too, so leave
+        slow work, and the device's memory, to `WholeModel.compile`.
+        """
+        return None
 
     def memory(self) -> Memory | None:
         """The device's free and total memory, or None if it cannot tell."""

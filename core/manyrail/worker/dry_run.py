@@ -99,6 +99,7 @@ class DryRunWorker(Worker):
     """Good only for its `report`. It joins no other rank, and builds only the caches' kernels."""
 
     _kernel_builder_class = _CacheKernelBuilder
+    _compiles_whole_model = False
 
     def __init__(
         self,

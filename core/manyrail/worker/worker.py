@@ -47,6 +47,7 @@ from manyrail.worker.process_groups import ProcessGroups
 from manyrail.worker.profiling import activation_bytes
 from manyrail.worker.shapes import StepShapes
 from manyrail.worker.tower_loader import TowerLoader
+from manyrail.worker.whole_model import WholeModelLoader
 
 logger = logging.getLogger(__name__)
 
@@ -60,6 +61,7 @@ class Worker:
     """
 
     _kernel_builder_class = KernelBuilder
+    _compiles_whole_model = True
 
     def __init__(
         self,
@@ -78,6 +80,7 @@ class Worker:
         entry = plugins.choose_platform(settings.platform)
         platform, suppliers = open_platform(plugins, entry, settings.platform_options, placement)
         self.platform = platform
+        self._whole_model_loader = WholeModelLoader(entry.name, platform, settings, model_config)
         with closing_on_error(platform.close):
             self.report = self._load(entry.name, source, placement, suppliers)
 
@@ -277,6 +280,10 @@ class Worker:
         settings = self._settings
         model_config = self._model_config
         platform = self.platform
+        if whole := self._whole_model_loader.load(
+            source, builder, build, compiles=self._compiles_whole_model
+        ):
+            return whole
         # transformers' modules run ops that no kernel has declared capturable.
         is_eager = settings.enforce_eager or isinstance(model_config, BackendModelConfig)
         is_eager |= model_config.is_encoder  # `sdk.EncoderAttention` is never captured

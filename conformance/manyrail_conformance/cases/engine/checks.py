@@ -21,12 +21,13 @@ from manyrail_conformance.cases.engine.tiny_model import (
     generate,
     generate_one_by_one,
 )
-from manyrail_conformance.harness.assertions import NotDeclared, expect
+from manyrail_conformance.harness.assertions import Mismatch, NotDeclared, expect
 from manyrail_conformance.harness.case import Case
 from manyrail_conformance.harness.context import CaseContext
 
 
 def cases(capabilities: sdk.Capabilities) -> Iterator[Case]:
+    yield Case("engine/any_family", _any_family)
     yield from _oracle_cases(capabilities)
     yield from _scheduling_cases(capabilities)
     for dtype in capabilities.dtypes:
@@ -107,6 +108,19 @@ def _case(
             check(ctx, model)
 
     return Case(f"engine/{name}/{variant}", check_on_model, quick=quick)
+
+
+def _any_family(ctx: CaseContext) -> None:
+    """Some family runs, so that a platform cannot pass by refusing every model."""
+    refusals = []
+    for family in (*FAMILIES, *RECURRENT_FAMILIES):
+        variant = ModelVariant(family, ctx.capabilities.dtypes[0])
+        try:
+            with TinyModel.temporary(ctx, variant) as model:
+                return _oracle(ctx, model)
+        except NotDeclared as refusal:
+            refusals.append(f"{family}: {refusal}")
+    raise Mismatch(f"no family runs ({'; '.join(refusals)})")
 
 
 def _oracle(_ctx: CaseContext, model: TinyModel) -> None:
@@ -234,6 +248,8 @@ def _images(ctx: CaseContext, model: TinyVisionModel) -> None:
         )
     ]
     with model.engine() as core:
+        if sdk.WholeModel.name in core.info.suppliers:
+            raise NotDeclared(core.info.no_images_reason)
         whole = generate_one_by_one(core, requests)
     cache_hits = [completion.num_cached_tokens for completion in whole]
     expected = [shared // block_size * block_size for shared in (0, second_start, 5, length - 1)]

@@ -20,6 +20,7 @@ from manyrail.engine.core import EngineCore
 from manyrail.layers.runtime.builder import LayerBuilder
 from manyrail.models.registry import read_model_config
 from manyrail.planning.resolve import allows_bfloat16, default_cache_dtype
+from manyrail.sdk.errors import UnsupportedModelError
 from manyrail.sdk.scheduling import Request, RequestUpdate
 from manyrail.sdk.step import Adapter, SamplingSpec, TokenLogprobs
 from manyrail.utils.numbers import ceil_div
@@ -31,7 +32,7 @@ from manyrail_conformance.cases.engine.recurrent_checkpoints import (
     write_recurrent_model,
 )
 from manyrail_conformance.cases.sampler.sampler_runner import SCORE_TOLERANCE
-from manyrail_conformance.harness.assertions import expect
+from manyrail_conformance.harness.assertions import NotDeclared, expect
 from manyrail_conformance.harness.context import CaseContext, torch_dtype
 from manyrail_conformance.harness.suppliers import SAMPLER_STAGES
 from manyrail_conformance.oracle import sampling as oracle
@@ -159,7 +160,10 @@ class TinyCheckpoint:
         }
         settings = EngineSettings.from_values(defaults | overrides)
         model_config = read_model_config(self._source, self._ctx.under_test.plugins)
-        core = EngineCore(settings, self._source, model_config, ctx.under_test.plugins)
+        try:
+            core = EngineCore(settings, self._source, model_config, ctx.under_test.plugins)
+        except UnsupportedModelError as refusal:
+            raise NotDeclared(str(refusal)) from None
         with closing(core):
             self.is_invariant = not core.info.not_invariant
             yield core

@@ -1,0 +1,105 @@
+"""A platform that supplies the whole model, under the ordinary engine."""
+
+from dataclasses import replace
+
+import pytest
+
+from manyrail import sdk
+from manyrail.config.engine import EngineSettings
+from manyrail.sdk.errors import CheckpointError, SettingsError
+from manyrail.server.check import check_start
+from manyrail_conformance.faults.correct_whole_model import Llama
+from manyrail_platforms.cpu.platform import CpuPlatform
+from tests.models.support import PROMPTS, SCORED, engine
+from tests.planning.test_check import assert_plans_alike
+from tests.support.checkpoints import edit_json, write_checkpoint
+from tests.support.compare import TOLERANCE, difference, load_oracle, run
+
+
+@pytest.fixture(autouse=True)
+def whole_on_cpu(monkeypatch):
+    monkeypatch.setattr(CpuPlatform, "load_model", lambda _self, checkpoint: Llama(checkpoint))
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"max_num_batched_tokens": 24, "num_kv_blocks": 9, "host_cache_bytes": "1M"},
+        {"speculative_config": {"method": "ngram", "num_speculative_tokens": 2}},
+    ],
+)
+def test_matches_transformers(tiny, settings):
+    with engine(tiny, **settings) as llm:
+        assert "whole_model (cpu)" in llm._core.info.not_invariant
+        results = run(llm, PROMPTS, SCORED)
+    oracle = load_oracle(tiny)
+    for result in results:
+        largest, is_greedy = difference(oracle, result)
+        assert largest < TOLERANCE
+        assert is_greedy
+
+
+def test_static_shapes_pad_its_steps(tiny, monkeypatch):
+    static = replace(CpuPlatform.capabilities, token_buckets=(4, 32), static_shapes=True)
+    monkeypatch.setattr(CpuPlatform, "capabilities", static)
+    sizes = set()
+    forward = Llama.forward
+
+    def record(self, token_ids, positions):
+        sizes.add(len(token_ids))
+        return forward(self, token_ids, positions)
+
+    monkeypatch.setattr(Llama, "forward", record)
+    with engine(tiny, max_num_batched_tokens=32) as llm:
+        [result] = run(llm, PROMPTS[1], SCORED)
+    assert sizes == {4, 32}
+    assert difference(load_oracle(tiny), result)[0] < TOLERANCE
+
+
+def test_a_check_plans_alike_and_compiles_nothing(tiny, monkeypatch):
+    compiled = []
+    monkeypatch.setattr(Llama, "compile", lambda self: compiled.append(self))
+    assert_plans_alike(tiny)
+    assert len(compiled) == 1  # by the real start
+
+
+@pytest.mark.parametrize(
+    ("settings", "named"),
+    [
+        ({"enable_lora": True}, "enable_lora"),
+        ({"tensor_parallel_size": 2}, "tensor_parallel_size"),
+        ({"pipeline_parallel_size": 2}, "pipeline_parallel_size"),
+        ({"attention_backend": "reference"}, "attention_backend"),
+        ({"runner": "pooling"}, "pooling"),
+        ({"quantization": "int8"}, r"quantization \(int8"),
+    ],
+)
+def test_what_it_lacks_is_refused_by_name(tiny, settings, named):
+    with pytest.raises(SettingsError, match=f"the cpu platform cannot run this model: .*{named}"):
+        check_start(EngineSettings.from_values({"model": tiny, "platform": "cpu"} | settings))
+
+
+def test_quantization_is_refused_for_a_model_that_reads_the_files_itself(tiny, monkeypatch):
+    class OwnConverter(Llama):
+        def __init__(self, checkpoint):
+            assert (checkpoint.folder / "config.json").exists()
+
+    monkeypatch.setattr(CpuPlatform, "load_model", lambda _self, given: OwnConverter(given))
+    with pytest.raises(SettingsError, match="without quantization"):
+        engine(tiny, quantization="int8")
+
+
+def test_a_refusal_gives_the_platforms_reason(tiny, monkeypatch):
+    def refuse(_self):
+        raise sdk.Unsupported("its compiler has no such op")
+
+    monkeypatch.setattr(Llama, "compile", refuse)
+    with pytest.raises(SettingsError, match="cannot run this model: its compiler has no such op"):
+        engine(tiny)
+
+
+def test_a_parameter_that_was_left_out_is_an_error(tmp_path):
+    folder = write_checkpoint(tmp_path)
+    edit_json(folder / "config.json", num_hidden_layers=1)
+    with pytest.raises(CheckpointError, match=r"does not call for: model\.layers\.1"):
+        engine(folder)
