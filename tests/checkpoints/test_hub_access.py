@@ -1,8 +1,6 @@
 """`download_dir`, `hf_token` and `tokenizer_revision`."""
 
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import huggingface_hub
@@ -53,17 +51,6 @@ def test_a_bad_token_is_not_quoted():
         EngineSettings.from_values({"model": "m", "hf_token": f"{TOKEN}\nx"})
     assert TOKEN not in str(raised.value)
     assert EngineSettings.from_values({"model": "m", "hf_token": True}).hf_token is None
-
-
-def test_the_token_leaves_the_command_line():
-    script = (
-        "import sys; from manyrail.utils.process_title import hide_flag_value;"
-        "hide_flag_value('--hf-token'); print(open('/proc/self/cmdline').read(), sys.argv[2])"
-    )
-    flags = ["--hf-token", TOKEN, f"--hf_token={TOKEN}", "--hf-token", "--port"]
-    output = subprocess.check_output([sys.executable, "-c", script, *flags], text=True)
-    hidden = [flag.replace(TOKEN, "*" * len(TOKEN)) for flag in flags]
-    assert output.split("\0")[3:] == [*hidden, f" {TOKEN}\n"]
 
 
 def test_the_tokenizer_has_its_own_revision(hub, tiny, tmp_path):

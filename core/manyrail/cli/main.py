@@ -20,7 +20,6 @@ from manyrail.cli.plugin import app as plugin
 from manyrail.cli.serve import run_batch, serve
 from manyrail.sdk.errors import ManyrailError
 from manyrail.utils.logs import ensure_logging
-from manyrail.utils.process_title import hide_flag_value
 
 _DISK_FULL_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
@@ -61,7 +60,6 @@ def _root(
 
 def main() -> None:
     """Runs a command, and reports an expected failure in one line, with no traceback."""
-    hide_flag_value("--hf-token")
     if isinstance(sys.stdout, io.TextIOWrapper):  # a narrow locale must not lose the results
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
