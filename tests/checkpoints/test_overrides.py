@@ -6,7 +6,7 @@ import pytest
 import torch
 import transformers
 
-from manyrail import LLM
+from manyrail import LLM, SamplingParams, StructuredOutputsParams
 from manyrail.checkpoints.config_overrides import with_overrides
 from manyrail.config.engine import EngineSettings
 from manyrail.discovery import discover
@@ -48,7 +48,6 @@ def metadata_of(folder, **given):
         ({"rope_scaling": YARN}, {"max_model_len": 4096}),
         ({"rope_parameters": YARN | THETA}, {"max_model_len": 4096}),
         ({"rope_scaling": YARN}, {"model_impl": "transformers"}),
-        pytest.param({"rope_scaling": YARN}, {"tensor_parallel_size": 2}, marks=pytest.mark.slow),
     ],
 )
 def test_yarn(qwen, overrides, settings):
@@ -70,13 +69,14 @@ def test_a_text_config_is_merged(tmp_path, caplog):
 
 @pytest.mark.slow
 def test_the_server_and_its_children(qwen):
-    overrides = {"rope_scaling": YARN, "max_position_embeddings": 4096}
-    flags = ["--hf-overrides", json.dumps(overrides), "--dtype", "float32"]
+    overrides = {"rope_scaling": YARN, "max_position_embeddings": 4096, "unread": 1}
+    flags = ["--hf-overrides", json.dumps(overrides), "--dtype", "float32", "-tp", 2]
     prompt = random_prompt(40)["prompt_token_ids"]
     with running_server(qwen, *flags) as server, server.client() as client:
         reply = client.completions.create(
             model=str(qwen), prompt=prompt, max_tokens=1, logprobs=1, temperature=0
         )
+        assert server.log.count("hf_overrides sets unread") == 1
     logits = oracle_with(qwen, rope_parameters=YARN | THETA)(torch.tensor([prompt])).logits
     expected = logits[0, -1].log_softmax(-1).max().item()
     assert reply.choices[0].logprobs.token_logprobs[0] == pytest.approx(expected, abs=TOLERANCE)
@@ -116,11 +116,14 @@ def test_another_architecture(tiny_copy):
         assert (model.pooling is not None) == pools
 
 
-def test_a_key_that_nothing_reads_is_named(qwen, caplog):
+def test_a_key_that_nothing_reads_is_named_once(qwen, caplog):
     read = {"max_position_embeddings": 2048, "eos_token_id": 5, "tie_word_embeddings": False}
     overrides = read | {"max_positions": 9, "rope_scaling": YARN | {"beta": 1}}
     assert 5 in metadata_of(qwen, hf_overrides=overrides).eos_token_ids
-    assert "hf_overrides sets max_positions, rope_scaling.beta, which" in caplog.text
+    with LLM(qwen, hf_overrides=overrides, num_kv_blocks=8) as llm:
+        choice = StructuredOutputsParams(choice=["a"])  # for which the engine reads the model again
+        llm.generate("Hi", SamplingParams(structured_outputs=choice), use_tqdm=False)
+    assert caplog.text.count("hf_overrides sets max_positions, rope_scaling.beta, which") == 1
 
 
 @pytest.mark.parametrize(

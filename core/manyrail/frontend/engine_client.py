@@ -15,6 +15,7 @@ from manyrail.frontend.input_processor import InputProcessor
 from manyrail.frontend.output_processor import ProcessedUpdate, RequestState
 from manyrail.frontend.pooling.processor import PoolingProcessor
 from manyrail.frontend.validation.parsers import check_parsers
+from manyrail.models.unread_overrides import warn_of_unread_overrides
 from manyrail.planning.info import EngineInfo
 from manyrail.replicas.pool import ReplicaFailure, ReplicaPool
 from manyrail.replicas.router import RoundRobinRouter, Router
@@ -98,6 +99,8 @@ class EngineClient:
             self.replicas.load(self.source)
             # The tokenizer loads here while the replicas load the weights.
             self.model_metadata = load_model_metadata(settings, self.source, self.plugins)
+            model_config = self.model_metadata.model_config
+            warn_of_unread_overrides(settings, self.source, model_config, self.plugins)
             self.replicas.wait_until_ready()
             infos = [replica.info for replica in self.replicas]
             smallest = min(infos, key=lambda info: (info.max_model_len, info.num_blocks))

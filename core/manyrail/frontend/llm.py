@@ -44,6 +44,7 @@ from manyrail.frontend.tokenization_kwargs import Tokenization
 from manyrail.frontend.transformers_tokenizer import copy_tokenizer
 from manyrail.frontend.validation.fields import as_input_list, check_integer, raise_invalid
 from manyrail.frontend.validation.parsers import check_parsers
+from manyrail.models.unread_overrides import warn_of_unread_overrides
 from manyrail.scheduling.stats import sum_stats
 from manyrail.sdk.errors import EngineError, RequestError, SettingsError
 from manyrail.sdk.scheduling import SchedulerStats
@@ -87,7 +88,9 @@ class LLM:
 
         source = open_model(engine_settings)
         self._model_metadata = load_model_metadata(engine_settings, source, plugins)
-        core = EngineCore(engine_settings, source, self._model_metadata.model_config, plugins)
+        model_config = self._model_metadata.model_config
+        warn_of_unread_overrides(engine_settings, source, model_config, plugins)
+        core = EngineCore(engine_settings, source, model_config, plugins)
         self._core: EngineCore | None = core
         info = core.info
         self._input_processor = InputProcessor(

@@ -1,6 +1,5 @@
 """Loads what the frontend needs of a model: everything but the weights. Imports no torch."""
 
-import logging
 import os
 import re
 from collections.abc import Callable
@@ -20,8 +19,6 @@ from manyrail.checkpoints.source import ModelSource
 from manyrail.config.engine import EngineSettings
 from manyrail.discovery import Plugins
 from manyrail.models.registry import read_model_config
-from manyrail.models.transformers.model import BackendModelConfig
-from manyrail.models.unread_overrides import find_unread_overrides
 from manyrail.sdk.errors import RequestError, SettingsError
 from manyrail.text.chat.template import (
     ChatTemplate,
@@ -36,7 +33,6 @@ from manyrail.text.tools.detection import detect_formats
 if TYPE_CHECKING:
     from manyrail.text.grammar.compiler import Vocabulary
 
-logger = logging.getLogger(__name__)
 
 _PAIR_ROLES = ("query", "document")
 
@@ -109,7 +105,6 @@ def load_model_metadata(
     model_config = read_model_config(
         source, plugins, settings.model_impl, settings.trust_remote_code, settings.runner
     )
-    _warn_of_unread_overrides(settings, source, plugins, model_config)
     generates = model_config.pooling is None
     eos_ids = eos_token_ids(source) if generates else set()
     generation_source = _generation_config_source(settings, source) if generates else None
@@ -138,15 +133,6 @@ def load_model_metadata(
     return ModelMetadata(
         model_config, tokenizer, template, valid_eos_ids, defaults, new_template, response_template
     )
-
-
-def _warn_of_unread_overrides(
-    settings: EngineSettings, source: ModelSource, plugins: Plugins, model: ModelConfig
-) -> None:
-    if isinstance(model, BackendModelConfig):  # whose code may read a key at any step
-        return
-    if unread := find_unread_overrides(settings, source, plugins):
-        logger.warning("hf_overrides sets %s, which this model never reads", ", ".join(unread))
 
 
 def _template_factory(settings: EngineSettings, tokenizer: Tokenizer | None) -> TemplateFactory:
