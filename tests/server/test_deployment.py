@@ -1,10 +1,12 @@
 """TLS, Unix sockets, root paths, CORS, JSON logs and traces."""
 
+import asyncio
 import json
 import socket
 import ssl
 import sys
 import threading
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from datetime import UTC, datetime, timedelta
@@ -19,11 +21,13 @@ from cryptography.hazmat.primitives.asymmetric import ec
 
 from manyrail.ipc.child_process import make_private_folder
 from manyrail.sdk.errors import SettingsError
+from manyrail.server.app import create_app
 from manyrail.server.launch import check_settings, track_requests
 from manyrail.server.listener import Listener
-from manyrail.server.request_record import RequestRecord
+from manyrail.server.request_record import RequestRecord, RequestTracker
 from manyrail.server.settings import read_settings
 from tests.support.server import running_server, wait_for
+from tests.support.serving import frontend_for
 
 KEY = {"Authorization": "Bearer secret"}
 PROTOCOL = "OTEL_EXPORTER_OTLP_TRACES_PROTOCOL"
@@ -147,6 +151,24 @@ def test_a_socket_is_replaced_only_if_stale():
             first.close()
             assert path.is_socket()
         assert not path.exists()
+
+
+@pytest.mark.parametrize("root", ["/llm", "/v1"])
+def test_a_proxy_may_strip_the_root_path_or_not(tiny, root):
+    frontend = frontend_for(tiny, root_path=root, api_key="secret")
+    frontend.client.pooling_processor = None
+    metrics = SimpleNamespace(num_errors_by_status=Counter())
+    app = create_app(frontend.client, frontend.settings, metrics, RequestTracker(), None)
+
+    async def statuses(path):
+        async with httpx.AsyncClient(transport=httpx.ASGITransport(app)) as http:
+            url = f"http://localhost{path}"
+            return [(await http.get(url, headers=headers)).status_code for headers in (KEY, {})]
+
+    for prefix in ("", root):
+        assert asyncio.run(statuses(f"{prefix}/v1/models")) == [200, 401]
+        assert asyncio.run(statuses(f"{prefix}/v1/completions")) == [405, 401]
+        assert asyncio.run(statuses(f"{prefix}/load")) == [200, 200]
 
 
 def test_tracing_without_its_extra_says_what_to_install(monkeypatch):

@@ -14,7 +14,11 @@ from manyrail.server.anthropic.api import AnthropicApi
 from manyrail.server.api import ApiProtocol
 from manyrail.server.auth import AuthenticationMiddleware
 from manyrail.server.context import request_context
-from manyrail.server.context_middleware import REQUEST_ID_HEADERS, RequestContextMiddleware
+from manyrail.server.context_middleware import (
+    REQUEST_ID_HEADERS,
+    RequestContextMiddleware,
+    RootPath,
+)
 from manyrail.server.endpoints import (
     GenerationEndpoint,
     JsonEndpoint,
@@ -66,7 +70,8 @@ def create_app(
     for error_type in (ApiError, ManyrailError, HTTPException, Exception):
         app.add_exception_handler(error_type, partial(_handle_error, metrics))
     _add_guards(app, settings, bound_address)
-    return RequestContextMiddleware(_with_cors(app, settings), apis, settings.path_prefix, tracker)
+    root_path = RootPath(settings.path_prefix, app.routes)
+    return RequestContextMiddleware(_with_cors(app, settings), apis, root_path, tracker)
 
 
 def _add_api(app: FastAPI, state: ServerState, api: ApiProtocol) -> None:

@@ -2,8 +2,10 @@
 
 from collections.abc import Sequence
 from contextlib import nullcontext
+from dataclasses import dataclass
 from functools import partial
 
+from starlette.routing import BaseRoute, Match
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from manyrail.server.api import ApiProtocol
@@ -18,11 +20,31 @@ _TRACE_HEADERS = (b"traceparent", b"tracestate")
 _MAX_TRACE_HEADER_BYTES = 512  # what the W3C asks a server to pass on
 
 
+@dataclass(frozen=True)
+class RootPath:
+    """The prefix under which a proxy serves `routes`. The proxy may strip it or pass it on."""
+
+    prefix: str
+    routes: Sequence[BaseRoute]
+
+    def route_path(self, scope: Scope) -> str:
+        """The request's path less the prefix, unless that is a route's own beginning, as /v1 is."""
+        path: str = scope["path"]
+        if not self.prefix or not path.startswith(f"{self.prefix}/"):
+            return path
+        is_route = any(route.matches(scope)[0] != Match.NONE for route in self.routes)
+        return path if is_route else path.removeprefix(self.prefix)
+
+
 class RequestContextMiddleware:
     """It is outside all else, as even an error needs the context."""
 
     def __init__(
-        self, app: ASGIApp, apis: Sequence[ApiProtocol], root_path: str, tracker: RequestTracker
+        self,
+        app: ASGIApp,
+        apis: Sequence[ApiProtocol],
+        root_path: RootPath,
+        tracker: RequestTracker,
     ) -> None:
         self._app = app
         self._apis = sorted(apis, key=lambda api: -len(api.path_prefix))
@@ -30,10 +52,8 @@ class RequestContextMiddleware:
         self._tracker = tracker
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        # It is removed here and only here, so that the key check and the router see one path.
-        path = scope["path"]
-        if path.startswith(f"{self._root_path}/"):
-            path = path.removeprefix(self._root_path)
+        # The root path goes here and only here, so that the key check and the router see one path.
+        path = self._root_path.route_path(scope)
         context = self._create_context(scope, path)
         scope = {**scope, "path": path, CONTEXT_KEY: context}
 
