@@ -229,3 +229,12 @@ def test_a_response_of_many_slices_is_complete(server, llm):
 def test_small_requests_cannot_ask_for_unbounded_work(server, body, cause):
     refused = server.post("/v1/completions", SHORT | body)
     assert (refused.status_code, cause in refused.text) == (400, True), refused.text
+
+
+def test_headers_are_bounded_and_bodies_are_not_counted(server):
+    large = "x" * (2 << 20)
+    assert server.get("/health", headers={"Cookie": large[: 1 << 19]}).status_code == 200
+    assert server.post("/v1/completions", SHORT | {"padding": large}).status_code == 200
+    with connect(server) as connection:
+        connection.sendall(f"GET /health HTTP/1.1\r\nCookie: {large}".encode()[: (1 << 20) + 1])
+        assert connection.recv(1024).startswith(b"HTTP/1.1 400")

@@ -14,7 +14,7 @@ from manyrail.frontend.pooling.tasks import main_task
 from manyrail.server.app import create_app
 from manyrail.server.connections import (
     TlsServer,
-    http_protocol_with_timeouts,
+    http_protocol_with_limits,
     raise_open_file_limit,
 )
 from manyrail.server.listener import BACKLOG, Listener
@@ -39,7 +39,7 @@ def run_server(
     app = create_app(client, settings, metrics, tracker, listener.ip_address)
     config = uvicorn.Config(
         app,
-        http=http_protocol_with_timeouts(settings.client_timeout),
+        http=http_protocol_with_limits(settings.client_timeout),
         ws="none",
         lifespan="off",
         backlog=BACKLOG,

@@ -296,7 +296,10 @@ _IGNORED = (
         """,
         Ignored("it tunes vLLM's API server processes"),
     ),
-    Row("h11_max_incomplete_event_size= h11_max_header_count=", Ignored("h11 is not used")),
+    Row(
+        "h11_max_incomplete_event_size= h11_max_header_count=",
+        Ignored("a request's headers may have 1 MiB in all"),
+    ),
     Row("max_tokenize_tokens=", Ignored("`--max-body-bytes` bounds what is tokenized")),
     Row("disable_fastapi_docs enable_offline_docs", Ignored("no API docs are served")),
     Row("enable_server_load_tracking enable_request_id_headers", Ignored("it is always on")),
