@@ -182,6 +182,7 @@ def test_the_file_follows_the_same_rules_and_yields_to_flags(serve, tmp_path):
 def test_variables_yield_to_flags_and_do_no_harm(serve, monkeypatch, caplog):
     variables = {
         "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "True",
+        "VLLM_ENABLE_RESPONSES_API_STORE": "0",
         "VLLM_LOGGING_LEVEL": "WARN",
         "VLLM_MAX_N_SEQUENCES": "7",
         "VLLM_CPU_OMP_THREADS_BIND": "0-3",
@@ -197,6 +198,7 @@ def test_variables_yield_to_flags_and_do_no_harm(serve, monkeypatch, caplog):
     settings = serve("m --max-n 8")
     assert (settings["allow_runtime_lora_updating"], settings["log_level"]) == (True, "warning")
     assert (settings["max_n"], settings["log_stats_interval"], settings["port"]) == (8, 10, 8000)
+    assert settings["response_store_bytes"] == 0
     assert settings["platform_options"] == {"cpu": {"bind": "0-3"}}
     assert "VLLM_SOME_TOKEN" in caplog.text and "must be a finite number" in caplog.text
     assert not any(text in caplog.text for text in ("s3cret", "PORT", "SERVICE_HOST"))

@@ -36,6 +36,11 @@ def test_an_unknown_key_gets_a_suggestion_from_either_kind(typo, meant):
         server_settings(**{typo: 1})
 
 
+def test_vllms_queue_limit_counts_the_running_sequences_too():
+    assert server_settings(max_queue_length=64).capacity(256) == 320
+    assert server_settings(max_num_queued_reqs=64).capacity(256) == 64
+
+
 def test_origins_as_a_json_list():
     assert server_settings(allowed_origins=['["a", "b"]']).allowed_origins == ("a", "b")
 

@@ -91,6 +91,9 @@ class ServerSettings:
     )
     max_json_depth: int = setting(64, "The deepest nesting in a request.", low=2, high=512)
     max_queue_length: int = setting(4096, "Sequences that may wait for their turn.", low=0)
+    max_num_queued_reqs: int | None = setting(
+        None, "In place of that, a limit on the running and waiting sequences together.", low=1
+    )
     client_timeout: float = setting(
         60.0, "Seconds that a client may go without sending or reading.", low=0.1, high=86400
     )
@@ -134,7 +137,7 @@ class ServerSettings:
 
     def capacity(self, max_num_seqs: int) -> int:
         """Returns the most sequences that the server holds at once, running or waiting."""
-        return max_num_seqs + self.max_queue_length
+        return self.max_num_queued_reqs or max_num_seqs + self.max_queue_length
 
 
 def read_settings(

@@ -111,7 +111,6 @@ _TRANSLATED = (
     Row("device=", ByValue({"auto": AS_ASKED}, Becomes("platform"))),
     Row("device_memory_utilization=", Becomes("gpu_memory_utilization")),
     Row("num_gpu_blocks_override=", Becomes("num_kv_blocks")),
-    Row("max_num_queued_reqs=", Becomes("max_queue_length")),
     Row("rope_scaling=", Becomes("hf_overrides.rope_scaling", convert=read_json_value)),
     Row("rope_theta=", Becomes("hf_overrides.rope_theta", convert=read_json_value)),
     Row("spec_method=", Becomes("speculative_config.method")),

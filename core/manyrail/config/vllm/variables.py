@@ -30,6 +30,10 @@ VARIABLES = Table(
         "VLLM_ALLOW_RUNTIME_LORA_UPDATING",
         ByValue({"1 true": Becomes("allow_runtime_lora_updating", True)}, AS_ASKED),
     ),
+    Row(
+        "VLLM_ENABLE_RESPONSES_API_STORE",
+        ByValue({"0": Becomes("response_store_bytes", 0)}, AS_ASKED),
+    ),
     Row("VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS", Becomes("step_timeout")),
     Row("VLLM_HTTP_MAX_REQUEST_BODY_SIZE", Becomes("max_body_bytes")),
     Row("VLLM_IMAGE_FETCH_TIMEOUT", Becomes("media_fetch_timeout")),
@@ -42,6 +46,8 @@ VARIABLES = Table(
     Row("VLLM_MAX_STOP_TOKEN_IDS", Becomes("max_token_rules")),
     Row("VLLM_ATTENTION_BACKEND", OWN_KERNELS),
     Row("VLLM_BATCH_INVARIANT", Ignored("kernels are batch-invariant by default")),
+    Row("VLLM_ENFORCE_STRICT_TOOL_CALLING", Ignored("a `strict` tool's schema is always enforced")),
+    Row("VLLM_REGEX_COMPILATION_TIMEOUT_S", Ignored("`--grammar-timeout` bounds every grammar")),
     Row("VLLM_CPU_KVCACHE_SPACE", Ignored("`--kv-cache-memory-bytes` sizes the cache")),
     Row(
         "VLLM_ALLOW_LONG_MAX_MODEL_LEN",
