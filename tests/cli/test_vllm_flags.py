@@ -1,10 +1,12 @@
 """A vLLM command line, its YAML file and its variables, as `manyrail serve` reads them."""
 
+import functools
 import logging
 import os
 import socket
 
 import pytest
+import typer.main
 
 from manyrail import SettingsError
 from manyrail.config.engine import EngineSettings
@@ -22,6 +24,14 @@ SETTINGS = settings_of(ServerSettings, EngineSettings)
 def no_variables(monkeypatch):
     for name in [name for name in os.environ if name.startswith("VLLM_")]:
         monkeypatch.delenv(name)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def one_parser():
+    """typer builds every command for each call, which is most of the time of these tests."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(typer.main, "get_command", functools.cache(typer.main.get_command))
+        yield
 
 
 @pytest.fixture
@@ -42,7 +52,8 @@ def serve(cli, monkeypatch, caplog):
 def test_tuning_flags_change_nothing_and_are_logged(serve, caplog):
     tuning = (
         "--enable-chunked-prefill --swap-space 4 --uvicorn-log-level warning --async-scheduling "
-        "-O3 -cc.cudagraph_mode=NONE -ep --cudagraph-capture-sizes 1 2 4 --tokenizer-mode auto "
+        "-O3 -O.level=3 -cc.cudagraph_mode=NONE -ep --cudagraph-capture-sizes 1 2 4 "
+        "--tokenizer-mode auto "
         "--cpu-offload-gb 0.0 --attention-backend FLASH_ATTN --no-enable-sleep-mode --task=auto "
         "--num_scheduler_steps 8 --guided-decoding-backend xgrammar --limit-mm-per-prompt.video 1"
     )
@@ -70,6 +81,8 @@ def test_tuning_flags_change_nothing_and_are_logged(serve, caplog):
         ("--enable-prefix-caching=False", "enable_prefix_caching", False),
         ("--enforce-eager true", "enforce_eager", True),
         ("--api-key a b --api-key=c", "api_key", ("a", "b", "c")),
+        ("--allowed_hosts a b --port 1", "allowed_hosts", ("a", "b")),
+        ("--chat-template ---{{x}}", "chat_template", "---{{x}}"),
         ("--hf-token --port 1", "hf_token", None),
         ("--structured-outputs-config.reasoning_parser none", "reasoning_parser", "none"),
         ('--rope-scaling {"factor":4}', "hf_overrides", {"rope_scaling": {"factor": 4}}),
@@ -98,6 +111,22 @@ def test_tuning_flags_change_nothing_and_are_logged(serve, caplog):
 )
 def test_flags_that_work(serve, flags, name, meant):
     assert serve(f"m {flags}")[name] == meant
+
+
+def test_a_key_is_never_taken_for_the_model(serve):
+    assert "a model is needed" in serve("--api-key a b")
+    for line in ("--api-key=a m", "--api-key a --model m"):
+        settings = serve(line)
+        assert (settings["api_key"], settings["model"]) == (("a",), "m")
+
+
+def test_the_production_stacks_helm_chart(serve):
+    settings = serve(
+        "m --host 0.0.0.0 --port 8000 --enable-lora --no-enable-chunked-prefill "
+        "--no-enable-prefix-caching --gpu_memory_utilization 0.8 --max_loras 2"
+    )
+    changed = {"host": "0.0.0.0", "enable_lora": True, "enable_prefix_caching": False}
+    assert settings == serve("m") | changed | {"gpu_memory_utilization": 0.8, "max_loras": 2}
 
 
 @pytest.mark.parametrize("limit", ["image=4,video=0", '{"image":{"count":4,"width":512}}'])
@@ -224,6 +253,14 @@ def test_every_engine_command_follows_them(cli, command):
     assert "refused     --cpu-offload-gb" in error and "ignored     --swap-space" in error
 
 
+def test_a_batch_takes_the_logs_flags(cli, monkeypatch, tmp_path):
+    calls = []
+    monkeypatch.setattr("manyrail.cli.serve.configure_logging", lambda *both: calls.append(both))
+    files = ["-i", tmp_path / "missing", "-o", tmp_path / "out"]
+    cli("run-batch", "m", *files, "--log-level", "error", "--log-format", "json")
+    assert calls == [("error", "json")]
+
+
 def test_check_reports_and_sizes_while_the_port_is_taken(cli, tiny):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         flags = ["--check", "--port", taken.getsockname()[1], "--num-gpu-blocks-override", 77]
@@ -231,6 +268,7 @@ def test_check_reports_and_sizes_while_the_port_is_taken(cli, tiny):
     assert status == 0
     assert out.startswith("translated  --num-gpu-blocks-override") and f"{77 * 16:,}" in out
     assert "max_model_len is" in cli("serve", tiny, "--check", "--max-model-len", "1G")[0]
+    assert "ssl_certfile 'missing'" in cli("serve", tiny, "--check", "--ssl-certfile", "missing")[0]
 
 
 def test_the_tables_agree_with_the_settings():

@@ -45,20 +45,9 @@ def test_origins_as_a_json_list():
     assert server_settings(allowed_origins=['["a", "b"]']).allowed_origins == ("a", "b")
 
 
-@pytest.mark.parametrize(
-    ("given", "meant"),
-    [
-        ("serve M --api_key a b --port 1", "serve M --api_key a --api-key b --port 1"),
-        ("serve --config c --api-key a b", "serve --config c --api-key a --api-key b"),
-        ("serve --api-key=a M", "serve --api-key=a M"),
-        ("serve --api-key a b --model M", "serve --api-key a --api-key b --model M"),
-        ("serve M --allowed-hosts a b", "serve M --allowed-hosts a --allowed-hosts b"),
-        ("serve --port 1 M", "serve --port 1 M"),
-        ("bench serve --goodput a:1 b:2", "bench serve --goodput a:1 --goodput b:2"),
-    ],
-)
-def test_flags_with_several_values(given, meant):
-    assert expand_list_flags(given.split()) == meant.split()
+def test_a_benchmarks_flag_with_several_values():
+    expanded = expand_list_flags(["--goodput", "a:1", "b:2", "--port", "1", "M"])
+    assert expanded == ["--goodput", "a:1", "--goodput", "b:2", "--port", "1", "M"]
 
 
 @pytest.mark.parametrize(

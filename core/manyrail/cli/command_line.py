@@ -18,6 +18,7 @@ SETTING_FLAGS = "setting_flags"
 """The hidden parameter in which a command gets the flags that are read here."""
 
 _FLAG = re.compile(r"--?[A-Za-z]")
+_LONG_FLAG_OR_END = re.compile(r"--([A-Za-z]|$)")
 _ATTACHED_LEVEL = re.compile(r"^-O(?=\w)")  # as in -O3
 _BOOLEANS = {"true": True, "false": False}
 
@@ -140,7 +141,7 @@ class _Splitter:
 
     def _take_value(self, name: str) -> Any:
         word = self._words[0] if self._words else "--"
-        if not word.startswith("--") and word.partition("=")[0] not in SHORT_FORMS:
+        if not _LONG_FLAG_OR_END.match(word) and word.partition("=")[0] not in SHORT_FORMS:
             return self._words.popleft()
         if name in self._settings and self._settings[name].is_secret:
             return True  # a bare --hf-token asks for the login's

@@ -14,7 +14,7 @@ from manyrail.cli.command_line import SETTING_FLAGS
 from manyrail.config.engine import EngineSettings
 from manyrail.config.options import read_options
 from manyrail.config.parsing import settings_of, unwrap_optional
-from manyrail.config.report import COMMAND_LINE, Report
+from manyrail.config.report import COMMAND_LINE, Report, as_flag
 from manyrail.config.vllm.flags import short_forms_of
 from manyrail.sdk.errors import SettingsError
 from manyrail.server.settings import ServerSettings
@@ -94,12 +94,9 @@ def offline_settings(given: dict[str, Any]) -> dict[str, Any]:
 
 
 def expand_list_flags(args: list[str]) -> list[str]:
-    """Turns vLLM's `--api-key a b` into `--api-key a --api-key b`, which typer can parse.
-
-    As in vLLM, such a flag takes every argument up to the next flag. Taking the last for the
-    model could send an API key to the hub.
-    """
-    list_flags = _list_flags()
+    """Turns `bench serve`'s `--goodput a b` into `--goodput a --goodput b`, for typer to parse."""
+    settings = settings_of(LoadSettings)
+    list_flags = {as_flag(name) for name in settings if settings[name].arity == "many"}
     expanded: list[str] = []
     list_flag = None
     for arg in args:
@@ -110,16 +107,6 @@ def expand_list_flags(args: list[str]) -> list[str]:
             expanded.append(list_flag)
         expanded.append(arg)
     return expanded
-
-
-def _list_flags() -> set[str]:
-    """The flags that take several values."""
-    flags = set()
-    for settings_class in (ServerSettings, EngineSettings, LoadSettings):
-        for name, hint in typing.get_type_hints(settings_class).items():
-            if typing.get_origin(unwrap_optional(hint)) is tuple:
-                flags.add(f"--{name.replace('_', '-')}")
-    return flags
 
 
 def _flags_for_settings(settings_class: type, heading: str) -> list[inspect.Parameter]:

@@ -81,6 +81,8 @@ def run_batch(
     flags["lora_modules"] = lora_modules
     report = Report(COMMAND_LINE)
     server_settings, engine_settings = read_settings(given_flags(flags), report)
+    if server_settings.log_level or server_settings.log_format:  # or `main` has set logging up
+        configure_logging(server_settings.log_level, server_settings.log_format)
     report.log()
     summary = batch_runner.run_batch(input_file, output_file, server_settings, engine_settings)
     logger.info(

@@ -92,6 +92,9 @@ class Translator:
 
     def _fold_key(self, folded: dict[str, Any], path: str, value: Any) -> None:
         name = path.partition(".")[0]
+        if isinstance(self._rules.get(name), Ignored) and not self._has_key_rules(name):
+            folded.setdefault(name, value)  # nothing reads it, so its keys need not agree
+            return
         setting = self._settings.get(name)
         if "" in path.removesuffix("+").split("."):
             raise SettingsError(f"{path} has an empty key")
@@ -107,8 +110,7 @@ class Translator:
 
     def _split_keys(self, name: str, value: Any) -> Iterator[tuple[str, Any]]:
         """The option, and then those of its keys that have rules of their own."""
-        has_key_rules = any(path.startswith(f"{name}.") for path in self._rules)
-        if not (has_key_rules and isinstance(value, str | Mapping)):
+        if not (self._has_key_rules(name) and isinstance(value, str | Mapping)):
             yield name, convert_value(value, bool, name) if self._is_vllm_switch(name) else value
             return
         keys = normalize_keys(_read_keys(value, name))
@@ -120,6 +122,9 @@ class Translator:
         yield from (
             (f"{name}.{key}", item) for key, item in ruled.items() if item not in (None, "")
         )
+
+    def _has_key_rules(self, name: str) -> bool:
+        return any(path.startswith(f"{name}.") for path in self._rules)
 
     def _is_vllm_switch(self, name: str) -> bool:
         return name not in self._settings and FLAGS.arities.get(name) == "none"

@@ -13,14 +13,13 @@ from manyrail.server.request_log import log_request
 from manyrail.server.request_record import RequestTracker
 from manyrail.server.settings import ServerSettings
 from manyrail.server.tls import load_tls_context
-from manyrail.utils.logs import configure_logging, current_log_format
+from manyrail.utils.logs import current_log_format
 
 logger = logging.getLogger(__name__)
 
 
 def serve(settings: ServerSettings, engine_settings: EngineSettings) -> None:
     """Serves until SIGTERM or SIGINT, then drains. Raises `EngineError` if every replica dies."""
-    configure_logging(settings.log_level, settings.log_format)
     with (
         _log_failure_as_json(),
         closing(Listener(settings)) as listener,
