@@ -40,7 +40,7 @@ RUN apt-get update \
     && useradd --create-home --uid 1000 manyrail \
     && install --directory --owner manyrail /cache
 COPY --from=build /opt/manyrail /opt/manyrail
-COPY deploy/entrypoint.sh /opt/manyrail/entrypoint.sh
+COPY deploy/entrypoint.sh deploy/healthcheck.py /opt/manyrail/
 ENV IMAGE_PLATFORM=$PLATFORM HF_HOME=/cache
 USER 1000
 WORKDIR /home/manyrail
@@ -48,5 +48,5 @@ VOLUME /cache
 EXPOSE 8000
 # The start period leaves time to download a model.
 HEALTHCHECK --start-period=10m --timeout=10s \
-    CMD ["python", "-c", "import urllib.request as r; r.build_opener(r.ProxyHandler({})).open('http://127.0.0.1:8000/health')"]
+    CMD ["python", "/opt/manyrail/healthcheck.py", "8000"]
 ENTRYPOINT ["tini", "--", "sh", "/opt/manyrail/entrypoint.sh"]

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import runpy
 import socket
 import ssl
 import sys
@@ -26,6 +27,8 @@ from manyrail.server.launch import check_settings, track_requests
 from manyrail.server.listener import Listener
 from manyrail.server.request_record import RequestRecord, RequestTracker
 from manyrail.server.settings import read_settings
+from manyrail.server.tls import load_tls_context
+from tests.deploy.queries import DEPLOY
 from tests.support.server import running_server, wait_for
 from tests.support.serving import frontend_for
 
@@ -132,6 +135,25 @@ def test_a_bad_setting_is_named(pems, monkeypatch, changes, message):
     good = {"ssl_certfile": "localhost.crt", "ssl_keyfile": "localhost.key"}
     with pytest.raises(SettingsError, match=message):
         check_settings(settings_of(**good | changes))
+
+
+@pytest.mark.parametrize("has_tls", [False, True])
+@pytest.mark.parametrize("status", [200, 503])
+def test_the_images_health_check(pems, has_tls, status):
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(status if self.path == "/health" else 404)
+            self.end_headers()
+
+    is_healthy = runpy.run_path(str(DEPLOY / "healthcheck.py"))["is_healthy"]
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        if has_tls:
+            files = {"ssl_certfile": pems / "localhost.crt", "ssl_keyfile": pems / "localhost.key"}
+            context = load_tls_context(settings_of(**files))
+            server.socket = context.wrap_socket(server.socket, server_side=True)
+        threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
+        assert is_healthy(server.server_port) == (status == 200)
+        server.shutdown()
 
 
 def test_a_socket_is_replaced_only_if_stale():
