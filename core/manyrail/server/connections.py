@@ -11,7 +11,6 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 # An idle client does not answer the close of TLS, and would hold up a drain.
 _TLS_CLOSE_SECONDS = 5
-# httptools would buffer a URL, headers or trailers of any length, before the key is checked.
 _MAX_HEADER_BYTES = 1 << 20
 
 
@@ -51,23 +50,36 @@ def raise_open_file_limit() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
 
 
+class _BoundedHeadersProtocol(HttpToolsProtocol):
+    """httptools would buffer a URL, headers or trailers of any length, even without a key."""
+
+    _header_bytes = 0
+
+    def data_received(self, data: bytes) -> None:
+        self._header_bytes += len(data)  # until the parser finds their end, or a body
+        super().data_received(data)
+        if self._header_bytes > _MAX_HEADER_BYTES and not self.transport.is_closing():
+            self.send_400_response("The request's headers are too large.")
+
+    def on_headers_complete(self) -> None:
+        self._header_bytes = 0
+        super().on_headers_complete()
+
+    def on_body(self, body: bytes) -> None:
+        self._header_bytes = 0
+        super().on_body(body)
+
+
 def http_protocol_with_limits(timeout_seconds: float) -> type[asyncio.Protocol]:
     """Returns uvicorn's HTTP protocol, extended to drop stalled clients and endless headers."""
 
-    class LimitedProtocol(HttpToolsProtocol):
+    class TimeoutProtocol(_BoundedHeadersProtocol):
         _close_timer: asyncio.TimerHandle
         _write_timer: asyncio.TimerHandle | None = None
-        _header_bytes = 0
 
         def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
             super().connection_made(transport)
             self._close_timer = self.loop.call_later(timeout_seconds, transport.close)
-
-        def data_received(self, data: bytes) -> None:
-            self._header_bytes += len(data)  # until the parser finds their end, or a body
-            super().data_received(data)
-            if self._header_bytes > _MAX_HEADER_BYTES and not self.transport.is_closing():
-                self.send_400_response("The request's headers are too large.")
 
         def on_message_begin(self) -> None:
             super().on_message_begin()
@@ -76,12 +88,7 @@ def http_protocol_with_limits(timeout_seconds: float) -> type[asyncio.Protocol]:
 
         def on_headers_complete(self) -> None:
             self._close_timer.cancel()
-            self._header_bytes = 0
             super().on_headers_complete()
-
-        def on_body(self, body: bytes) -> None:
-            self._header_bytes = 0
-            super().on_body(body)
 
         def pause_writing(self) -> None:
             super().pause_writing()
@@ -98,4 +105,4 @@ def http_protocol_with_limits(timeout_seconds: float) -> type[asyncio.Protocol]:
             self._close_timer.cancel()
             super().connection_lost(exc)
 
-    return LimitedProtocol
+    return TimeoutProtocol
