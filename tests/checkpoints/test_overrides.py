@@ -1,5 +1,6 @@
 """`hf_overrides`, against transformers with the same changes."""
 
+import io
 import json
 
 import pytest
@@ -10,7 +11,8 @@ from manyrail import LLM, SamplingParams, StructuredOutputsParams
 from manyrail.checkpoints.config_overrides import with_overrides
 from manyrail.config.engine import EngineSettings
 from manyrail.discovery import discover
-from manyrail.models.transformers.description import describe_in_child
+from manyrail.models.transformers import description
+from manyrail.models.transformers.runtime import trace_main
 from manyrail.sdk.errors import CheckpointError, SettingsError
 from manyrail.text.model_metadata import load_model_metadata, open_model
 from tests.support.checkpoints import edit_json, random_model, write_checkpoint
@@ -68,7 +70,7 @@ def test_a_text_config_is_merged(tmp_path, caplog):
 
 
 @pytest.mark.slow
-def test_the_server_and_its_children(qwen):
+def test_the_server_and_its_ranks(qwen):
     overrides = {"rope_scaling": YARN, "max_position_embeddings": 4096, "unread": 1}
     flags = ["--hf-overrides", json.dumps(overrides), "--dtype", "float32", "-tp", 2]
     prompt = random_prompt(40)["prompt_token_ids"]
@@ -81,8 +83,18 @@ def test_the_server_and_its_children(qwen):
     expected = logits[0, -1].log_softmax(-1).max().item()
     assert reply.choices[0].logprobs.token_logprobs[0] == pytest.approx(expected, abs=TOLERANCE)
 
+
+def test_the_process_that_traces_a_model(qwen, monkeypatch, capsys):
+    def ask_here(_module, request):  # a real child would take seconds to import transformers
+        monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(request)))
+        trace_main.main()
+        return capsys.readouterr().out.splitlines()[-1]
+
+    monkeypatch.setattr(trace_main, "exit_with_parent", lambda: None)
+    monkeypatch.setattr(description, "ask_child", ask_here)
+    overrides = {"rope_scaling": YARN, "max_position_embeddings": 4096}
     source = open_model(EngineSettings(model=str(qwen), hf_overrides=overrides))
-    assert describe_in_child(source, False).context.num_tokens == 4096
+    assert description.describe_in_child(source, False).context.num_tokens == 4096
 
 
 @pytest.mark.parametrize(
