@@ -4,17 +4,21 @@ The field names of `Result` and `Report` are the keys of that file.
 """
 
 import json
+import math
 from collections.abc import Iterable
 from dataclasses import MISSING, asdict, dataclass, field, fields
 from pathlib import Path
-from typing import Any, Literal, get_args, get_origin
+from typing import Any, Literal, NamedTuple, get_args, get_origin
 
 from manyrail.config.parsing import unwrap_optional
 from manyrail.sdk.errors import SettingsError
+from manyrail.sdk.limits import AXES
 
 FORMAT = 1
 Outcome = Literal["passed", "failed", "fallback", "unsupported", "waived"]
 OUTCOMES: tuple[Outcome, ...] = get_args(Outcome)
+NO_MEMORY = "not enough memory"
+"""How the detail begins of a case that is unsupported for that reason."""
 _JSON_TYPES: dict[Any, Any] = {Literal: str, float: int | float}
 
 
@@ -38,8 +42,8 @@ class Result:
     """The share of the allowed error that was not used: 1 is exact, and below 0 fails."""
     sizes: dict[str, int] = field(default_factory=dict)
     """The sizes that the case ran at, by the axes of `sdk.Limits`."""
-    limits: dict[str, int] = field(default_factory=dict)
-    """The limits that the platform and the case's kernels declare."""
+    limits: dict[str, dict[str, int]] = field(default_factory=dict)
+    """The limits that the kernels under test declare, by op and axis."""
     seconds: float = 0.0
     kernel_seconds: float | None = None
     reference_seconds: float | None = None
@@ -56,6 +60,43 @@ class Result:
     def group(self) -> str:
         """The op, or the level for a case that is about no one op."""
         return self.op or self.level
+
+    @property
+    def is_wrong(self) -> bool:
+        return self.outcome in ("failed", "waived")
+
+
+class ProvedSize(NamedTuple):
+    """How far the suppliers' own kernels were shown to be right along one axis."""
+
+    axis: str
+    largest: int
+    """Of any op, but below every failure that states this axis. 0 if that leaves none."""
+    by_op: dict[str, int]
+
+    def describe_ops(self) -> str:
+        """Each size with the ops that stop there, largest first."""
+        ops_by_size: dict[int, list[str]] = {}
+        for op, size in self.by_op.items():
+            ops_by_size.setdefault(size, []).append(op)
+        ordered = sorted(ops_by_size.items(), reverse=True)
+        return "; ".join(f"{size:,}: {', '.join(ops)}" for size, ops in ordered)
+
+
+class UnreachedLimit(NamedTuple):
+    """A declared limit that is above what the run proved."""
+
+    owner: str
+    """An op, or "platform"."""
+    axis: str
+    limit: int
+    proved: int
+
+    def __str__(self) -> str:
+        return (
+            f"{self.owner} declares {self.axis} up to {self.limit:,}; "
+            f"the run proved {format_size(self.proved)}"
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -92,8 +133,49 @@ class Report:
             by_group.setdefault(result.group, []).append(result)
         return [ResultGroup(name, results) for name, results in by_group.items()]
 
+    def proved(self) -> list["ProvedSize"]:
+        """The largest sizes that were proved, for each axis that has one."""
+        groups = self.groups()
+        stated = {axis for result in self.cases for axis in result.sizes}
+        proved = []
+        for axis in [*AXES, *sorted(stated.difference(AXES))]:  # a later release may have more
+            by_op = {group.name: size for group in groups if (size := group.proved(axis))}
+            if by_op:
+                proved.append(ProvedSize(axis, self._largest_of_any_op(axis, by_op), by_op))
+        return proved
+
+    def _largest_of_any_op(self, axis: str, by_op: dict[str, int]) -> int:
+        """One op's size must not speak for the whole where another fails at or below it."""
+        stating = [result for result in self.cases if axis in result.sizes]
+        wrong = [result for result in stating if result.is_wrong]
+        proving = [each for each in stating if each.sizes[axis] <= by_op.get(each.group, 0)]
+        return _largest_proved([*wrong, *proving], axis)
+
+    def unreached_limits(self) -> list["UnreachedLimit"]:
+        """The limits that the platform and the kernels under test declare, but did not prove."""
+        proved = {each.axis: each for each in self.proved()}
+        reached = {
+            ("platform", axis, limit): proved[axis].largest if axis in proved else 0
+            for axis, limit in self.capabilities.get("limits", {}).items()
+        }
+        for result in self.cases:
+            for op, limits in result.limits.items():
+                for axis, limit in limits.items():
+                    size = proved[axis].by_op.get(result.group, 0) if axis in proved else 0
+                    reached[op, axis, limit] = max(size, reached.get((op, axis, limit), 0))
+        compared = [UnreachedLimit(*declared, size) for declared, size in reached.items()]
+        return [each for each in compared if each.proved < each.limit]
+
     def to_json(self) -> str:
-        content = {"format": FORMAT, "summary": self.summary, **asdict(self)}
+        content = {
+            "format": FORMAT,
+            "summary": self.summary,
+            "proved": {
+                each.axis: {"largest": each.largest, "by_op": each.by_op} for each in self.proved()
+            },
+            "unreached_limits": [each._asdict() for each in self.unreached_limits()],
+            **asdict(self),
+        }
         return json.dumps(content, indent=1, allow_nan=False) + "\n"
 
 
@@ -118,6 +200,9 @@ class ResultGroup:
         margins = [result.margin for result in self.results if result.margin is not None]
         return min(margins, default=None)
 
+    def proved(self, axis: str) -> int:
+        return _largest_proved(self.results, axis)
+
     @property
     def speedup(self) -> float | None:
         """The reference's total time over the kernels', or None if no case was timed."""
@@ -127,9 +212,24 @@ class ResultGroup:
         return reference_seconds / kernel_seconds if kernel_seconds else None
 
 
+def _largest_proved(results: list[Result], axis: str) -> int:
+    """The largest size that passed and is below every failure's, or 0.
+
+    A failure that does not state the axis may have been at any size, and so leaves none.
+    """
+    failed_sizes = [result.sizes.get(axis, 0) for result in results if result.is_wrong]
+    first_failure = min(failed_sizes, default=math.inf)
+    sizes = [result.sizes.get(axis, 0) for result in results if result.outcome == "passed"]
+    return max((size for size in sizes if size < first_failure), default=0)
+
+
 def count_outcomes(results: Iterable[Result]) -> dict[str, int]:
     outcomes = [result.outcome for result in results]
     return {outcome: outcomes.count(outcome) for outcome in OUTCOMES}
+
+
+def format_size(size: int) -> str:
+    return f"{size:,}" if size else "none"
 
 
 def format_margin(margin: float | None) -> str:
@@ -154,9 +254,18 @@ def read_report(path: Path) -> Report:
         if unknown:
             raise ValueError(f"{min(unknown)!r} is not an outcome")
         report: Report = _from_json(Report, content | {"cases": results})
+        _check_sizes(report.capabilities.get("limits", {}))
+        for result in results:
+            for sizes in (result.sizes, *result.limits.values()):
+                _check_sizes(sizes)
     except (OSError, ValueError) as error:
         raise SettingsError(f"cannot read the report {path}: {error}") from None
     return report
+
+
+def _check_sizes(sizes: object) -> None:
+    if not isinstance(sizes, dict) or not all(isinstance(size, int) for size in sizes.values()):
+        raise ValueError(f"{sizes!r} are not sizes by axis")
 
 
 def _from_json(cls: type, values: object) -> Any:

@@ -8,7 +8,7 @@ from manyrail_conformance.cases.attention import (
     variant_cases,
 )
 from manyrail_conformance.cases.contract import capabilities as declared
-from manyrail_conformance.cases.contract import plugin_rules
+from manyrail_conformance.cases.contract import limits, plugin_rules
 from manyrail_conformance.cases.engine import checks as engine
 from manyrail_conformance.cases.ops import checks as ops
 from manyrail_conformance.cases.recurrent import state_cases
@@ -21,6 +21,7 @@ def all_cases(capabilities: sdk.Capabilities) -> list[Case]:
     """The cases for a platform. Their dtypes and shapes follow from its capabilities."""
     modules = (
         declared,
+        limits,
         plugin_rules,
         ops,
         kv_cases,

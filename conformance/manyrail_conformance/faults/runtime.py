@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
 from unittest import mock
 
@@ -78,6 +79,13 @@ class SwappedMemory(Platform):
 
     def memory(self) -> sdk.Memory:
         return sdk.Memory(free=2**33, total=2**32)
+
+
+@caught_by("contract/limits")
+class BucketAboveLimit(Platform):
+    """A token bucket is larger than the declared limit on a step."""
+
+    capabilities = replace(Platform.capabilities, limits=sdk.Limits(num_tokens=16))
 
 
 @caught_by("contract/capture")

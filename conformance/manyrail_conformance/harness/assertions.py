@@ -9,6 +9,10 @@ class NotDeclared(Exception):  # noqa: N818 - an outcome, not an error
     """The platform does not declare what the case tests. The case's outcome is `unsupported`."""
 
 
+class NotEnoughMemory(NotDeclared):
+    """The machine is too small for the case."""
+
+
 def expect(condition: object, message: str) -> None:
     """Fails the case unless `condition` is true. Unlike `assert`, it survives `python -O`."""
     if not condition:

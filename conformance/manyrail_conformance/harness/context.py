@@ -50,7 +50,9 @@ class CaseContext:
         self.capabilities = under_test.capabilities
         self.rng = np.random.default_rng([seed, zlib.crc32(case_id.encode())])
         self.suppliers = RecordingSuppliers(kernel_sets)
-        self.scale = Scale([self.capabilities.limits, *self.suppliers.limits_of(op)])
+        self.kernel_limits = self.suppliers.limits_of(op)
+        """What the kernels under test declare, by op."""
+        self.scale = Scale([self.capabilities.limits, *self.kernel_limits.values()])
         self.index_dtype = torch_dtype(self.capabilities.index_dtype)
         self.worst_measurement: Measurement | None = None
         """The comparison that used the largest share of its tolerance."""
@@ -79,7 +81,12 @@ class CaseContext:
         )
         self._builders.append(builder)
         kernel = builder(contract, *args)
-        self.scale.restrict(built.limits for built in builder.built)
+        self.kernel_limits |= {
+            use.op: use.limits
+            for use in builder.uses
+            if use.op in self.kernel_limits and use.limits.declared()
+        }
+        self.scale.restrict(use.limits for use in builder.uses)
         return kernel
 
     def kernels_declare(self, flag: KernelFlag) -> bool:

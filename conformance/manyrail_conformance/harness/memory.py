@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from manyrail.sdk.host import host_memory
-from manyrail_conformance.harness.assertions import NotDeclared
+from manyrail_conformance.harness.assertions import NotEnoughMemory
 from manyrail_conformance.harness.context import CaseContext
 
 _MAP_NORESERVE = 0x4000  # which `mmap` names only from Python 3.13
@@ -31,8 +31,8 @@ def require_memory(ctx: CaseContext, device_bytes: int = 0, host_bytes: int = 0)
 def _require_free(where: str, num_bytes: int, free_bytes: int) -> None:
     usable_bytes = _USABLE_SHARE * free_bytes
     if num_bytes > usable_bytes:
-        raise NotDeclared(
-            f"not enough memory: the case needs {num_bytes / 2**30:.1f} GiB on the {where}, "
+        raise NotEnoughMemory(
+            f"the case needs {num_bytes / 2**30:.1f} GiB on the {where}, "
             f"which can spare {usable_bytes / 2**30:.1f}"
         )
 
@@ -44,8 +44,8 @@ def sparse_zeros(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     try:
         pages = mmap.mmap(-1, num_bytes, flags=flags)
     except OSError as error:
-        raise NotDeclared(
-            f"not enough memory: cannot map {num_bytes / 2**30:.1f} GiB ({error.strerror})"
+        raise NotEnoughMemory(
+            f"cannot map {num_bytes / 2**30:.1f} GiB ({error.strerror})"
         ) from None
     with suppress(OSError):  # a kernel without huge pages refuses the advice
         pages.madvise(mmap.MADV_NOHUGEPAGE)  # or one write would commit 2 MiB

@@ -10,7 +10,7 @@ from typing import Any
 
 from manyrail import sdk
 from manyrail.reference.kernels import REFERENCE_KERNELS
-from manyrail.worker.kernel_selector import REFERENCE, Candidate, Suppliers
+from manyrail.worker.kernel_selector import REFERENCE, Candidate, LayerNeeds, Suppliers
 
 SAMPLER_STAGES = frozenset(op.name for op in (sdk.EditLogits, sdk.FilterLogits, sdk.DrawTokens))
 
@@ -52,12 +52,11 @@ class RecordingSuppliers(Suppliers):
             yield candidate._replace(kernel_class=construct)
             earlier.append(candidate)
 
-    def limits_of(self, op: str | None) -> list[sdk.Limits]:
-        """What the kernels that will be asked first for an op declare."""
+    def limits_of(self, op: str | None) -> dict[str, sdk.Limits]:
+        """What the kernels that will be asked first for an op's work declare, by their own op."""
         related_ops = _related_ops(op) if op else set()
         contracts = [contract for contract in REFERENCE_KERNELS if contract.name in related_ops]
-        preferred = [next(Suppliers.candidates(self, contract)) for contract in contracts]
-        return [candidate.kernel_class.limits for candidate in preferred]
+        return {each.name: next(self.candidates(each)).limits for each in contracts}
 
     def supplier_of(self, op: str) -> str:
         """The supplier to report for an op, or "" if it was not built.
@@ -102,12 +101,12 @@ class RecordingSuppliers(Suppliers):
     ) -> Any:
         """Builds a kernel for `contract`, which is named because one class may implement two."""
         op = contract.name
-        # Core passes over a kernel that lacks a feature without constructing it.
-        required = contract.required_features(*args, **kwargs)
+        # Core passes over a kernel that its declarations rule out without constructing it.
+        layer = LayerNeeds.of(contract, *args, **kwargs)
         for other in earlier:
-            missing = ", ".join(sorted(required.difference(other.features)))
-            if missing and other.supplier != candidate.supplier:
-                self._record_declined(op, other.supplier, f"it does not declare {missing}")
+            refusal = other.refusal(layer)
+            if refusal and other.supplier != candidate.supplier:
+                self._record_declined(op, other.supplier, refusal)
 
         kernel_class = candidate.kernel_class
         if candidate.supplier == REFERENCE:

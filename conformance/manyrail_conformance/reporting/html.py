@@ -2,7 +2,7 @@
 
 from jinja2 import Environment, StrictUndefined
 
-from manyrail_conformance.report import OUTCOMES, Report, format_margin
+from manyrail_conformance.report import OUTCOMES, Report, format_margin, format_size
 
 _STYLE = """
 :root { color-scheme: light dark; --line: #8884; --faint: #777; --passed: #1a7f37;
@@ -63,6 +63,21 @@ _TEMPLATE = """<!doctype html>
 </table></div>
 <p class="faint">The margin is the share of the allowed error that was not used.</p>
 
+{% if proved or unreached_limits %}
+<h2>Largest sizes proved</h2>
+<div class="scroll"><table>
+  <tr><th>Axis<th class="number">Largest<th>By op
+  {% for each in proved %}
+  <tr><td>{{ each.axis }}<td class="number">{{ each.largest | size }}
+    <td class="long">{{ each.describe_ops() }}
+  {% endfor %}
+</table></div>
+<p class="faint">A size counts if it passed without a fallback, and is below every failure.</p>
+{% for limit in unreached_limits %}
+<p><span class="fallback">Unproved:</span> {{ limit | string }}</p>
+{% endfor %}
+{% endif %}
+
 {% for outcome in ("failed", "waived") if report.summary[outcome] %}
 <h2>{{ outcome | capitalize }}</h2>
 {% for case in report.cases if case.outcome == outcome %}
@@ -116,12 +131,15 @@ def render_html(report: Report) -> str:
     environment.filters |= {
         "margin": format_margin,
         "number": _format_number,
+        "size": format_size,
         "value": _format_value,
     }
     groups = report.groups()
     return environment.from_string(_TEMPLATE).render(
         report=report,
         groups=groups,
+        proved=report.proved(),
+        unreached_limits=report.unreached_limits(),
         outcomes=OUTCOMES,
         timed=any(group.speedup for group in groups),
         style=_STYLE,
@@ -137,6 +155,8 @@ def _format_number(value: float | None, template: str, factor: float = 1) -> str
 
 
 def _format_value(value: object) -> str:
+    if isinstance(value, dict):
+        value = [f"{key}={each}" for key, each in value.items()]
     if isinstance(value, list | tuple):
         return ", ".join(map(str, value)) or "none"
     return "any" if value is None else str(value)

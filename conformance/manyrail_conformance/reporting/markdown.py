@@ -4,14 +4,14 @@ import re
 from collections.abc import Sequence
 
 from manyrail.utils.terminal import printable
-from manyrail_conformance.report import OUTCOMES, Report, ResultGroup
+from manyrail_conformance.report import OUTCOMES, Report, ResultGroup, format_size
 
 # An underscore inside a word is no markup, and stays readable.
 _MARKUP = re.compile(r"([\\`*\[\]<>|&~]|\b_|_\b)")
 
 
 def render_comparison(reports: Sequence[Report]) -> str:
-    """A table with a column for each report, and a row for each op."""
+    """A table with a column for each report, and a row for each op and each proved size."""
     rows: dict[str, list[str]] = {
         "": [_heading(report) for report in reports],
         "Device": [report.device for report in reports],
@@ -26,6 +26,13 @@ def render_comparison(reports: Sequence[Report]) -> str:
         for group in report.groups():
             cells = rows.setdefault(group.name, ["not run" for _ in reports])
             cells[column] = _summarize(group)
+    for column, report in enumerate(reports):
+        for proved in report.proved():
+            cells = rows.setdefault(f"Largest {proved.axis}", ["none" for _ in reports])
+            cells[column] = f"{format_size(proved.largest)} ({proved.describe_ops()})"
+    unreached = ["; ".join(map(str, report.unreached_limits())) for report in reports]
+    if any(unreached):
+        rows["Unproved limits"] = unreached
 
     lines = [_table_row([name, *cells]) for name, cells in rows.items()]
     lines.insert(1, "|---" * (len(reports) + 1) + "|")

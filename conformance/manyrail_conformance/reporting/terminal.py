@@ -14,7 +14,7 @@ from rich.table import Table
 from rich.text import Text
 
 from manyrail.utils.terminal import printable
-from manyrail_conformance.report import Report, format_margin
+from manyrail_conformance.report import NO_MEMORY, ProvedSize, Report, format_margin, format_size
 
 _STYLES = {"passed": "green", "failed": "bold red", "fallback": "yellow", "waived": "magenta"}
 _MAX_FAILURES_SHOWN = 20
@@ -39,6 +39,8 @@ def print_report(report: Report) -> None:
     console = Console(highlight=False)
     console.print(Text(printable(f"{report.title}: {report.device} ({report.ran_on})"), "bold"))
     console.print(_table(report), "")
+    if proved := report.proved():
+        console.print(_sizes_table(proved), "")
     for line in _details(report):
         line.plain = printable(line.plain)
         console.print(line, soft_wrap=True)  # a command must survive being copied
@@ -71,8 +73,23 @@ def _table(report: Report) -> Table:
     return table
 
 
+def _sizes_table(proved: list[ProvedSize]) -> Table:
+    table = Table(box=SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    table.add_column("", no_wrap=True)
+    table.add_column("largest proved", justify="right", no_wrap=True)
+    table.add_column("by op", overflow="fold")
+    for each in proved:
+        table.add_row(Text(each.axis), format_size(each.largest), Text(each.describe_ops()))
+    return table
+
+
 def _details(report: Report) -> Iterator[Text]:
-    """The lines below the table: fallbacks, waived cases and failures."""
+    """The lines below the tables: what was not proved, fallbacks, waived cases and failures."""
+    for limit in report.unreached_limits():
+        yield Text.assemble(("UNPROVED ", _STYLES["fallback"]), str(limit))
+    for result in report.cases:
+        if result.outcome == "unsupported" and result.detail.startswith(NO_MEMORY):
+            yield Text.assemble(("SKIPPED ", _STYLES["fallback"]), f"{result.id}: {result.detail}")
     reasons = Counter(result.detail for result in report.cases if result.outcome == "fallback")
     for reason, count in reasons.items():
         yield Text.assemble(("FALLBACK ", _STYLES["fallback"]), f"{reason} ({count} cases)")

@@ -8,12 +8,12 @@ from dataclasses import replace
 import torch
 
 from manyrail.worker.kernel_selector import REFERENCE
-from manyrail_conformance.harness.assertions import Mismatch, NotDeclared
+from manyrail_conformance.harness.assertions import Mismatch, NotDeclared, NotEnoughMemory
 from manyrail_conformance.harness.case import Case
 from manyrail_conformance.harness.context import CaseContext
 from manyrail_conformance.harness.platform import PlatformUnderTest
 from manyrail_conformance.harness.tolerance import Measurement
-from manyrail_conformance.report import Result
+from manyrail_conformance.report import NO_MEMORY, Result
 
 
 def evaluate(under_test: PlatformUnderTest, case: Case, seed: int, timed: bool = False) -> Result:
@@ -23,7 +23,8 @@ def evaluate(under_test: PlatformUnderTest, case: Case, seed: int, timed: bool =
     result = _run_check(case, ctx)
     seconds = round(time.perf_counter() - start, 4)
     result = replace(result, about=case.description, op=case.op, seconds=seconds)
-    result = replace(result, sizes=ctx.scale.sizes, limits=ctx.scale.limits)
+    limits = {op: each.declared() for op, each in ctx.kernel_limits.items() if each.declared()}
+    result = replace(result, sizes=ctx.scale.sizes, limits=limits)
     result = _with_margin(result, ctx.worst_measurement)
     if case.op is None:
         return result
@@ -37,6 +38,7 @@ def evaluate(under_test: PlatformUnderTest, case: Case, seed: int, timed: bool =
 
     if ctx.kernel_seconds and result.outcome in ("passed", "fallback"):
         reference_ctx = CaseContext(under_test, case.id, kernel_sets={}, seed=seed, timed=timed)
+        reference_ctx.scale = ctx.scale  # so that it shrinks to the same sizes
         if _run_check(case, reference_ctx).outcome == "passed":
             result = replace(
                 result,
@@ -50,6 +52,8 @@ def _run_check(case: Case, ctx: CaseContext) -> Result:
     try:
         with torch.inference_mode():
             case.check(ctx)
+    except NotEnoughMemory as reason:
+        return Result(id=case.id, outcome="unsupported", detail=f"{NO_MEMORY}: {reason}")
     except NotDeclared as reason:
         return Result(id=case.id, outcome="unsupported", detail=str(reason))
     except Mismatch as mismatch:
@@ -59,7 +63,7 @@ def _run_check(case: Case, ctx: CaseContext) -> Result:
     except BaseException as error:  # a vendor's library may call `sys.exit`, or panic in Rust
         detail = f"{type(error).__name__}: {error}"
         if case.large and isinstance(error, MemoryError | torch.OutOfMemoryError):
-            return Result(id=case.id, outcome="unsupported", detail=f"not enough memory: {detail}")
+            return Result(id=case.id, outcome="unsupported", detail=f"{NO_MEMORY}: {detail}")
         return Result(id=case.id, outcome="failed", detail=detail, traceback=traceback.format_exc())
     return Result(id=case.id, outcome="passed")
 

@@ -104,6 +104,7 @@ class Suite:
 
     def _empty_report(self) -> Report:
         under_test = self._under_test
+        capabilities = under_test.capabilities
         plugin_versions = {
             entry_point.dist.name: entry_point.dist.version
             for entry_point in under_test.entry_points()
@@ -127,7 +128,7 @@ class Suite:
             options=under_test.options,
             kernel_plugins=under_test.kernel_plugins,
             versions=plugin_versions | versions,
-            capabilities=asdict(under_test.capabilities),
+            capabilities=asdict(capabilities) | {"limits": capabilities.limits.declared()},
             cases=[],
         )
 

@@ -2,13 +2,14 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from manyrail.checkpoints.model_config import ModelConfig
 from manyrail.config.engine import EngineSettings
 from manyrail.models.transformers.model import BACKEND_NAME, BackendModelConfig
 from manyrail.planning.info import EngineInfo
 from manyrail.planning.kv_cache import CacheGroup, CachePlan, add_host_cache, plan_cache
+from manyrail.planning.limits import KernelUse, warn_beyond_limits
 from manyrail.planning.resolve import ResolvedConfig
 from manyrail.scheduling.encoder_cache import ImageLimits
 from manyrail.sdk import Capabilities, Memory
@@ -36,6 +37,7 @@ class WorkerReport:
     capabilities: Capabilities
     config: ResolvedConfig
     kernels: list[BuiltKernel]
+    kernel_uses: list[KernelUse] = field(default_factory=list)
     weight_bytes: int
     """Of the parameters that it holds, before its kernels packed them."""
     cache_groups: list[CacheGroup]
@@ -83,6 +85,8 @@ def plan_engine(
         **vars(cache_plan),
     )
     _log_plan(settings, model, info)
+    uses = [use for each in reports for use in each.kernel_uses]
+    warn_beyond_limits(settings, model, info, capabilities.limits, uses)
     return info
 
 
@@ -114,9 +118,9 @@ def _check_alike(reports: Sequence[WorkerReport]) -> None:
     """Workers exchange bare tensors, whose shapes and types each works out for itself."""
     first = reports[0]
     for rank, other in enumerate(reports):
-        for field in ("platform", "capabilities", "config"):
-            ours = getattr(first, field)
-            theirs = getattr(other, field)
+        for name in ("platform", "capabilities", "config"):
+            ours = getattr(first, name)
+            theirs = getattr(other, name)
             if ours != theirs:
                 raise PlatformError(
                     f"ranks must be alike, but rank 0 has {ours} and rank {rank} has {theirs}"

@@ -1,15 +1,18 @@
 """The axes along which a model and its load grow, and how far a supplier goes along each."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, fields
+from dataclasses import dataclass, fields
+
+from manyrail.sdk.errors import PlatformError
 
 
 @dataclass(frozen=True, kw_only=True)
 class Limits:
     """The largest size that is supported along each axis. None declares no limit.
 
-    A platform sets `Capabilities.limits`, and a kernel `Op.limits`. The engine warns at start-up
-    if a model or its settings exceed one. The conformance suite tests up to them and no further.
+    A platform sets `Capabilities.limits`, and a kernel `Op.limits`. A layer whose own shape is
+    beyond a kernel class's limit goes to the next supplier. For any other size beyond a limit, the
+    engine warns at start-up. The conformance suite tests up to the limits and no further.
     With tensor parallelism, sizes are those of one rank.
     """
 
@@ -62,9 +65,14 @@ class Limits:
     tensor_bytes: int | None = None
     """The bytes of one weight or activation tensor."""
 
+    def __post_init__(self) -> None:
+        for axis, limit in self.declared().items():
+            if type(limit) is not int or not 0 < limit < 2**64:
+                raise PlatformError(f"the limit on {axis} must be a positive int, not {limit!r}")
+
     def declared(self) -> dict[str, int]:
         """The limits that are set, by axis."""
-        return {axis: limit for axis, limit in asdict(self).items() if limit is not None}
+        return {axis: limit for axis, limit in vars(self).items() if limit is not None}
 
     def exceeded(self, sizes: Mapping[str, int]) -> dict[str, int]:
         """The limits that `sizes` go beyond, by axis."""
@@ -74,3 +82,11 @@ class Limits:
 
 
 AXES = tuple(field.name for field in fields(Limits))
+
+
+def declared_limits(kernel: object) -> Limits:
+    """A kernel's or its class's. A plugin that predates limits may use the name for its own."""
+    limits = getattr(kernel, "limits", None)
+    if isinstance(limits, Mapping) and limits.keys() & set(AXES):
+        raise PlatformError(f"the limits of {kernel!r} must be an sdk.Limits, not {limits!r}")
+    return limits if isinstance(limits, Limits) else Limits()

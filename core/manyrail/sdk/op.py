@@ -72,8 +72,11 @@ class Op(ABC):
     features: ClassVar[Collection[Feature]] = ()
     """The optional parts of its contract that this kernel implements."""
 
-    limits: ClassVar[Limits] = Limits()
-    """The largest sizes that this kernel supports."""
+    limits: Limits = Limits()
+    """The largest sizes that this kernel supports.
+
+    A constructor may replace its class's, where they depend on the layer.
+    """
 
     streams_weights: ClassVar[bool] = False
     """Whether its constructor also takes `StreamedWeights` in place of any `QuantizedWeights`.
@@ -94,7 +97,6 @@ class BuiltKernel(NamedTuple):
     supplier: str
     invariant: bool
     capturable: bool
-    limits: Limits = Limits()
 
     def __str__(self) -> str:
         return f"{self.op} ({self.supplier})"

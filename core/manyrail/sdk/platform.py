@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
+from manyrail.sdk.errors import PlatformError
 from manyrail.sdk.limits import Limits
 from manyrail.sdk.op import CacheDType, DType, KernelSet
 
@@ -69,6 +70,10 @@ class Capabilities:
     """
     limits: Limits = field(default_factory=Limits)
     """The largest sizes that the device supports, whoever supplies the kernel."""
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.limits, Limits):
+            raise PlatformError(f"limits must be an sdk.Limits, not {self.limits!r}")
 
 
 class Memory(NamedTuple):

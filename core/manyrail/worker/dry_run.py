@@ -23,11 +23,24 @@ from manyrail.planning.lora import adapter_bytes
 from manyrail.planning.resolve import ResolvedConfig
 from manyrail.sdk.errors import SettingsError
 from manyrail.utils.numbers import format_bytes
-from manyrail.worker.kernel_selector import KernelBuilder, Suppliers
+from manyrail.worker.kernel_selector import REFERENCE, KernelBuilder, LayerNeeds, Suppliers
 from manyrail.worker.model_loader import LoadedModel
 from manyrail.worker.pipeline import PipelineTransport
 from manyrail.worker.process_groups import ProcessGroups
 from manyrail.worker.worker import Worker
+
+_COMPOSED_OPS = (
+    sdk.AddNorm,
+    sdk.QkNormRope,
+    sdk.GatedMlp,
+    sdk.QuantizedGatedMlp,
+    sdk.BatchedLinear,
+    sdk.TiedEmbedding,
+    sdk.Experts,
+    sdk.QuantizedExperts,
+    sdk.Sampler,
+)
+"""Those whose reference kernel only builds other ops."""
 
 
 class _UnusedPlatform(sdk.Platform):
@@ -78,7 +91,21 @@ class _CacheKernelBuilder(KernelBuilder):
             return super().__call__(contract, *args, **kwargs)
         if contract in (sdk.Rope, sdk.QkNormRope):
             self.rope_table_bytes[id(args[-1])] = args[-1].nbytes
+        self._choose(contract, *args, **kwargs)
         return _NoKernel()
+
+    def _choose(self, contract: Any, /, *args: Any, **kwargs: Any) -> None:
+        """Records the kernel that a real start would try first, so that its limits are checked."""
+        layer = LayerNeeds.of(contract, *args, **kwargs)
+        for candidate in self._suppliers.candidates(contract):
+            if reason := candidate.refusal(layer):
+                self._log_declined(candidate.supplier, contract.name, reason)
+                continue
+            self._record_use(contract, candidate.supplier, candidate.kernel_class, layer, args)
+            if candidate.supplier == REFERENCE and contract in _COMPOSED_OPS:
+                context = self._context(None, build=self, fallback=self)
+                candidate.kernel_class(context, *args, **kwargs)
+            return
 
 
 class _NoKernel:
@@ -160,6 +187,12 @@ class DryRunWorker(Worker):
     ) -> LoadedModel:
         assert isinstance(build, _CacheKernelBuilder)
         self._settings = replace(self._settings, load_format="dummy")  # for the vision tower
+        if builder.lora_layers:  # no slots are made, but their kernel has limits too
+            slots = builder.lora_layers
+            hidden_size = self._model_config.hidden_size
+            build(
+                sdk.Lora, sdk.LoraSpec(hidden_size, (hidden_size,), slots.max_rank, slots.num_slots)
+            )
         builder = replace(builder, device=torch.device("meta"), lora_layers=None)
         model = super()._load_layers(source, builder, build, pipeline, config)
         model = replace(model, weight_bytes=model.weight_bytes + self._backend_bytes)

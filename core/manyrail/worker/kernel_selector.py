@@ -1,8 +1,10 @@
 """Chooses each op's kernel: a kernel plugin's, the platform's, or the reference."""
 
 import copy
+import inspect
 import logging
-from collections.abc import Callable, Collection, Iterator, Mapping
+import math
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple, get_args
@@ -11,16 +13,34 @@ import torch
 
 from manyrail import sdk
 from manyrail.checkpoints.quantized.streaming import read_whole
+from manyrail.planning.limits import KernelUse
 from manyrail.reference.collectives import Collectives
 from manyrail.reference.kernels import REFERENCE_KERNELS
 from manyrail.sdk.errors import PlatformError, SettingsError
+from manyrail.sdk.limits import declared_limits
 from manyrail.sdk.op import BuiltKernel
 from manyrail.sdk.sampler import SamplerStage
+from manyrail.worker.layer_sizes import layer_sizes
 
 logger = logging.getLogger(__name__)
 
 REFERENCE = "reference"
 _FALLBACKS = REFERENCE_KERNELS | {sdk.Collectives: Collectives}  # one rank alone never needs those
+
+
+class LayerNeeds(NamedTuple):
+    """What a layer asks of its kernel."""
+
+    features: set[sdk.Feature]
+    sizes: dict[str, int]
+
+    @classmethod
+    def of(cls, contract: type[sdk.Op], /, *args: Any, **kwargs: Any) -> "LayerNeeds":
+        """Takes a kernel's arguments, after the context."""
+        features = contract.required_features(*args, **kwargs)
+        if kwargs:
+            args = inspect.signature(contract).bind(None, *args, **kwargs).args[1:]
+        return cls(features, layer_sizes(contract, args))
 
 
 class Candidate(NamedTuple):
@@ -32,6 +52,15 @@ class Candidate(NamedTuple):
     """The state that its supplier's kernels share."""
     features: Collection[sdk.Feature]
     streams_weights: bool = False
+    limits: sdk.Limits = sdk.Limits()
+
+    def refusal(self, layer: LayerNeeds) -> str | None:
+        """Why its declarations rule it out for a layer, if they do."""
+        if missing := layer.features.difference(self.features):
+            return f"it does not declare {', '.join(sorted(missing))}"
+        for axis, limit in self.limits.exceeded(layer.sizes).items():
+            return f"{axis} is {layer.sizes[axis]:,}, and it declares a limit of {limit:,}"
+        return None
 
 
 @dataclass(frozen=True)
@@ -48,6 +77,7 @@ class Suppliers:
             for kernel in kernel_set.kernels:
                 if not (isinstance(kernel, type) and issubclass(kernel, tuple(_FALLBACKS))):
                     raise PlatformError(f"{name} offers {kernel!r}, which implements no contract")
+                declared_limits(kernel)  # which raises if they are malformed
 
     def candidates(self, contract: type[sdk.Op]) -> Iterator[Candidate]:
         """The kernels that implement an op, in order of preference."""
@@ -55,7 +85,12 @@ class Suppliers:
             for kernel in kernel_set.kernels:
                 if issubclass(kernel, contract):
                     yield Candidate(
-                        name, kernel, kernel_set.shared, kernel.features, _streams_weights(kernel)
+                        name,
+                        kernel,
+                        kernel_set.shared,
+                        kernel.features,
+                        _streams_weights(kernel),
+                        declared_limits(kernel),
                     )
             has_stages = any(issubclass(kernel, SamplerStage) for kernel in kernel_set.kernels)
             if contract is sdk.Sampler and has_stages:
@@ -94,6 +129,7 @@ class KernelBuilder:
         allow_int16: bool = False,
     ) -> None:
         self.built: set[BuiltKernel] = set()
+        self.uses: list[KernelUse] = []
         self._suppliers = suppliers
         self._attention_backend = attention_backend
         self._declined: set[tuple[str, str, str]] = set()
@@ -122,6 +158,7 @@ class KernelBuilder:
         """A builder like this one that has built nothing, and may have no other supplier."""
         other = copy.copy(self)
         other.built = set()
+        other.uses = []
         if only_reference:
             other._suppliers = Suppliers({})
         return other
@@ -129,13 +166,12 @@ class KernelBuilder:
     def _build(self, only: str | None, contract: Any, /, *args: Any, **kwargs: Any) -> Any:
         """`only` names the one supplier to ask. None asks each in turn."""
         fallback = partial(self._build, REFERENCE)
-        required = contract.required_features(*args, **kwargs)
+        layer = LayerNeeds.of(contract, *args, **kwargs)
         for candidate in self._suppliers.candidates(contract):
             supplier = candidate.supplier
             if only not in (None, supplier):
                 continue
-            if missing := required.difference(candidate.features):
-                reason = f"it does not declare {', '.join(sorted(missing))}"
+            if reason := candidate.refusal(layer):
                 self._log_declined(supplier, contract.name, reason)
                 continue
             if not candidate.streams_weights:
@@ -148,13 +184,30 @@ class KernelBuilder:
                 self._log_declined(supplier, contract.name, str(error))
                 continue
             self.built.add(
-                BuiltKernel(
-                    contract.name, supplier, kernel.invariant, kernel.capturable, kernel.limits
-                )
+                BuiltKernel(contract.name, supplier, kernel.invariant, kernel.capturable)
             )
+            self._record_use(contract, supplier, kernel, layer, args)
             return kernel
         reasons = "; ".join(why for _, op, why in self._declined if op == contract.name)
         raise PlatformError(f"{only} has no {contract.name} kernel for this model: {reasons}")
+
+    def _record_use(
+        self, contract: Any, supplier: str, kernel: object, layer: LayerNeeds, args: Sequence[Any]
+    ) -> None:
+        block_bytes = 0
+        if issubclass(contract, sdk.Cache) and args:
+            spec = args[0]
+            block_bytes = math.prod(spec.block_shape) * spec.cache_dtype.itemsize // spec.num_layers
+        use = KernelUse(
+            op=contract.name,
+            supplier=supplier,
+            limits=declared_limits(kernel),
+            sizes=layer.sizes,
+            block_bytes=block_bytes,
+            is_recurrent=issubclass(contract, sdk.StateCache),
+        )
+        if use not in self.uses:
+            self.uses.append(use)
 
     def _log_declined(self, supplier: str, op: str, reason: str) -> None:
         refusal = (supplier, op, reason)

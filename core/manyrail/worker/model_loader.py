@@ -2,6 +2,7 @@
 
 import ctypes
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -15,6 +16,7 @@ from manyrail.checkpoints.model_config import ModelConfig
 from manyrail.layers.image_tokens import StepImages
 from manyrail.layers.runtime.builder import LayerBuilder
 from manyrail.layers.sharding import Shard
+from manyrail.planning.limits import KernelUse
 from manyrail.sdk.errors import CheckpointError
 from manyrail.sdk.model import Network, PoolingHead
 from manyrail.sdk.op import BuiltKernel
@@ -57,6 +59,7 @@ class LoadedModel:
     tower: LoadedTower | None = None
     no_images_reason: str = ""
     """Why there is no `tower`."""
+    kernel_uses: Sequence[KernelUse] = ()
 
     @cached_property
     def decoder(self) -> sdk.Model:
@@ -130,6 +133,7 @@ def load_model(
     if capture is not None and not _is_capturable(build, builder.shard):
         capture = None
     forward_kernels = set(build.built)
+    forward_uses = list(build.uses)
     sampler = build(sdk.Sampler)
     logprobs = build(sdk.Logprobs)
     return LoadedModel(
@@ -147,6 +151,7 @@ def load_model(
         logprobs=logprobs,
         capture=capture,
         kernels=sorted(forward_kernels if pooling_head else build.built),  # pooling never samples
+        kernel_uses=forward_uses if pooling_head else build.uses,
         weight_bytes=weight_counter.total_bytes,
         pipeline=pipeline,
         loras=LoraLoader(model_config, builder.lora_layers) if builder.lora_layers else None,

@@ -163,6 +163,7 @@ class Worker:
             capabilities=capabilities,
             config=config,
             kernels=model.kernels,
+            kernel_uses=list(model.kernel_uses),
             weight_bytes=model.weight_bytes,
             cache_groups=[
                 CacheGroup(cache.spec.sliding_window, cache.bytes_per_block)
