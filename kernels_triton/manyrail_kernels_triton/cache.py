@@ -13,7 +13,7 @@ from manyrail_kernels_triton.cache_kernels import write_cache
 from manyrail_kernels_triton.launch import ceil_div, get_launcher
 from manyrail_kernels_triton.quantization import storage_dtype
 from manyrail_kernels_triton.rowwise import copy_to_device
-from manyrail_kernels_triton.tiles import Tiling, attention_config, pad_head_size
+from manyrail_kernels_triton.tiles import MAX_HEAD_SIZE, Tiling, attention_config, pad_head_size
 
 
 def block_index(blocks: Sequence[int], device: torch.device) -> Tensor:
@@ -50,6 +50,7 @@ class PagedAttention(sdk.Attention):
 
     invariant = capturable = True
     features = frozenset({"sinks", "sparse", "shared_kv", "bidirectional"})
+    limits = sdk.Limits(head_size=MAX_HEAD_SIZE)
 
     def __init__(self, context: sdk.OpContext, spec: sdk.AttentionSpec) -> None:
         super().__init__(context, spec)

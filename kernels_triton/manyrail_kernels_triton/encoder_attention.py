@@ -6,7 +6,7 @@ from manyrail import sdk
 from manyrail_kernels_triton.encoder_attention_kernels import attend_packed
 from manyrail_kernels_triton.launch import get_launcher, next_power_of_2
 from manyrail_kernels_triton.rowwise import copy_to_device
-from manyrail_kernels_triton.tiles import MIN_DOT_SIZE, Tiling, attention_config
+from manyrail_kernels_triton.tiles import MAX_HEAD_SIZE, MIN_DOT_SIZE, Tiling, attention_config
 
 
 def _split_head(head_size: int) -> tuple[int, int]:
@@ -27,6 +27,7 @@ class EncoderAttention(sdk.EncoderAttention):
     """
 
     invariant = True
+    limits = sdk.Limits(head_size=MAX_HEAD_SIZE)
 
     def __init__(
         self,

@@ -43,13 +43,11 @@ class _Indexer(TokenCache):
     """The cache of keys, the workspace and the top-k. A token has `rows_per_token` selections."""
 
     spec: sdk.IndexerSpec
-    max_head_size = _TABLE_HEAD_SIZE
+    limits = sdk.Limits(head_size=_TABLE_HEAD_SIZE)
 
     def __init__(
         self, context: sdk.OpContext, spec: sdk.IndexerSpec, span: int, rows_per_token: int
     ) -> None:
-        if spec.head_size > self.max_head_size:
-            raise sdk.Unsupported(f"heads of {spec.head_size}; the largest is {self.max_head_size}")
         self.spec = spec
         self._tokens_per_key = spec.span if isinstance(spec, sdk.PooledIndexerSpec) else 1
         super().__init__(context, spec.block_size, self._tokens_per_key)
@@ -121,7 +119,7 @@ class TokenIndexer(_Indexer, sdk.TokenIndexer):
     """One matmul scores a tile of keys against all of a query's heads."""
 
     features = frozenset({"pooled"})
-    max_head_size = 2 * _TABLE_HEAD_SIZE
+    limits = sdk.Limits(head_size=2 * _TABLE_HEAD_SIZE)
 
     def __init__(self, context: sdk.OpContext, spec: sdk.IndexerSpec) -> None:
         super().__init__(context, spec, span=1, rows_per_token=1)

@@ -94,6 +94,7 @@ class LatentAttention(_LatentCache, sdk.LatentAttention):
     """Dense or sparse MLA."""
 
     features = frozenset({"sparse"})
+    limits = sdk.Limits(head_size=MAX_HEAD_SIZE + _MAX_ROPE_SIZE)
     spec: sdk.LatentAttentionSpec
 
     def __init__(self, context: sdk.OpContext, spec: sdk.LatentAttentionSpec) -> None:
@@ -115,6 +116,7 @@ class LatentAttention(_LatentCache, sdk.LatentAttention):
 class MultiQueryAttention(_LatentCache, sdk.MultiQueryAttention):
     """MLA without a rotary part, whose softmax starts from the prior."""
 
+    limits = sdk.Limits(head_size=MAX_HEAD_SIZE)
     spec: sdk.MultiQueryAttentionSpec
 
     def __init__(self, context: sdk.OpContext, spec: sdk.MultiQueryAttentionSpec) -> None:

@@ -32,8 +32,6 @@ def attention_config(
     configs: Mapping[tuple[int, int], LaunchConfig], element_size: int, head_size: int
 ) -> LaunchConfig:
     """Looks a head up in a launch table's configs, and declines one that has none."""
-    if head_size > MAX_HEAD_SIZE:
-        raise sdk.Unsupported(f"heads of {head_size}; the largest is {MAX_HEAD_SIZE}")
     config = configs.get((element_size, pad_head_size(head_size)))
     if config is None:
         raise sdk.Unsupported(f"float32 heads of {head_size} do not fit this GPU's tiles")
