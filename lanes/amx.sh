@@ -19,7 +19,7 @@ export AMX_MODEL=$scratch/amx_model.so
 ulimit -c 0 # some tests abort on purpose
 (($#)) || LD_PRELOAD=$AMX_MODEL "$python" -m pytest --noconftest tests/amx/lane_*.py
 
-on_model=(env LD_PRELOAD="$AMX_MODEL" "$python" -m lanes.kernels.emulated conformance
+on_model=(env LD_PRELOAD="$AMX_MODEL" "$python" -m lanes.kernels.emulated conformance --no-large
     --platform cpu --platform-option cpu.isa=amx --platform-option "cpu.threads=${THREADS:-2}")
 if (($# == 0)); then
     # Tiles take rounded inputs only, and not those of these caches, checks and formats.

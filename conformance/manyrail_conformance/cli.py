@@ -44,7 +44,10 @@ def conformance(
     emulate: Annotated[
         bool, Option("--emulate", help="Run the platform's kernels without its hardware.")
     ] = False,
-    quick: Annotated[bool, Option("--quick", help="Leave out the large variants.")] = False,
+    quick: Annotated[bool, Option("--quick", help="Run a subset of the cases.")] = False,
+    no_large: Annotated[
+        bool, Option("--no-large", help="Leave out the cases of scale, as --emulate does.")
+    ] = False,
     perf: Annotated[bool, Option("--perf", help="Also time each op beside the reference.")] = False,
     seed: Annotated[int, Option(metavar="N", min=0, help="Chooses the random inputs.")] = 0,
     waivers: Annotated[
@@ -81,7 +84,9 @@ def conformance(
     from manyrail_conformance.runner.suite import RunOptions, Suite
 
     under_test = PlatformUnderTest(platform, platform_options, kernels or [], emulate=emulate)
-    options = RunOptions(patterns=case or [], quick=quick, timed=perf, seed=seed, waivers=waivers)
+    options = RunOptions(
+        patterns=case or [], quick=quick, no_large=no_large, timed=perf, seed=seed, waivers=waivers
+    )
     suite = Suite(under_test, options)
     if only_list:
         for listed in suite.cases:

@@ -25,12 +25,13 @@ build() {
 }
 
 # check REPORT_NAME ISA ARGUMENT...: the kernels' own cases, through the lane's `launcher`.
+# It is too slow for the large ones, which run only if named with --case.
 check() {
     local report=$REPORTS/$1.json
     mkdir -p "$REPORTS"
     rm -f "$report"
     # shellcheck disable=SC2154
-    "${launcher[@]}" conformance --platform cpu --json "$report" \
+    "${launcher[@]}" conformance --platform cpu --no-large --json "$report" \
         --platform-option "cpu.isa=$2" --platform-option "cpu.threads=${THREADS:-3}" \
         --case ops --case attention --case recurrent --case sampler "${@:3}"
     require "$1" --no-fallback

@@ -160,6 +160,14 @@ def test_an_emulator_runs_large_cases_only_by_name(only_cases, emulate, patterns
     assert [case.id for case in suite.cases] == expected
 
 
+def test_a_run_without_the_large_cases_is_not_called_full(conformance, only_cases):
+    only_cases(Case("ops/small", partial(relu, num_tokens=1)), Case("ops/big", relu, large=True))
+
+    run = conformance("--platform", "reference", "--no-large")
+
+    assert (list(run.cases), run.report["scope"]) == (["ops/small"], "partial")
+
+
 def test_a_sparse_tensor_takes_only_the_pages_that_are_written():
     before = psutil.Process().memory_info().rss
 

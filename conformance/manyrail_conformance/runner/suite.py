@@ -36,6 +36,8 @@ class RunOptions:
     patterns: Sequence[str] = ()
     """As `--case` takes them. With none, every case runs."""
     quick: bool = False
+    no_large: bool = False
+    """Leaves out large cases, except for a pattern that selects nothing else."""
     timed: bool = False
     seed: int = 0
     waivers: Path | None = None
@@ -45,7 +47,9 @@ class RunOptions:
     def scope(self) -> Literal["full", "quick", "partial"]:
         if self.patterns:
             return "partial"
-        return "quick" if self.quick else "full"
+        if self.quick:
+            return "quick"
+        return "partial" if self.no_large else "full"
 
 
 class Suite:
@@ -143,7 +147,7 @@ def _select_cases(cases: list[Case], options: RunOptions, emulate: bool) -> list
             matches = [case for case in matches if case.quick]
         if not matches:
             raise SettingsError(f"--quick leaves out every case of {pattern}")
-        if emulate:
+        if emulate or options.no_large:
             matches = [case for case in matches if not case.large] or matches
         selected_ids |= {case.id for case in matches}
     return [case for case in cases if case.id in selected_ids]

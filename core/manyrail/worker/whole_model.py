@@ -71,6 +71,7 @@ class WholeModelLoader:
             states=None,
             last_layer_reads_every_token=False,  # nothing is known of its layers
             sampler=sampler,
+            kernel_uses=[] if pooling_head else build.uses,
             logprobs=logprobs,
             capture=None,
             kernels=sorted(kernels),
