@@ -56,7 +56,8 @@ def test_a_disconnect_frees_a_queued_request(small, stream):
         wait_for(lambda: sequences_taken(small) - taken == CAPACITY, "the second to queue")
         queued.close()
         wait_for(lambda: aborted(small) == before + 3, "the queued request to be aborted")
-        assert small.metric("num_requests_running") == 2
+        # None is running between the end of one pair of samples and the start of the next.
+        wait_for(lambda: small.metric("num_requests_running") == 2, "the first request to go on")
     small.wait_until_idle()
 
 
