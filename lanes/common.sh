@@ -20,6 +20,23 @@ need() {
     apt-get install -qq --no-install-recommends "$@"
 }
 
+# without_network COMMAND...: runs it in a network namespace that has only its own loopback.
+without_network() {
+    PATH=$PATH:/usr/sbin:/sbin
+    command -v ip >/dev/null || need iproute2
+    command -v unshare nsenter >/dev/null || need util-linux
+
+    # With process ids of its own, nothing that is started inside can outlive the lane.
+    local isolated=(unshare --net --pid --fork --kill-child --mount-proc)
+    ((EUID == 0)) || isolated+=(--user --map-root-user)
+    if ! "${isolated[@]}" true; then
+        echo "This lane needs network namespaces: run it as root, or allow user namespaces." >&2
+        exit 1
+    fi
+    # The shell stays, as the process that reaps orphans.
+    "${isolated[@]}" bash -c 'ip link set lo up && "$@"; exit' - "$@"
+}
+
 # conform REPORT_NAME ARGUMENT...
 conform() {
     local report=$REPORTS/$1
