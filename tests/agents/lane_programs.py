@@ -23,7 +23,7 @@ def granite():
     flags = [
         *("--served-model-name", "granite", "--api-key", "secret", "--log-format", "json"),
         *("--max-model-len", MAX_MODEL_LEN, "--kv-cache-memory-bytes", "3G"),
-        *("--override-generation-config", '{"temperature": 0, "max_new_tokens": 200}'),
+        *("--override-generation-config", '{"temperature": 0, "max_new_tokens": 1000}'),
     ]
     with running_server(os.environ["MODEL"], *flags) as server:
         yield server
@@ -66,6 +66,7 @@ class Agent:
         requests = [line for line in lines if line.get("route") == self.route]
         counts = [(each.get("cached_tokens"), each.get("prompt_tokens")) for each in requests]
         print(f"turn {self.num_turns}: exit {result.returncode}, cached of prompt tokens {counts}")
+        print(result.stdout[-2000:] if result.returncode else "", end="")
         last_event = json.loads(result.stdout.splitlines()[-1])
         return result.returncode == 0 and self.is_success(last_event), requests
 
@@ -98,7 +99,7 @@ class ClaudeCode(Agent):
 def check_session(agent):
     """Each turn completes, and from the third on over 90% of its prompt tokens are cached."""
     for country in ["France", "Italy", "Spain", "Japan"]:
-        has_completed, requests = agent.ask(f"Name the capital of {country}, in one word.")
+        has_completed, requests = agent.ask(f"What is the capital of {country}? Use no tool.")
         assert has_completed
         assert {request["status"] for request in requests} == {200}
         num_cached = sum(request["cached_tokens"] for request in requests)
