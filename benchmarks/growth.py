@@ -15,12 +15,12 @@ from random import Random
 from benchmarks.rounds import interleaved_medians
 from manyrail import LLM, SamplingParams
 from manyrail.frontend.params import PromptDict
-from manyrail.scheduling.kv_cache.block_pool import LruBlockPool
 from manyrail.scheduling.kv_cache.group import CacheGroup
 from manyrail.scheduling.kv_cache.manager import KVCacheManager
 from manyrail.scheduling.policies import POLICIES
 from manyrail.scheduling.scheduler import TokenBudgetScheduler
-from manyrail.sdk.scheduling import Request, Scheduler
+from manyrail.sdk.block_pool import LruBlockPool
+from manyrail.sdk.scheduling import Request
 from manyrail.sdk.step import ChunkResult, StepResult
 
 VOCAB_SIZE = 256
@@ -80,7 +80,7 @@ def step_seconds(num_running: int, num_waiting: int, num_steps: int = 128) -> fl
     return statistics.fmean(times[num_steps:])  # the first half is the warm-up
 
 
-def _timed_step(scheduler: Scheduler) -> float:
+def _timed_step(scheduler: TokenBudgetScheduler) -> float:
     start = time.process_time()
     plan = scheduler.schedule()
     assert plan is not None

@@ -37,6 +37,13 @@ def conformance(
         list[str] | None,
         Option(metavar="NAME", help="Fail unless this kernel plugin is in use on the platform."),
     ] = None,
+    scheduler_cls: Annotated[
+        str | None,
+        Option(metavar="NAME", help="The scheduler to check; by default the platform's."),
+    ] = None,
+    block_pool_cls: Annotated[
+        str | None, Option(metavar="NAME", help="The same, for the block pool.")
+    ] = None,
     case: Annotated[
         list[str] | None,
         Option(metavar="ID", help="Run this case, or all below it, such as attention/window."),
@@ -83,7 +90,14 @@ def conformance(
     from manyrail_conformance.reporting.terminal import print_report, progress_bar
     from manyrail_conformance.runner.suite import RunOptions, Suite
 
-    under_test = PlatformUnderTest(platform, platform_options, kernels or [], emulate=emulate)
+    under_test = PlatformUnderTest(
+        platform,
+        platform_options,
+        kernels or [],
+        emulate=emulate,
+        scheduler_cls=scheduler_cls,
+        block_pool_cls=block_pool_cls,
+    )
     options = RunOptions(
         patterns=case or [], quick=quick, no_large=no_large, timed=perf, seed=seed, waivers=waivers
     )

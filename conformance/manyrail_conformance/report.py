@@ -111,13 +111,15 @@ class Report:
     created: str = ""
     options: dict[str, str] = field(default_factory=dict)
     kernel_plugins: list[str] = field(default_factory=list)
+    scheduling: dict[str, str] = field(default_factory=dict)
+    """`scheduler_cls` and `block_pool_cls`, if the run or the platform named them."""
     versions: dict[str, str] = field(default_factory=dict)
     capabilities: dict[str, Any] = field(default_factory=dict)
     cases: list[Result]
 
     @property
     def title(self) -> str:
-        return " + ".join([self.platform, *self.kernel_plugins])
+        return " + ".join([self.platform, *self.kernel_plugins, *self.scheduling.values()])
 
     @property
     def ran_on(self) -> str:

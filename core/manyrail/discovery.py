@@ -12,10 +12,12 @@ import pluggy
 
 from manyrail.sdk import hooks
 from manyrail.sdk.architecture import Translator
+from manyrail.sdk.block_pool import BlockPool
 from manyrail.sdk.errors import PlatformError
 from manyrail.sdk.hooks import KernelEntry, PlatformEntry, Probe
 from manyrail.sdk.model import Model
 from manyrail.sdk.processors import LogitsProcessor
+from manyrail.sdk.scheduler import Scheduler
 from manyrail.sdk.scheduling import SchedulingPolicy
 from manyrail.sdk.tools import ToolParser
 
@@ -31,6 +33,8 @@ class Plugins:
     platforms: dict[str, PlatformEntry] = field(default_factory=dict)
     kernels: dict[str, KernelEntry] = field(default_factory=dict)
     policies: dict[str, SchedulingPolicy] = field(default_factory=dict)
+    schedulers: dict[str, type[Scheduler]] = field(default_factory=dict)
+    block_pools: dict[str, type[BlockPool]] = field(default_factory=dict)
     models: list[type[Model]] = field(default_factory=list)
     architectures: dict[str, Translator] = field(default_factory=dict)
     processors: dict[str, Callable[..., LogitsProcessor]] = field(default_factory=dict)
@@ -55,6 +59,8 @@ class Plugins:
         platforms = {entry.name: entry for entry in chain(*hook.manyrail_platforms())}
         kernels = {entry.name: entry for entry in chain(*hook.manyrail_kernels())}
         policies = dict(*hook.manyrail_scheduling_policies())
+        schedulers = dict(*hook.manyrail_schedulers())
+        block_pools = dict(*hook.manyrail_block_pools())
         models = list(chain(*hook.manyrail_models()))
         architectures = dict(*hook.manyrail_architectures())
         processors = dict(*hook.manyrail_logits_processors())
@@ -63,6 +69,8 @@ class Plugins:
         # Platforms and kernels share one namespace: that of their options.
         clashes = {*platforms, *kernels} & {*self.platforms, *self.kernels}
         clashes |= policies.keys() & self.policies.keys()
+        clashes |= schedulers.keys() & {"default", *self.schedulers}
+        clashes |= block_pools.keys() & {"default", *self.block_pools}
         clashes |= _model_types(models) & _model_types(self.models)
         clashes |= architectures.keys() & self.architectures.keys()
         clashes |= processors.keys() & self.processors.keys()
@@ -73,6 +81,8 @@ class Plugins:
         self.platforms |= platforms
         self.kernels |= kernels
         self.policies |= policies
+        self.schedulers |= schedulers
+        self.block_pools |= block_pools
         self.models += models
         self.architectures |= architectures
         self.processors |= processors

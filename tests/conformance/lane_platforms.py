@@ -8,7 +8,7 @@ import pytest
 
 from manyrail_kernels_cpu import usable_isas
 
-LEVELS = {"contract", "ops", "attention", "recurrent", "sampler", "engine"}
+LEVELS = {"contract", "ops", "attention", "recurrent", "sampler", "scheduling", "engine"}
 
 
 def read_report(name):

@@ -1,7 +1,7 @@
 import pytest
 
-from manyrail.scheduling.kv_cache.block_pool import LruBlockPool
 from manyrail.scheduling.kv_cache.hashing import hash_block
+from manyrail.sdk.block_pool import LruBlockPool
 
 
 def test_empty_blocks_go_first_then_untouched_ones_then_cached_ones():

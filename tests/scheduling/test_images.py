@@ -8,72 +8,11 @@ import pytest
 from manyrail.replicas.router import Router
 from manyrail.scheduling.encoder_cache import ImageLimits
 from manyrail.scheduling.kv_cache.group import blocks_spanned
-from manyrail.sdk.images import ImageSpan, ImageTile, overlapping
+from manyrail.sdk.images import ImageSpan
 from manyrail.sdk.scheduling import Request
 from manyrail.worker.mrope import mrope_positions
+from manyrail_conformance.cases.scheduling.traffic import IMAGE_SIZES, prompt_fields
 from tests.support.scheduling import Harness
-
-IMAGE_TOKEN = 7
-SIZES = {"a": 6, "b": 6, "c": 3, "d": 1}  # in tokens, which take 4 patches each
-
-
-def with_images(*parts):
-    """The token ids and the image fields of a prompt of token ids and images' names."""
-    token_ids = []
-    spans = []
-    tiles = {}
-    for part in parts:
-        if part not in SIZES:
-            token_ids.append(part)
-            continue
-        size = SIZES[part]
-        spans.append(ImageSpan(part.encode(), len(token_ids), len(token_ids) + size, size))
-        tiles[part.encode()] = ImageTile(
-            height=1,
-            width=1,
-            pixels=b"rgb",
-            num_patches=4 * size,
-            num_tokens=size,
-            num_columns=size,
-        )
-        token_ids += [IMAGE_TOKEN] * size
-    return token_ids, {"image_spans": tuple(spans), "image_tiles": tiles}
-
-
-class ImageHarness(Harness):
-    """A slot also holds the images up to its token."""
-
-    def __init__(self, limits, **options):
-        super().__init__(image_limits=limits, **options)
-        self.limits = limits
-        self.outputs_held = set()
-        self.encoded = []
-
-    def ask(self, *parts, **options):
-        token_ids, images = with_images(*parts)
-        return self.add(token_ids, images=images, **options)
-
-    def finish(self):
-        if plan := self.in_flight[0].encoder:
-            assert self.outputs_held.issuperset(plan.kept)
-            self.outputs_held = {*plan.kept, *plan.tiles}
-            self.encoded += [digest.decode() for digest in plan.tiles]
-            num_held = sum(SIZES[digest.decode()] for digest in self.outputs_held)
-            assert num_held <= self.limits.cache_tokens
-            num_patches = sum(tile.num_patches for tile in plan.tiles.values())
-            assert len(plan.tiles) == 1 or num_patches <= self.limits.patches_per_step
-        super().finish()
-
-    def _compute(self, chunk):
-        spans = self.requests[self._rows[chunk.row].request_id].image_spans
-        for span in overlapping(spans, chunk.start, chunk.end):
-            assert span.digest in self.outputs_held
-            assert span.end <= chunk.end or not self.limits.needs_whole_spans
-        return super()._compute(chunk)
-
-    def _content(self, row, position):
-        spans = self.requests[row.request_id].image_spans
-        return super()._content(row, position), overlapping(spans, 0, position + 1)
 
 
 def random_harness(rng, needs_whole_spans):
@@ -81,8 +20,10 @@ def random_harness(rng, needs_whole_spans):
     window = rng.choice([2, 5])
     windowed = {window: blocks_spanned(window + 5, block_size) + rng.choice([0, 1, 8])}
     full = {None: rng.choice([32, 48]) // block_size}
-    return ImageHarness(
-        ImageLimits(6, rng.choice([6, 9, 30]), rng.choice([1, 30, 100]), needs_whole_spans),
+    return Harness(
+        image_limits=ImageLimits(
+            6, rng.choice([6, 9, 30]), rng.choice([1, 30, 100]), needs_whole_spans
+        ),
         groups=rng.choice([full, windowed, full | windowed]),
         block_size=block_size,
         budget=rng.choice([6, 7, 16] if needs_whole_spans else [1, 4, 16]),
@@ -102,10 +43,10 @@ def test_every_request_ends_with_its_own_images(depth, needs_whole_spans):
         harness = random_harness(rng, needs_whole_spans)
         for _ in range(25):
             if rng.random() < 0.5:
-                parts = rng.choices([0, 1, *SIZES], k=rng.randint(1, 4))
+                parts = rng.choices([0, 1, *IMAGE_SIZES], k=rng.randint(1, 4))
                 options = {"max_tokens": rng.randint(1, 8), "priority": rng.randint(0, 2)}
                 for sample_index in range(rng.choice([1, 1, 2])):
-                    harness.ask(*parts, sample_index=sample_index, **options)
+                    harness.add(parts, sample_index=sample_index, **options)
             elif harness.requests and rng.random() < 0.1:
                 harness.abort(rng.choice(list(harness.requests)))
             elif rng.random() < 0.05:
@@ -126,43 +67,42 @@ def test_every_request_ends_with_its_own_images(depth, needs_whole_spans):
 
 
 def test_a_tile_is_encoded_once_across_chunks_and_requests():
-    harness = ImageHarness(ImageLimits(6, 12, 100), budget=4)
-    harness.ask(0, "a", 1)
-    harness.ask(1, 1, "a", "a")
+    harness = Harness(image_limits=ImageLimits(6, 12, 100), budget=4)
+    harness.add([0, "a", 1])
+    harness.add([1, 1, "a", "a"])
     harness.drain()
     assert harness.encoded == ["a"]
 
 
 def test_a_tile_within_a_prefix_cache_hit_is_not_encoded():
-    harness = ImageHarness(ImageLimits(6, 6, 100))
+    harness = Harness(image_limits=ImageLimits(6, 6, 100))
     for parts in [("a", 0, 0, 1), ("b", 1), ("a", 0, 0, 2)]:
-        last = harness.ask(*parts)
+        last = harness.add(parts)
         harness.drain()
     assert harness.encoded == ["a", "b"]
-    assert harness.updates[last].num_cached_tokens == 8
+    assert harness.first_updates[last].num_cached_tokens == 8
 
 
 def test_a_sample_is_not_forked_from_a_prompt_with_another_image():
-    harness = ImageHarness(ImageLimits(6, 12, 100), block_size=16)
-    harness.ask("a", 1, max_tokens=9)
+    harness = Harness(image_limits=ImageLimits(6, 12, 100), block_size=16)
+    harness.add(["a", 1], max_tokens=9)
     harness.step()
-    harness.ask("b", 1, sample_index=1)
+    harness.add(["b", 1], sample_index=1)
     harness.drain()
     assert harness.copies == []
 
 
 def test_a_span_that_a_window_could_never_hold_is_refused():
-    harness = ImageHarness(ImageLimits(6, 12, 100, needs_whole_spans=True), groups={4: 2})
+    harness = Harness(image_limits=ImageLimits(6, 12, 100, needs_whole_spans=True), groups={4: 2})
     with pytest.raises(ValueError, match="could never fit"):
-        harness.ask(0, 0, 0, "a")
+        harness.add([0, 0, 0, "a"])
 
 
 def test_the_router_tells_images_apart():
     router = Router(num_replicas=2, block_size=2, num_blocks=64, max_num_seqs=8)
 
     def route(request_id, name):
-        token_ids, images = with_images(name)
-        request = Request(request_id=request_id, prompt_token_ids=token_ids, max_tokens=1, **images)
+        request = Request(request_id=request_id, max_tokens=1, **prompt_fields(name))
         return router.route([request], [0, 1])
 
     assert [route(index, name) for index, name in enumerate("abba")] == [0, 1, 1, 0]
@@ -178,4 +118,4 @@ def test_mrope_positions_do_not_depend_on_the_chunk():
 
 def test_a_tile_that_the_encoder_could_never_hold_is_refused():
     with pytest.raises(ValueError, match="too large to encode"):
-        ImageHarness(ImageLimits(5, 5, 100)).ask("a")
+        Harness(image_limits=ImageLimits(5, 5, 100)).add(["a"])

@@ -2,8 +2,9 @@
 
 import pytest
 
+from manyrail_conformance.cases.scheduling.fake_model import POISON
 from tests.scheduling.test_scheduler import cached
-from tests.support.scheduling import POISON, Harness
+from tests.support.scheduling import Harness
 
 FIRST, SECOND, THIRD = (list(range(start, start + 13)) for start in (0, 20, 40))
 
@@ -50,7 +51,7 @@ def test_a_block_is_saved_reused_and_restored_within_one_plan():
     swaps = harness.step().swaps
     saved = {swap.slot for swap in swaps if swap.to_host}
     assert {swap.slot for swap in swaps if not swap.to_host} & saved
-    assert harness.updates[again].num_cached_tokens == 12
+    assert harness.first_updates[again].num_cached_tokens == 12
 
 
 def test_few_steps_save_blocks():

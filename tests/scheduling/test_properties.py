@@ -15,19 +15,10 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
-from manyrail.scheduling.kv_cache.block_pool import LruBlockPool
 from manyrail.scheduling.kv_cache.group import blocks_spanned
-from manyrail.scheduling.spec_decode.controller import SpecDecodeController
-from tests.support.scheduling import POISON, Harness, RandomProposer
-
-STEMS = [[], [0] * 12, [0, 1] * 6, [0, 0, 0, 0, 1, 1, 1, 1, 2, 2], [0, 0, 0, POISON, 1, 1, 1, 1]]
-SAMPLING = [
-    {},
-    {"stop_token_ids": frozenset([0])},
-    {"frequency_penalty": 1.0},
-    {"num_prompt_logprobs": 0},
-    {"grammar": "whose masks may come too late"},
-]
+from manyrail.sdk.block_pool import LruBlockPool
+from manyrail_conformance.cases.scheduling.traffic import SAMPLING, STEMS
+from tests.support.scheduling import Harness
 
 
 class Traffic(RuleBasedStateMachine):
@@ -58,7 +49,7 @@ class Traffic(RuleBasedStateMachine):
         groups = dict(choices[kind] for kind in self.kinds.split("+") if kind != "none")
         options = sizes | {
             "num_micro_batches": self.depth,
-            "spec_decode": SpecDecodeController(RandomProposer(odds), 4, 16),
+            "draft_odds": odds,
         }
         options = {name: options[name] for name in self.features}
         seqs = min(seqs, budget)
@@ -143,7 +134,7 @@ class Traffic(RuleBasedStateMachine):
 
     def visible_blocks(self, holder, group):
         """By index, the blocks that a step in flight or a later one can see: all it may hold."""
-        harness, window = self.harness, self.harness.windows[group]
+        harness, window = self.harness, self.harness.groups[group].window
         starts = [c.start for plan in harness.in_flight for c in plan.chunks if c.row == holder.row]
         query = min([*starts, holder.num_computed_tokens])
         if holder.finished:  # it only drains, and gives everything back at once
@@ -151,7 +142,7 @@ class Traffic(RuleBasedStateMachine):
         return {
             index: block
             for index, block in enumerate(holder.block_tables[group])
-            if window is None or query - ((index + 1) * harness.block_size - 1) < window
+            if window is None or query - ((index + 1) * harness.config.block_size - 1) < window
         }
 
     def teardown(self):
@@ -163,19 +154,19 @@ class Traffic(RuleBasedStateMachine):
         assert harness.reasons.keys() == harness.requests.keys()
         assert all(pool.num_free == pool.num_blocks for pool in harness.pools)
         stats = harness.scheduler.stats()
-        assert len(harness.scheduler._free_rows) == harness.max_num_seqs
+        assert len(harness.scheduler._free_rows) == harness.config.max_num_seqs
         assert not harness.scheduler._waiting._claims
         self.seen.update(harness.reasons.values())
         self.seen.update(preempted=stats.num_preemptions, cached=stats.num_cached_tokens)
         assert not any(harness.scheduler._lora_slots._ref_counts)
         assert not harness.scheduler._kv_cache.take_swaps()
         for host_cache in (group.host_cache for group in harness.groups if group.host_cache):
-            assert host_cache._slots.num_free == harness.host_blocks
+            assert host_cache._slots.num_free == harness.config.host_blocks
         if harness.states:
             assert harness.scheduler.stats().cache_usage == 0
             assert not harness.states.policy._num_waiting_for
         self.seen.update(
-            late_masks=harness.num_late_masks,
+            late_masks=harness.worker.num_late_masks,
             forked=len(harness.copies),
             restored=stats.num_restored_tokens,
             accepted=stats.num_accepted_tokens,
@@ -209,7 +200,7 @@ def test_no_block_leaks_or_is_wrongly_shared_and_every_request_ends(
 
 FEATURES = {
     "host_blocks": ["restored"],
-    "spec_decode": ["accepted", "rejected"],
+    "draft_odds": ["accepted", "rejected"],
     "max_loras": [],
     "num_micro_batches": [],
     "state_blocks": ["late_masks"],
@@ -223,14 +214,14 @@ FEATURES = {
         (["host_blocks"], 1, "full", "priority"),
         (["host_blocks"], 2, "full+windowed", "fcfs"),
         (["host_blocks"], 3, "windowed", "priority"),
-        (["spec_decode"], 1, "full+windowed", "fcfs"),
-        (["spec_decode"], 3, "full", "priority"),
+        (["draft_odds"], 1, "full+windowed", "fcfs"),
+        (["draft_odds"], 3, "full", "priority"),
         (["max_loras"], 2, "full", "priority"),
         (["num_micro_batches"], 3, "full+windowed", "fcfs"),
-        (["host_blocks", "spec_decode", "max_loras"], 2, "full+windowed", "priority"),
-        (["host_blocks", "spec_decode", "max_loras", "num_micro_batches"], 2, "full", "fcfs"),
+        (["host_blocks", "draft_odds", "max_loras"], 2, "full+windowed", "priority"),
+        (["host_blocks", "draft_odds", "max_loras", "num_micro_batches"], 2, "full", "fcfs"),
         (["state_blocks"], 1, "full", "fcfs"),
-        (["state_blocks", "spec_decode"], 3, "full+windowed", "priority"),
+        (["state_blocks", "draft_odds"], 3, "full+windowed", "priority"),
         (["state_blocks", "host_blocks"], 2, "full", "priority"),
         (list(FEATURES), 2, "full", "fcfs"),
     ],
@@ -251,7 +242,7 @@ def test_the_same_holds_with_offloading_drafts_loras_micro_batches_and_states(
 @pytest.mark.parametrize("depth", [1, 3])
 def test_the_same_holds_with_states_alone(depth):
     seen = Counter()
-    features = ["state_blocks", "host_blocks", "spec_decode"]
+    features = ["state_blocks", "host_blocks", "draft_odds"]
     run_state_machine_as_test(
         lambda: Traffic(depth, "none", "priority", seen, features),
         settings=settings(max_examples=30, stateful_step_count=40),
@@ -292,7 +283,9 @@ def test_an_early_request_ends_though_others_keep_arriving(depth, groups):
 
 def test_under_4_percent_of_the_held_cache_is_empty(record_property):
     lengths, harness = random.Random(0), Harness(2048, 16, seqs=32, budget=512)
-    harness._check_cache = lambda row, chunk: None  # quadratic, and not what is measured here
+    harness.worker._check_slots = lambda row, chunk: (
+        None
+    )  # quadratic, and not what is measured here
     for _ in range(64):
         harness.add([0] * lengths.randint(100, 700), lengths.randint(20, 300), salt=None)
     held = used = 0

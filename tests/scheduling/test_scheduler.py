@@ -1,6 +1,7 @@
 import pytest
 
-from tests.support.scheduling import POISON, Harness
+from manyrail_conformance.cases.scheduling.fake_model import POISON
+from tests.support.scheduling import Harness
 
 
 def sizes(plan):
@@ -10,7 +11,7 @@ def sizes(plan):
 def cached(harness, prompt, **options):
     request_id = harness.add(prompt, **options)
     harness.drain()
-    return harness.updates[request_id].num_cached_tokens
+    return harness.first_updates[request_id].num_cached_tokens
 
 
 def test_running_sequences_go_first_and_a_prompt_takes_what_is_left():
@@ -53,7 +54,7 @@ def test_a_request_that_fills_the_cache_runs_and_a_longer_one_is_refused():
     with pytest.raises(ValueError, match="never fit"):
         harness.add([1] * 8, max_tokens=6)
     request_id = harness.add([1] * 8, max_tokens=5)
-    harness.drain(depth=3)
+    harness.drain(steps_in_flight=3)
     assert len(harness.outputs[request_id]) == 5
 
 
@@ -67,7 +68,7 @@ def test_abort_frees_a_request_wherever_it_is():
     harness.finish()
     assert not harness.scheduler.has_work()
     assert harness.scheduler.stats().cache_usage == 0
-    assert not harness.updates
+    assert not harness.first_updates
 
 
 def test_a_step_in_flight_feeds_the_next_unless_the_host_needs_the_token():
@@ -97,7 +98,7 @@ def test_only_whole_blocks_before_the_last_token_are_reused():
 def test_generated_tokens_are_cached_for_the_next_turn():
     harness = Harness()
     first = harness.add([5, 6], max_tokens=11)
-    harness.drain(depth=2)
+    harness.drain(steps_in_flight=2)
     assert cached(harness, [5, 6, *harness.outputs[first], 7]) == 12
 
 
@@ -153,7 +154,7 @@ def test_the_samples_of_a_prompt_compute_only_its_last_token_again(groups):
     harness.drain()
     assert harness.num_computed == 11 + 3 * 1 + 4 * 2
     assert len(harness.copies) == 3 * len(groups)
-    assert [harness.updates[sample].num_cached_tokens for sample in samples] == [0, 8, 8, 8]
+    assert [harness.first_updates[sample].num_cached_tokens for sample in samples] == [0, 8, 8, 8]
 
 
 @pytest.mark.parametrize("other", [{"salt": "other"}, {"adapter": "a"}, {"salt": None}], ids=str)

@@ -4,8 +4,7 @@ import random
 
 import pytest
 
-from manyrail.scheduling.spec_decode.controller import SpecDecodeController
-from tests.support.scheduling import Harness, RandomProposer
+from tests.support.scheduling import Harness
 
 BLOCK = 16
 GROUPS = pytest.mark.parametrize("groups", [{None: 1024}, {}], ids=["hybrid", "states_alone"])
@@ -17,7 +16,7 @@ def recurrent(groups=None, state_blocks=64, **options):
     harness = Harness(
         1024, BLOCK, groups, seqs=32, budget=128, state_blocks=state_blocks, **options
     )
-    harness._check_cache = lambda row, chunk: None  # quadratic, and tested elsewhere
+    harness.worker._check_slots = lambda row, chunk: None  # quadratic, and tested elsewhere
     return harness
 
 
@@ -29,7 +28,7 @@ def run(harness, prompt, max_tokens=1, depth=1, **options):
     """Returns the request's cached tokens and its output."""
     request_id = harness.add(prompt, max_tokens, **options)
     harness.drain(depth)
-    return harness.updates[request_id].num_cached_tokens, harness.outputs[request_id]
+    return harness.first_updates[request_id].num_cached_tokens, harness.outputs[request_id]
 
 
 @GROUPS
@@ -68,7 +67,7 @@ def test_a_shared_prefix_gets_a_snapshot_after_its_window_was_evicted():
 
 
 def test_a_turn_resumes_after_a_reply_that_was_speculated():
-    harness = recurrent(spec_decode=SpecDecodeController(RandomProposer(0.7), 4, 16))
+    harness = recurrent(draft_odds=0.7)
     prompt = text(40, seed=0)
     _, output = run(harness, prompt, max_tokens=100)
     assert harness.scheduler.stats().num_accepted_tokens
@@ -172,7 +171,7 @@ def test_a_waiting_turn_keeps_its_snapshot_while_those_ahead_run(groups):
             harness.scheduler.pause(turn)
     harness.scheduler.resume(turn)
     harness.drain()
-    assert harness.updates[turn].num_cached_tokens == 2 * BLOCK
+    assert harness.first_updates[turn].num_cached_tokens == 2 * BLOCK
 
 
 @GROUPS

@@ -2,8 +2,9 @@
 
 import pytest
 
+from manyrail_conformance.cases.scheduling.fake_model import POISON
 from tests.scheduling.test_scheduler import cached, sizes
-from tests.support.scheduling import POISON, Harness
+from tests.support.scheduling import Harness
 
 
 def held(harness):

@@ -14,6 +14,8 @@ from manyrail_conformance.cases.ops import checks as ops
 from manyrail_conformance.cases.recurrent import state_cases
 from manyrail_conformance.cases.sampler import checks as sampler
 from manyrail_conformance.cases.sampler import logprobs
+from manyrail_conformance.cases.scheduling import checks as scheduling
+from manyrail_conformance.cases.scheduling import pool_cases
 from manyrail_conformance.harness.case import Case
 
 
@@ -31,6 +33,8 @@ def all_cases(capabilities: sdk.Capabilities) -> list[Case]:
         state_cases,
         sampler,
         logprobs,
+        scheduling,
+        pool_cases,
         engine,
     )
     return [case for module in modules for case in module.cases(capabilities)]

@@ -19,6 +19,7 @@ from manyrail_conformance.faults import (
     recurrent,
     runtime,
     sampler,
+    scheduling,
     whole_model,
 )
 from manyrail_conformance.faults.fault import NO_FAULT, PLATFORM_NAME, Fault
@@ -40,6 +41,7 @@ _MODULES = (
     experts,
     lora,
     sampler,
+    scheduling,
     runtime,
     whole_model,
 )

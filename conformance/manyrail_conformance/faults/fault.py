@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import ModuleType
 from typing import Any, TypeVar
 
@@ -20,7 +20,7 @@ class Fault:
     """The correct platform with one class replaced, and the cases that must notice."""
 
     broken_class: type[Any]
-    """The broken kernel or platform. Its docstring says what is wrong with it."""
+    """The broken kernel, platform, scheduler or pool. Its docstring says what is wrong with it."""
     caught_by: str
     """The cases that are about this fault, as `--case` would take them."""
 
@@ -40,6 +40,11 @@ class Fault:
         """A plugin module that provides the broken platform."""
         probe = sdk.Probe(True, "part of the self-test")
         entry = sdk.PlatformEntry(name=PLATFORM_NAME, probe=lambda: probe, create=self._create)
+        class_name = f"{self.broken_class.__module__}.{self.broken_class.__name__}"
+        if issubclass(self.broken_class, sdk.Scheduler):
+            entry = replace(entry, scheduler_cls=class_name)
+        if issubclass(self.broken_class, sdk.BlockPool):
+            entry = replace(entry, block_pool_cls=class_name)
         module = ModuleType(PLATFORM_NAME)
         vars(module)["MANYRAIL_CONTRACT"] = sdk.CONTRACT_VERSION
         vars(module)["manyrail_platforms"] = sdk.hookimpl(lambda: [entry])
@@ -48,6 +53,8 @@ class Fault:
     def _create(self, _options: object) -> sdk.Platform:
         if issubclass(self.broken_class, correct.Platform):
             return self.broken_class([])
+        if issubclass(self.broken_class, sdk.Scheduler | sdk.BlockPool):
+            return correct.Platform([])
         return correct.Platform([self.broken_class])
 
 

@@ -7,6 +7,7 @@ from types import ModuleType
 
 from manyrail import sdk
 from manyrail.discovery import Plugins, discover, probe
+from manyrail.engine.scheduling_plugins import SchedulingPlugins
 from manyrail.sdk.hooks import ENTRY_POINT_GROUP
 from manyrail.worker.platform import open_platform
 from manyrail_conformance.harness.patches import PatchDetector
@@ -26,6 +27,8 @@ class PlatformUnderTest:
         required_kernels: Sequence[str] = (),
         plugin: ModuleType | None = None,
         emulate: bool = False,
+        scheduler_cls: str | None = None,
+        block_pool_cls: str | None = None,
     ) -> None:
         self.patch_detector = PatchDetector()  # before any plugin has had the chance to patch
         self._installed = [] if plugin else list(entry_points(group=ENTRY_POINT_GROUP))
@@ -41,6 +44,14 @@ class PlatformUnderTest:
         self.name = entry.name
         self.options = dict(options or {})
         self.emulate = emulate
+        self.scheduling = SchedulingPlugins.find(
+            self.plugins, entry.name, scheduler_cls, block_pool_cls
+        )
+        names = {
+            "scheduler_cls": scheduler_cls or entry.scheduler_cls,
+            "block_pool_cls": block_pool_cls or entry.block_pool_cls,
+        }
+        self.scheduling_settings = {setting: value for setting, value in names.items() if value}
         self.platform, self.suppliers = open_platform(self.plugins, entry, self.options)
         self.capabilities = self.platform.capabilities
 

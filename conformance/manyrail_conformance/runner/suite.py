@@ -100,6 +100,8 @@ class Suite:
             command += ["--kernels", name]
         for key, value in under_test.options.items():
             command += ["--platform-option", f"{key}={value}"]
+        for setting, value in under_test.scheduling_settings.items():
+            command += ["--" + setting.replace("_", "-"), value]
         if case.id in self._waivers:
             command += ["--waivers", str(self._options.waivers)]
         if self._options.seed:
@@ -131,6 +133,7 @@ class Suite:
             created=datetime.now(UTC).isoformat(timespec="seconds"),
             options=under_test.options,
             kernel_plugins=under_test.kernel_plugins,
+            scheduling=under_test.scheduling_settings,
             versions=plugin_versions | versions,
             capabilities=asdict(capabilities) | {"limits": capabilities.limits.declared()},
             cases=[],

@@ -8,6 +8,7 @@ from typing import Any, Literal
 from manyrail.config.options import read_options
 from manyrail.config.parsing import from_values, secret_setting, setting, settings_of
 from manyrail.config.readers import (
+    read_class_name,
     read_dtype,
     read_json_object,
     read_max_model_len,
@@ -152,6 +153,14 @@ class EngineSettings:
         None, "Tokens in one step; by default the platform's choice.", low=1
     )
     scheduling_policy: str = setting("fcfs", "`fcfs`, `priority`, or a plugin's.")
+    scheduler_cls: str | None = setting(
+        None,
+        "A plugin's scheduler, `module.Class` or `default`; by default the platform's choice.",
+        read=read_class_name,
+    )
+    block_pool_cls: str | None = setting(
+        None, "The same, for the block pool.", read=read_class_name
+    )
     max_logprobs: int = setting(20, "The most top tokens that a request may ask for.", low=0)
     max_n: int = setting(1024, "The most samples that a request may ask for.", low=1)
     max_stop_strings: int = setting(

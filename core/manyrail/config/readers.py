@@ -77,3 +77,8 @@ def read_quantization(value: object, name: str) -> str | None:
             f"or the checkpoint's own format ({', '.join(formats)})"
         )
     return method
+
+
+def read_class_name(value: object, _name: str) -> object:
+    """A class stands for its `module.Class`, by which the engine's process imports it."""
+    return f"{value.__module__}.{value.__qualname__}" if isinstance(value, type) else value

@@ -4,6 +4,7 @@ import logging
 from collections import deque
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import replace
 
 from msgspec import Struct
 
@@ -14,18 +15,20 @@ from manyrail.config.parsing import unknown_name_error
 from manyrail.discovery import Plugins
 from manyrail.engine.draft_worker import make_proposer
 from manyrail.engine.lazy_metadata import LazyModelMetadata
+from manyrail.engine.scheduling_plugins import SchedulingPlugins
 from manyrail.engine.structured_output.manager import StructuredOutputManager
 from manyrail.engine.thinking_budget import ThinkingBudgetManager
 from manyrail.executor.factory import start_executor
 from manyrail.planning.info import new_kv_cache_manager
 from manyrail.planning.resolve import check_features, check_max_model_len, check_parallel_sizes
 from manyrail.scheduling.encoder_scheduler import EncoderScheduler
+from manyrail.scheduling.interface import EngineScheduler
 from manyrail.scheduling.kv_cache.manager import KVCacheManager
+from manyrail.scheduling.plugin_scheduler import make_scheduler
 from manyrail.scheduling.policies import POLICIES
-from manyrail.scheduling.scheduler import TokenBudgetScheduler
 from manyrail.scheduling.spec_decode.controller import SpecDecodeController
 from manyrail.scheduling.spec_decode.mtp import MtpProposer
-from manyrail.sdk.scheduling import Request, RequestUpdate, Scheduler, SchedulerStats
+from manyrail.sdk.scheduling import Request, RequestUpdate, SchedulerStats
 from manyrail.sdk.step import ChunkResult, StepPlan, StepResult
 
 logger = logging.getLogger(__name__)
@@ -58,6 +61,7 @@ def check_settings(settings: EngineSettings, model_config: ModelConfig, plugins:
     policies = plugins.policies | POLICIES
     if settings.scheduling_policy not in policies:
         raise unknown_name_error("scheduling_policy", settings.scheduling_policy, policies)
+    SchedulingPlugins.for_engine(settings, model_config, plugins, info=None)
 
 
 class EngineCore:
@@ -66,7 +70,7 @@ class EngineCore:
     `replica` is its index among data-parallel engines.
     """
 
-    scheduler: Scheduler
+    scheduler: EngineScheduler
 
     def __init__(
         self,
@@ -94,13 +98,17 @@ class EngineCore:
             self.executor = start_executor(settings, source, model_config, plugins, replica)
             cleanup.callback(self.executor.close)
             self.info = self.executor.info
+            self._scheduling = SchedulingPlugins.for_engine(
+                settings, model_config, plugins, self.info
+            )
+            self._adapt_to_plugins()
             self.reset()
             self._cleanup = cleanup.pop_all()
 
     def add_request(self, request: Request) -> None:
         try:
             self.scheduler.add(request)
-        except Exception as error:  # a plugin's policy must not take other requests down
+        except Exception as error:  # a plugin must not take other requests down
             logger.exception("Request %d could not be scheduled", request.request_id)
             self._failures[request.request_id] = f"it could not be scheduled: {error!r}"
             return
@@ -161,6 +169,15 @@ class EngineCore:
         self._in_flight.clear()
         self._cleanup.close()
 
+    def _adapt_to_plugins(self) -> None:
+        if self._scheduling.scheduler:
+            logger.info("The scheduler is %s", self._scheduling.scheduler.__name__)
+        if self._scheduling.block_pool:
+            logger.info("The block pool is %s", self._scheduling.block_pool.__name__)
+        if self.info.max_steps_in_flight > 1 and not self._scheduling.supports("steps_in_flight"):
+            logger.warning("The scheduler does not list steps_in_flight, so no steps overlap")
+            self.info = replace(self.info, max_steps_in_flight=1)
+
     def _launch(self, plan: StepPlan) -> _StepInFlight:
         self.on_plan(plan)
         self.executor.forward(plan)
@@ -170,13 +187,14 @@ class EngineCore:
         wait = self.executor.sample(masks)
         return _StepInFlight(plan, wait, unmasked_chunks)
 
-    def _new_scheduler(self) -> Scheduler:
+    def _new_scheduler(self) -> EngineScheduler:
         if not self.info.all_pools:
             return EncoderScheduler(
                 self._policy, self.info.max_num_seqs, self.info.max_num_batched_tokens
             )
-        kv_cache = new_kv_cache_manager(self.info)
-        scheduler = TokenBudgetScheduler(
+        kv_cache = new_kv_cache_manager(self.info, self._scheduling.new_pool)
+        scheduler = make_scheduler(
+            self._scheduling.scheduler,
             kv_cache,
             self._policy,
             self.info.max_num_seqs,

@@ -10,6 +10,7 @@ from manyrail.config.placement import Placement
 from manyrail.discovery import Plugins
 from manyrail.engine.core import check_settings
 from manyrail.engine.draft_worker import open_draft_model, plan_draft_model
+from manyrail.engine.scheduling_plugins import SchedulingPlugins
 from manyrail.executor.factory import choose_backend
 from manyrail.models.transformers.model import BackendModelConfig
 from manyrail.planning.engine_plan import WorkerReport, plan_engine
@@ -66,7 +67,9 @@ def estimate(
         )
         report = _dry_run(settings, source, model, plugins, placement, 0 if rank else draft_bytes)
         reports += [report] * tp_size
-    return Sizing(plan_engine(settings, model, reports), _caveats(settings, source, model))
+    info = plan_engine(settings, model, reports)
+    SchedulingPlugins.for_engine(settings, model, plugins, info)
+    return Sizing(info, _caveats(settings, source, model))
 
 
 def _dry_run(

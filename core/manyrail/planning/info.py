@@ -4,9 +4,15 @@ from dataclasses import dataclass, field
 
 from manyrail.planning.kv_cache import PoolPlan
 from manyrail.scheduling.encoder_cache import ImageLimits
-from manyrail.scheduling.kv_cache.group import blocks_spanned, empty_group, empty_state_group
+from manyrail.scheduling.kv_cache.group import (
+    PoolFactory,
+    blocks_spanned,
+    empty_group,
+    empty_state_group,
+)
 from manyrail.scheduling.kv_cache.manager import KVCacheManager
 from manyrail.scheduling.kv_cache.states import StateManager, num_reserved_blocks
+from manyrail.sdk.block_pool import LruBlockPool
 from manyrail.utils.numbers import ceil_div, format_bytes
 
 _TYPICAL_BLOCKS_PER_SNAPSHOT = 64
@@ -118,16 +124,20 @@ class EngineInfo:
         return f" ({', '.join(dict.fromkeys(shares))})"
 
 
-def new_kv_cache_manager(info: EngineInfo) -> KVCacheManager:
+def new_kv_cache_manager(info: EngineInfo, new_pool: PoolFactory = LruBlockPool) -> KVCacheManager:
     """The scheduler's view of the planned cache."""
     groups = [
-        empty_group(index, pool.num_blocks, info.block_size, pool.window, pool.num_host_blocks)
+        empty_group(
+            index, pool.num_blocks, info.block_size, pool.window, pool.num_host_blocks, new_pool
+        )
         for index, pool in enumerate(info.pools)
     ]
     pool = info.state_pool
     if pool is None:
         return KVCacheManager(groups)
-    states = empty_state_group(len(groups), pool.num_blocks, info.block_size, pool.num_host_blocks)
+    states = empty_state_group(
+        len(groups), pool.num_blocks, info.block_size, pool.num_host_blocks, new_pool
+    )
     return KVCacheManager(groups, StateManager(states))
 
 

@@ -3,20 +3,15 @@
 import time
 from collections import deque
 
+from manyrail.scheduling.interface import EngineScheduler
 from manyrail.scheduling.policies import RequestOrder
 from manyrail.scheduling.request_queue import RequestQueue
 from manyrail.scheduling.sequence import Sequence
-from manyrail.sdk.scheduling import (
-    Request,
-    RequestUpdate,
-    Scheduler,
-    SchedulerStats,
-    SchedulingPolicy,
-)
+from manyrail.sdk.scheduling import Request, RequestUpdate, SchedulerStats, SchedulingPolicy
 from manyrail.sdk.step import Chunk, StepPlan, StepResult
 
 
-class EncoderScheduler(Scheduler):
+class EncoderScheduler(EngineScheduler):
     """Packs prompts into steps, in order. One that exceeds the token budget gets its own step."""
 
     def __init__(
@@ -47,7 +42,7 @@ class EncoderScheduler(Scheduler):
             num_tokens = len(sequence.token_ids)
             if batch and num_tokens > token_budget:
                 break
-            self._waiting.pop()
+            self._waiting.take(sequence)
             self._order.record_start(sequence.sort_key)
             token_budget -= num_tokens
             sequence.row = len(batch)

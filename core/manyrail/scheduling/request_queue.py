@@ -2,6 +2,7 @@
 
 import heapq
 from collections.abc import Iterable
+from operator import attrgetter
 
 from manyrail.scheduling.sequence import Sequence
 
@@ -22,6 +23,10 @@ class RequestQueue:
         self._waiters: dict[bytes, set[Sequence]] = {}
         self._awaited_hash: dict[Sequence, bytes] = {}
 
+    def __contains__(self, sequence: Sequence) -> bool:
+        """Whether it is among `in_order`."""
+        return sequence in self._queued and sequence.paused_time is None
+
     @property
     def num_waiting_for_prefix(self) -> int:
         return len(self._awaited_hash)
@@ -37,15 +42,27 @@ class RequestQueue:
             if sequence.finished:
                 heapq.heappop(self._heap)
             elif sequence.paused_time is not None:
-                self.pop()
+                self.take(sequence)
                 self._paused.add(sequence)
             else:
                 return sequence
         return None
 
-    def pop(self) -> None:
-        """Removes the sequence that `peek` returned."""
-        self._queued.remove(heapq.heappop(self._heap))
+    def in_order(self) -> list[Sequence]:
+        """Every sequence that could run."""
+        # The heap is close to sorted, which the set is not.
+        ready = [each for each in self._heap if not each.finished and each.paused_time is None]
+        return sorted(ready, key=attrgetter("sort_key"))
+
+    def take(self, sequence: Sequence) -> None:
+        """Removes a queued sequence. That is quick for the one that `peek` returned."""
+        self._queued.remove(sequence)
+        if self._heap[0] is sequence:
+            heapq.heappop(self._heap)
+        else:
+            self._heap.remove(sequence)
+            self._heap.sort(key=attrgetter("sort_key"))  # a sorted list is a heap
+        self._drop_aborted()
 
     def resume(self, sequence: Sequence) -> None:
         if sequence in self._paused:
@@ -58,12 +75,10 @@ class RequestQueue:
         if aborted in self._awaited_hash:
             block_hash = self._awaited_hash.pop(aborted)
             self._waiters[block_hash].remove(aborted)
-        # While nothing can be admitted, nothing is popped, and aborted entries would pile up.
-        if len(self._heap) > 2 * len(self._queued):
-            self._heap = sorted(self._queued)
+        self._drop_aborted()
 
-    def defer_if_prefix_claimed(self, first: Sequence, missing_hashes: Iterable[bytes]) -> bool:
-        """Sets aside the sequence that `peek` returned, if others are computing its blocks.
+    def defer_if_prefix_claimed(self, sequence: Sequence, missing_hashes: Iterable[bytes]) -> bool:
+        """Sets aside a queued sequence, if others are computing its blocks.
 
         The first missing ones may have no claim: their owner has passed them without a snapshot.
         """
@@ -73,14 +88,14 @@ class RequestQueue:
             if owner is None:
                 continue
             # Waiting for a sequence of lower priority would be a priority inversion.
-            if owner.sort_key.priority > first.sort_key.priority:
+            if owner.sort_key.priority > sequence.sort_key.priority:
                 break
             last_claimed = block_hash
         if last_claimed is None:
             return False
-        self.pop()
-        self._awaited_hash[first] = last_claimed
-        self._waiters.setdefault(last_claimed, set()).add(first)
+        self.take(sequence)
+        self._awaited_hash[sequence] = last_claimed
+        self._waiters.setdefault(last_claimed, set()).add(sequence)
         return True
 
     def claim(self, owner: Sequence, hashes: Iterable[bytes]) -> None:
@@ -96,3 +111,8 @@ class RequestQueue:
             for waiter in self._waiters.pop(block_hash, ()):
                 del self._awaited_hash[waiter]
                 self.push(waiter)
+
+    def _drop_aborted(self) -> None:
+        """They would pile up for as long as none reaches the top."""
+        if len(self._heap) > 2 * len(self._queued):
+            self._heap = sorted(self._queued)

@@ -7,6 +7,7 @@ from collections import Counter, deque
 from msgspec import Struct
 
 from manyrail.scheduling.encoder_cache import EncoderCache, ImageLimits
+from manyrail.scheduling.interface import EngineScheduler
 from manyrail.scheduling.kv_cache.fork import find_fork_source
 from manyrail.scheduling.kv_cache.manager import KVCacheManager
 from manyrail.scheduling.lora_slots import LoraSlots
@@ -14,20 +15,14 @@ from manyrail.scheduling.policies import RequestOrder
 from manyrail.scheduling.request_queue import RequestQueue
 from manyrail.scheduling.sequence import Sequence
 from manyrail.scheduling.spec_decode.controller import SpecDecodeController
-from manyrail.sdk.scheduling import (
-    Request,
-    RequestUpdate,
-    Scheduler,
-    SchedulerStats,
-    SchedulingPolicy,
-)
+from manyrail.sdk.scheduling import Request, RequestUpdate, SchedulerStats, SchedulingPolicy
 from manyrail.sdk.step import BlockCopy, Chunk, ChunkResult, NewSequence, StepPlan, StepResult
 from manyrail.utils.numbers import ceil_div
 
 _MAX_PAUSE_SECONDS = 0.25  # after this, a paused sequence gives way to waiting ones
 
 
-class _Batch(Struct):
+class Batch(Struct):
     """The sequences of one step, each with its chunk."""
 
     token_budget: int
@@ -48,7 +43,7 @@ class _Batch(Struct):
         self.token_budget -= chunk.num_tokens
 
 
-class TokenBudgetScheduler(Scheduler):
+class TokenBudgetScheduler(EngineScheduler):
     """Schedules running sequences first, and admits waiting ones with the rest of the budget.
 
     When blocks run out, the sequence of lowest priority is preempted, so the highest can always
@@ -84,7 +79,7 @@ class TokenBudgetScheduler(Scheduler):
         self._waiting = RequestQueue()
         self._running: list[Sequence] = []  # sorted
         self._draining: set[Sequence] = set()
-        self._in_flight: deque[_Batch] = deque()
+        self._in_flight: deque[Batch] = deque()
 
         self._num_queried_tokens = 0
         self._num_cached_tokens = 0
@@ -137,29 +132,17 @@ class TokenBudgetScheduler(Scheduler):
         """From that output token on, a request's steps neither overlap nor take drafts."""
         self._unfinished[request_id].lookahead_limit = output_index
 
+    def sequence_of(self, request_id: int) -> Sequence:
+        return self._unfinished[request_id]
+
     def row_of(self, request_id: int) -> int | None:
         """The row by which chunks name a request. None while it waits."""
         return self._unfinished[request_id].row
 
     def schedule(self) -> StepPlan | None:
-        if self._spec_decode:
-            self._spec_decode.propose(self._running, self._max_num_batched_tokens)
-
-        num_rows = len(self._running) + len(self._free_rows)
-        num_runnable = min(len(self._unfinished), num_rows)
-        batch = _Batch(
-            token_budget=self._max_num_batched_tokens,
-            max_num_seqs=ceil_div(num_runnable, self._num_micro_batches),
-        )
-        if self._schedule_running(batch):
-            self._schedule_waiting(batch)
-        encoder_plan = self._encoder_cache.take_plan()
-        if not batch.chunks:
-            return None
-
-        self._in_flight.append(batch)
-        swaps = self._kv_cache.take_swaps()
-        return StepPlan(batch.new_sequences, batch.chunks, swaps, batch.copies, encoder_plan)
+        batch = self._new_batch()
+        self._fill(batch)
+        return self._submit(batch)
 
     def update(self, result: StepResult) -> list[RequestUpdate]:
         batch = self._in_flight.popleft()
@@ -206,7 +189,30 @@ class TokenBudgetScheduler(Scheduler):
         self._waiting.push(sequence)
         self._kv_cache.add_waiting(sequence)
 
-    def _schedule_running(self, batch: _Batch) -> bool:
+    def _new_batch(self) -> Batch:
+        num_rows = len(self._running) + len(self._free_rows)
+        num_runnable = min(len(self._unfinished), num_rows)
+        return Batch(
+            token_budget=self._max_num_batched_tokens,
+            max_num_seqs=ceil_div(num_runnable, self._num_micro_batches),
+        )
+
+    def _fill(self, batch: Batch) -> None:
+        if self._spec_decode:
+            self._spec_decode.propose(self._running, batch.token_budget)
+        if self._schedule_running(batch):
+            self._schedule_waiting(batch)
+
+    def _submit(self, batch: Batch) -> StepPlan | None:
+        """Puts a batch in flight, unless it is empty."""
+        encoder_plan = self._encoder_cache.take_plan()
+        if not batch.chunks:
+            return None
+        self._in_flight.append(batch)
+        swaps = self._kv_cache.take_swaps()
+        return StepPlan(batch.new_sequences, batch.chunks, swaps, batch.copies, encoder_plan)
+
+    def _schedule_running(self, batch: Batch) -> bool:
         """Adds the running sequences to the batch. Returns whether others may be admitted.
 
         They may not if a sequence got no room at all, or one was preempted.
@@ -238,16 +244,20 @@ class TokenBudgetScheduler(Scheduler):
             num_fitting = self._kv_cache.num_fitting_tokens(sequence, num_tokens)
             if num_fitting >= min_tokens:
                 return num_fitting
-            if self._draining or self._kv_cache.will_free_blocks(
-                self._running, sequence, min_tokens
-            ):
-                return 0  # the steps in flight will free some
+            if self._will_free_blocks(sequence, min_tokens):
+                return 0
             victim = self._running[-1]
             self._preempt(victim)
             if victim is sequence:
                 return 0
 
-    def _schedule_waiting(self, batch: _Batch) -> None:
+    def _will_free_blocks(self, needy: Sequence, num_tokens: int) -> bool:
+        """Whether the steps in flight will free some of the blocks that a sequence lacks."""
+        if self._draining:
+            return True
+        return self._kv_cache.will_free_blocks(self._running, needy, num_tokens)
+
+    def _schedule_waiting(self, batch: Batch) -> None:
         """Admits waiting sequences in order, until the batch is full or one does not fit."""
         while not batch.is_full:
             sequence = self._waiting.peek()
@@ -262,7 +272,7 @@ class TokenBudgetScheduler(Scheduler):
                 if not self._encoder_cache.can_start(sequence, position, batch.token_budget):
                     return
                 if self._kv_cache.admit(sequence, hashes[:num_hits], self._max_num_batched_tokens):
-                    self._start_running(sequence, batch)
+                    self._start_running(sequence, batch, batch.token_budget, self._running)
                     continue
             if not self._preempt_long_paused():
                 return
@@ -272,21 +282,23 @@ class TokenBudgetScheduler(Scheduler):
         has_row = len(self._free_rows) > self._waiting.num_waiting_for_prefix
         return has_row and self._lora_slots.has_room_for(sequence.request.adapter)
 
-    def _start_running(self, sequence: Sequence, batch: _Batch) -> None:
-        """Takes the first waiting sequence, which has its cached blocks, into the batch."""
+    def _start_running(
+        self, sequence: Sequence, batch: Batch, max_tokens: int, fork_sources: list[Sequence]
+    ) -> None:
+        """Takes a waiting sequence, which has its cached blocks, into the batch."""
         request = sequence.request
-        self._waiting.pop()
+        self._waiting.take(sequence)
         self._waiting.claim(sequence, self._kv_cache.uncomputed_hashes(sequence))
         sequence.row = self._free_rows.pop()
         sequence.prompt_logprobs = []
         if sequence.scheduled_time is None:
             self._record_first_run(sequence)
-        if source := find_fork_source(sequence, self._running):
+        if source := find_fork_source(sequence, fork_sources):
             batch.copies += self._kv_cache.fork(sequence, source)
         bisect.insort(self._running, sequence)
 
         batch.new_sequences.append(sequence.as_new(self._lora_slots.acquire(request.adapter)))
-        num_tokens = min(sequence.num_schedulable_tokens, batch.token_budget)
+        num_tokens = min(sequence.num_schedulable_tokens, max_tokens)
         num_tokens = self._kv_cache.num_fitting_tokens(sequence, num_tokens)
         num_tokens = self._encoder_cache.schedule(sequence, num_tokens)
         self._kv_cache.allocate_slots(sequence, num_tokens)

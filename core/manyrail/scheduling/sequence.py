@@ -18,7 +18,7 @@ class SortKey(NamedTuple):
     arrival: int
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False, slots=True, weakref_slot=True)
 class Sequence:
     """A request's tokens, its blocks, and how far it has been computed.
 
@@ -66,6 +66,10 @@ class Sequence:
 
     def __lt__(self, other: Sequence) -> bool:
         return self.sort_key < other.sort_key
+
+    @property
+    def num_tokens(self) -> int:
+        return len(self.token_ids)
 
     @property
     def num_output_tokens(self) -> int:

@@ -2,6 +2,7 @@
 
 from manyrail.sdk.architecture import Translation
 from manyrail.sdk.attention import Attention, AttentionSpec, KeyEnds
+from manyrail.sdk.block_pool import BlockPool, EvictionQueue, LruBlockPool
 from manyrail.sdk.cache import AttentionBatch, Cache, CacheSpec, PagedCache
 from manyrail.sdk.collectives import Collectives, RankGroup
 from manyrail.sdk.encoder_attention import EncoderAttention, EncoderAttentionSpec, PackedSequences
@@ -92,6 +93,7 @@ from manyrail.sdk.sampler import (
     SamplingBatch,
     TokenMasks,
 )
+from manyrail.sdk.scheduler import Scheduler, SchedulerFeature, Sequence, SequenceManager
 from manyrail.sdk.scheduling import Request, SchedulingPolicy
 from manyrail.sdk.tools import ToolParser
 from manyrail.sdk.whole_model import Checkpoint, WholeModel
@@ -110,6 +112,7 @@ __all__ = [
     "BatchedLinear",
     "BlockIndexer",
     "BlockIndexerSpec",
+    "BlockPool",
     "Cache",
     "CacheDType",
     "CacheSpec",
@@ -126,6 +129,7 @@ __all__ = [
     "Embedding",
     "EncoderAttention",
     "EncoderAttentionSpec",
+    "EvictionQueue",
     "Experts",
     "Feature",
     "FilterLogits",
@@ -156,6 +160,7 @@ __all__ = [
     "Lora",
     "LoraSpec",
     "LoraWeights",
+    "LruBlockPool",
     "Mamba2Scan",
     "Mamba2ScanSpec",
     "Memory",
@@ -189,7 +194,11 @@ __all__ = [
     "Route",
     "Sampler",
     "SamplingBatch",
+    "Scheduler",
+    "SchedulerFeature",
     "SchedulingPolicy",
+    "Sequence",
+    "SequenceManager",
     "SquaredRelu",
     "StateBatch",
     "StateCache",

@@ -14,10 +14,12 @@ from typing import Any
 import pluggy
 
 from manyrail.sdk.architecture import Translator
+from manyrail.sdk.block_pool import BlockPool
 from manyrail.sdk.model import Model
 from manyrail.sdk.op import KernelSet
 from manyrail.sdk.platform import Platform
 from manyrail.sdk.processors import LogitsProcessor
+from manyrail.sdk.scheduler import Scheduler
 from manyrail.sdk.scheduling import SchedulingPolicy
 from manyrail.sdk.tools import ToolParser
 
@@ -70,6 +72,10 @@ class PlatformEntry:
     """
     resource: str = "CPU"
     """The name of the Ray resource that stands for one of its devices."""
+    scheduler_cls: str | None = None
+    """The default for the setting of this name. An encoder, which has no cache, ignores it."""
+    block_pool_cls: str | None = None
+    """As `scheduler_cls`."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -103,6 +109,18 @@ def manyrail_kernels() -> Iterable[KernelEntry]:
 @hookspec
 def manyrail_scheduling_policies() -> Mapping[str, SchedulingPolicy]:
     """Further choices for `--scheduling-policy`."""
+    raise NotImplementedError
+
+
+@hookspec
+def manyrail_schedulers() -> Mapping[str, type[Scheduler]]:
+    """Choices for `--scheduler-cls`, by name. The name `default` is taken."""
+    raise NotImplementedError
+
+
+@hookspec
+def manyrail_block_pools() -> Mapping[str, type[BlockPool]]:
+    """Choices for `--block-pool-cls`, by name. The name `default` is taken."""
     raise NotImplementedError
 
 

@@ -1,9 +1,8 @@
-"""The interfaces of the scheduler and the block pool, and the data that they take and give."""
+"""The requests that a scheduler takes, and the updates that it gives."""
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from time import monotonic
 from typing import Literal
@@ -11,14 +10,7 @@ from typing import Literal
 import msgspec
 
 from manyrail.sdk.images import ImageSpan, ImageTile
-from manyrail.sdk.step import (
-    Adapter,
-    PoolingSpec,
-    SamplingSpec,
-    StepPlan,
-    StepResult,
-    TokenLogprobs,
-)
+from manyrail.sdk.step import Adapter, PoolingSpec, SamplingSpec, TokenLogprobs
 
 FinishReason = Literal["stop", "length", "abort", "error"]
 
@@ -102,69 +94,3 @@ class SchedulerStats(msgspec.Struct, frozen=True):
 
 SchedulingPolicy = Callable[[Request], float]
 """A request's priority. Lower runs first and is preempted last; ties go by arrival."""
-
-
-class Scheduler(ABC):
-    """Decides which tokens each step computes."""
-
-    @abstractmethod
-    def add(self, request: Request) -> None: ...
-
-    @abstractmethod
-    def abort(self, request_id: int) -> None:
-        """Ends a request, which gets no further update. Unknown ids are ignored."""
-
-    @abstractmethod
-    def schedule(self) -> StepPlan | None:
-        """The next step, or None if nothing can run now. Earlier steps may still be in flight."""
-
-    @abstractmethod
-    def update(self, result: StepResult) -> list[RequestUpdate]:
-        """Takes the result of the oldest step in flight."""
-
-    @abstractmethod
-    def has_work(self) -> bool:
-        """Whether any request is unfinished, or any step in flight."""
-
-    @abstractmethod
-    def reset_prefix_cache(self) -> None: ...
-
-    @abstractmethod
-    def stats(self) -> SchedulerStats: ...
-
-
-class BlockPool(ABC):
-    """Hands out one cache group's block ids, and finds blocks by the hash of their content."""
-
-    num_blocks: int
-
-    @property
-    @abstractmethod
-    def num_free(self) -> int:
-        """Blocks that no request holds, whether or not they are cached."""
-
-    @abstractmethod
-    def is_free(self, block: int) -> bool: ...
-
-    @abstractmethod
-    def allocate(self, count: int) -> list[int]:
-        """Takes free blocks, evicting cached ones if need be."""
-
-    @abstractmethod
-    def acquire(self, blocks: Iterable[int]) -> None:
-        """Adds a reference to each of these cached blocks."""
-
-    @abstractmethod
-    def release(self, blocks: Iterable[int]) -> None:
-        """Drops a reference to each block. The first to be freed are the first to be evicted."""
-
-    @abstractmethod
-    def cache(self, block: int, block_hash: bytes) -> None:
-        """Enters a full block in the prefix cache, unless another already has that hash."""
-
-    @abstractmethod
-    def find(self, block_hash: bytes) -> int | None: ...
-
-    @abstractmethod
-    def evict(self, blocks: Iterable[int] | None = None) -> None:
-        """Drops these blocks, or all, from the prefix cache."""

@@ -54,6 +54,8 @@ def _plugin_sources(under_test: PlatformUnderTest) -> set[Path]:
     """The files of the top-level packages that its entry points, platform and kernels are from."""
     module_names = {entry_point.module for entry_point in under_test.entry_points()}
     module_names.add(type(under_test.platform).__module__)
+    chosen = (under_test.scheduling.scheduler, under_test.scheduling.block_pool)
+    module_names |= {cls.__module__ for cls in chosen if cls}
     for kernel_set in under_test.suppliers.sets.values():
         module_names |= {kernel.__module__ for kernel in kernel_set.kernels}
 

@@ -17,6 +17,7 @@ from manyrail.checkpoints.lora.loader import read_adapter
 from manyrail.checkpoints.source import ModelSource
 from manyrail.config.engine import EngineSettings
 from manyrail.engine.core import EngineCore
+from manyrail.engine.scheduling_plugins import SchedulerFeatureError
 from manyrail.layers.runtime.builder import LayerBuilder
 from manyrail.models.registry import read_model_config
 from manyrail.planning.resolve import allows_bfloat16, default_cache_dtype
@@ -162,7 +163,7 @@ class TinyCheckpoint:
         model_config = read_model_config(self._source, self._ctx.under_test.plugins)
         try:
             core = EngineCore(settings, self._source, model_config, ctx.under_test.plugins)
-        except UnsupportedModelError as refusal:
+        except (UnsupportedModelError, SchedulerFeatureError) as refusal:
             raise NotDeclared(str(refusal)) from None
         with closing(core):
             self.is_invariant = not core.info.not_invariant

@@ -61,6 +61,17 @@ VALUES = Table(
         ByValue({"auto flash* *_attn* *_mla* *_aiter_* *_sdpa flex_* xformers": OWN_KERNELS}),
     ),
     Row(
+        "scheduler_cls=",
+        ByValue(
+            {
+                "vllm.*.scheduler.scheduler vllm.*.asyncscheduler": Ignored(
+                    "the platform chooses the scheduler"
+                ),
+                "vllm.* vllm_*.*": Refused("vLLM's classes do not load: name a Manyrail scheduler"),
+            }
+        ),
+    ),
+    Row(
         "load_format=",
         ByValue(
             {
@@ -380,7 +391,6 @@ _REFUSED = (
         Refused("vLLM's classes do not load: write a Manyrail logits processor"),
     ),
     Row("masked_token_ids=...", Refused("send `logit_bias` in the request")),
-    Row("scheduler_cls=", Refused("name a plugin's policy with `--scheduling-policy`")),
     Row(
         """
         worker_cls= worker_extension_cls= additional_config= override_neuron_config=

@@ -1,11 +1,15 @@
 """A KV cache group: the layers that have one attention window, and so share a block table."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
-from manyrail.scheduling.kv_cache.block_pool import LruBlockPool
 from manyrail.scheduling.kv_cache.offload import HostCacheManager
+from manyrail.sdk.block_pool import BlockPool, EvictionQueue, LruBlockPool
 from manyrail.utils.numbers import ceil_div
+
+PoolFactory = Callable[[int, Callable[[EvictionQueue], None] | None], BlockPool]
+"""Takes the arguments of `BlockPool`."""
 
 _SWAP_OUT_BATCH_TOKENS = 2048
 
@@ -26,7 +30,7 @@ def max_sequence_length(num_blocks: int, block_size: int, window: int | None) ->
 class CacheGroup:
     """One group's blocks, on the device and offloaded to the host."""
 
-    pool: LruBlockPool
+    pool: BlockPool
     block_size: int
     window: int | None = None
     """The sliding window. None for full attention."""
@@ -77,25 +81,34 @@ class CacheGroup:
 
 
 def empty_group(
-    index: int, num_blocks: int, block_size: int, window: int | None, num_host_blocks: int
+    index: int,
+    num_blocks: int,
+    block_size: int,
+    window: int | None,
+    num_host_blocks: int,
+    new_pool: PoolFactory = LruBlockPool,
 ) -> CacheGroup:
     batch_size = _SWAP_OUT_BATCH_TOKENS // block_size
-    pool, host_cache = _empty_tiers(index, num_blocks, num_host_blocks, batch_size)
+    pool, host_cache = _empty_tiers(new_pool, index, num_blocks, num_host_blocks, batch_size)
     return CacheGroup(pool, block_size, window, host_cache)
 
 
 def empty_state_group(
-    index: int, num_blocks: int, block_size: int, num_host_blocks: int
+    index: int,
+    num_blocks: int,
+    block_size: int,
+    num_host_blocks: int,
+    new_pool: PoolFactory = LruBlockPool,
 ) -> CacheGroup:
     """The pool of recurrent states, each of which is a large enough copy by itself."""
-    pool, host_cache = _empty_tiers(index, num_blocks, num_host_blocks, swap_batch_size=1)
+    pool, host_cache = _empty_tiers(new_pool, index, num_blocks, num_host_blocks, swap_batch_size=1)
     return CacheGroup(pool, block_size, host_cache=host_cache)
 
 
 def _empty_tiers(
-    index: int, num_blocks: int, num_host_blocks: int, swap_batch_size: int
-) -> tuple[LruBlockPool, HostCacheManager | None]:
+    new_pool: PoolFactory, index: int, num_blocks: int, num_host_blocks: int, swap_batch_size: int
+) -> tuple[BlockPool, HostCacheManager | None]:
     if not num_host_blocks:
-        return LruBlockPool(num_blocks), None
+        return new_pool(num_blocks, None), None
     host_cache = HostCacheManager(index, num_host_blocks, swap_batch_size)
-    return LruBlockPool(num_blocks, before_eviction=host_cache.swap_out), host_cache
+    return new_pool(num_blocks, host_cache.swap_out), host_cache

@@ -2,8 +2,7 @@
 
 from itertools import chain, islice
 
-from manyrail.scheduling.kv_cache.block_pool import EvictionQueue, LruBlockPool
-from manyrail.sdk.scheduling import BlockPool
+from manyrail.sdk.block_pool import BlockPool, EvictionQueue, LruBlockPool
 from manyrail.sdk.step import BlockSwap
 
 

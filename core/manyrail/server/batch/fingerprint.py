@@ -31,6 +31,8 @@ _IGNORED_SETTINGS = {
     "max_num_seqs",
     "max_num_batched_tokens",
     "scheduling_policy",
+    "scheduler_cls",
+    "block_pool_cls",
     "enforce_eager",
     "enable_prefix_caching",
     "block_size",

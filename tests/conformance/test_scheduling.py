@@ -1,0 +1,24 @@
+"""The suite checks the scheduler and the block pool that the command names."""
+
+FAULTS = "manyrail_conformance.faults.scheduling"
+
+
+def test_a_named_scheduler_is_checked_and_reported(conformance):
+    name = f"{FAULTS}.NeverPreempts"
+    cases = ["--case", "scheduling/no_leak/plain", "--case", "scheduling/no_leak/images"]
+    run = conformance("--platform", "reference", "--scheduler-cls", name, *cases)
+
+    assert run.code == 1
+    assert run.report["scheduling"] == {"scheduler_cls": name}
+    stalled, undeclared = run.cases.values()
+    assert "NeverPreempts schedules nothing" in stalled["detail"]
+    assert f"--scheduler-cls {name}" in stalled["repeat"]
+    assert undeclared["outcome"] == "unsupported"
+
+
+def test_a_named_pool_is_checked(conformance):
+    flags = ["--platform", "reference", "--case", "scheduling/no_double_use/plain"]
+    assert conformance(*flags).code == 0
+    (case,) = conformance(*flags, "--block-pool-cls", f"{FAULTS}.StaleHashes").cases.values()
+    assert "finds other content" in case["detail"]
+    assert "unknown block_pool_cls 'lfu'" in conformance(*flags, "--block-pool-cls", "lfu").error
