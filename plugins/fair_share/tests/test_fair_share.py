@@ -1,0 +1,74 @@
+"""What the plugin is for. `manyrail conformance` checks that it is correct."""
+
+import asyncio
+
+import pytest
+
+from manyrail import LLM, AsyncLLM, SamplingParams, SettingsError, sdk
+from manyrail_fair_share import FairShareScheduler, FrequencyBlockPool
+from tests.support.checkpoints import write_checkpoint
+from tests.support.scheduling import Harness
+
+
+@pytest.mark.parametrize(("scheduler_cls", "place"), [(None, 40), (FairShareScheduler, 2)])
+def test_a_tenant_does_not_wait_for_anothers_burst(scheduler_cls, place):
+    harness = Harness(seqs=2, scheduler_cls=scheduler_cls)
+    for index in range(40):
+        harness.add([index, 1, 2], max_tokens=5, salt="burst")
+    harness.step()
+    late = harness.add([1, 2, 3], salt="quiet")
+    harness.drain()
+    assert harness.admitted.index(late) == place
+
+
+def test_tenants_get_equal_tokens_whatever_the_size_of_their_requests():
+    harness = Harness(seqs=2, scheduler_cls=FairShareScheduler)
+    sizes = {"small": 4, "large": 16}
+    for salt, size in sizes.items():
+        for index in range(80):
+            harness.add([index] * size, salt=salt)
+    for _ in range(25):
+        harness.step()
+    salts = [harness.requests[request_id].cache_salt for request_id in harness.admitted]
+    assert [salts.count(salt) * size for salt, size in sizes.items()] == [160, 160]
+
+
+@pytest.mark.parametrize(
+    ("new_pool", "num_scans", "num_cached"),
+    [(sdk.LruBlockPool, 8, 0), (FrequencyBlockPool, 8, 16), (FrequencyBlockPool, 40, 0)],
+)
+def test_a_system_prompt_outlasts_a_scan_but_not_for_ever(new_pool, num_scans, num_cached):
+    harness = Harness(num_blocks=16, new_pool=new_pool)
+
+    def ask(prompt):
+        request_id = harness.add(prompt)
+        harness.drain()
+        return harness.first_updates[request_id].num_cached_tokens
+
+    for question in range(4):
+        ask([0] * 16 + [question])
+    for document in range(1, num_scans + 1):
+        ask([document] * 17)
+    assert ask([0] * 16 + [4]) == num_cached
+
+
+def test_an_engine_process_gives_the_defaults_tokens(tmp_path):
+    model = write_checkpoint(tmp_path)
+    params = SamplingParams(max_tokens=30, seed=1, ignore_eos=True)
+    prompts = [{"prompt": "Why is the sky blue? " * 2, "cache_salt": salt} for salt in "aabc"]
+    with LLM(model) as llm:
+        expected = [result.outputs[0].token_ids for result in llm.generate(prompts, params)]
+
+    async def generate():
+        chosen = {"scheduler_cls": "fair_share", "block_pool_cls": "frequency"}
+        async with AsyncLLM(model, num_kv_blocks=8, **chosen) as engine:
+
+            async def one(prompt):
+                outputs = [output async for output in engine.generate(prompt, params)]
+                return outputs[-1].outputs[0].token_ids
+
+            return await asyncio.gather(*map(one, prompts))
+
+    assert asyncio.run(generate()) == expected
+    with pytest.raises(SettingsError, match="does not support pipeline_parallel"):
+        LLM(model, scheduler_cls="fair_share", pipeline_parallel_size=2)
