@@ -12,4 +12,4 @@ MODEL=$("$python" -c 'from huggingface_hub import snapshot_download
 print(snapshot_download("ibm-granite/granite-4.0-350m", ignore_patterns="*.sig"))')
 export AGENTS MODEL
 
-without_network "$python" -m pytest tests/agents/lane_programs.py "$@"
+without_network "$python" -m pytest tests/agents/programs.py "$@"
