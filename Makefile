@@ -14,7 +14,7 @@ KERNEL_SOURCES := $(wildcard kernels_cpu/manyrail_kernels_cpu/csrc/*)
 # Every child process would otherwise compile our modules again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install run test lint docs lanes check check-all bench bench-peers bench-server bench-conversation bench-cores bench-perplexity bench-embeddings model-matrix clean
+.PHONY: install run test lint docs lanes check check-all bench bench-peers bench-server bench-conversation bench-cores bench-openvino_plugin bench-perplexity bench-embeddings model-matrix clean
 
 install: .venv/.installed
 
@@ -91,6 +91,10 @@ bench-conversation: install $(PEERS)/$(HYBRID)
 
 bench-cores: install $(PEERS)/random-llama-8b $(PEERS)/random-qwen3-30b-a3b
 	$(BIN)/python -m benchmarks.cores $(filter $(PEERS)/%,$^) $(BENCH_FLAGS)
+
+bench-openvino_plugin: install
+	PYTHON=$(BIN)/python benchmarks/build_openvino.sh $(PEERS)/openvino $(MODEL)
+	$(BIN)/python -m benchmarks.openvino_plugin $(MODEL) $(PEERS) $(BENCH_FLAGS)
 
 bench-perplexity: install
 	PYTHON=$(BIN)/python benchmarks/build_llama_cpp.sh $(PEERS)/llama.cpp $(MODEL)

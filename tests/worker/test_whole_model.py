@@ -56,6 +56,18 @@ def test_static_shapes_pad_its_steps(tiny, monkeypatch):
     assert difference(load_oracle(tiny), result)[0] < TOLERANCE
 
 
+def test_a_model_that_declares_pooling_gives_the_usual_vectors(tiny, monkeypatch):
+    def embed():
+        with engine(tiny, runner="pooling") as llm:
+            return [each.outputs.embedding for each in llm.embed(PROMPTS, use_tqdm=False)]
+
+    monkeypatch.setattr(Llama, "features", ("pooling",))
+    whole = embed()
+    monkeypatch.undo()
+    for ours, usual in zip(whole, embed(), strict=True):
+        assert ours == pytest.approx(usual, abs=1e-5)
+
+
 def test_a_check_plans_alike_and_compiles_nothing(tiny, monkeypatch):
     compiled = []
     monkeypatch.setattr(Llama, "compile", lambda self: compiled.append(self))

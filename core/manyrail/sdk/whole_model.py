@@ -97,7 +97,7 @@ class WholeModel(ABC):
     name: ClassVar[str] = "whole_model"
     """Its name in logs and reports, where it stands for all the ops of a forward pass."""
 
-    features: Collection[Literal["quantization", "pooling"]] = ()
+    features: ClassVar[Collection[Literal["quantization", "pooling"]]] = ()
     """What it also supports. Core refuses the rest at start-up.
 
     - `quantization`: it takes its matrices from `Checkpoint.load_linear`, however they are stored.
