@@ -19,7 +19,10 @@ class Translation:
     rename: Callable[[str], str | None] | None = None
     """Maps a stored tensor's name to that family's name for it, or to None to skip the tensor."""
     convert: Callable[[str, Tensor], Tensor] | None = None
-    """Converts each tensor as it is read, given its new name. It must not modify it in place."""
+    """Converts each tensor as it is read, given its new name. It must not modify it in place.
+
+    The tensor is on the host, of any shape and any dtype.
+    """
 
 
 Translator = Callable[[dict[str, Any]], Translation]

@@ -23,16 +23,24 @@ class AttentionSpec:
     """
 
     num_layers: int
+    """The layers in the group."""
     num_heads: int
+    """The query heads, a multiple of `num_kv_heads`."""
     num_kv_heads: int
     """Query head `h` reads KV head `h // (num_heads // num_kv_heads)`."""
     head_size: int
+    """The features of a query, key or value head."""
     scale: float
     """Multiplies `query @ key` before the softmax."""
     block_size: int
     """The tokens in one KV cache block."""
     cache_dtype: torch.dtype
-    """The KV cache's dtype. With int8, each token's head has a float32 scale, `amax / 127`."""
+    """The KV cache's dtype, which may differ from the activations'.
+
+    A float8_e4m3fn cache has no scale: core applies a checkpoint's own outside the kernel. With
+    int8, each token's head has a float32 `scale = amax / 127`, and codes `round(x / scale)`, which
+    are 0 if the scale is.
+    """
     sliding_window: int | None = None
     """A query attends to at most this many keys, its own included. None is full attention."""
     soft_cap: float | None = None
@@ -57,19 +65,24 @@ class AttentionSpec:
 
     @property
     def block_shape(self) -> tuple[int, ...]:
-        """An exported block. Each layer has its keys, and then its values."""
+        """`(num_layers, 2, block_size, num_kv_heads, stored_size)`: keys, and then values.
+
+        An int8 head is its codes, and then the bytes of its scale.
+        """
         return (self.num_layers, 2, self.block_size, self.num_kv_heads, self.stored_size)
 
 
 class KeyEnds(NamedTuple):
-    """`[tokens]`, in the index dtype: the position after the last key that each query sees.
+    """For each query, the position after the last key that it sees.
 
     That is after the query's own position, and within its sequence's length. It never decreases
     along a sequence's queries. Padding tokens have 0.
     """
 
     host: np.ndarray
+    """`[tokens]`, in the index dtype."""
     device: Tensor
+    """`[tokens]`, in the index dtype: the same, on the device."""
 
 
 class Attention(PagedCache):
@@ -84,6 +97,7 @@ class Attention(PagedCache):
 
     @abstractmethod
     def __init__(self, context: OpContext, spec: AttentionSpec) -> None:
+        """Takes the group's description. The cache's memory waits for `allocate`."""
         self.spec = spec
 
     @staticmethod
@@ -99,24 +113,41 @@ class Attention(PagedCache):
 
     @abstractmethod
     def write(self, layer: int, key: Tensor, value: Tensor) -> None:
-        """Writes keys and values, `[tokens, num_kv_heads, head_size]`, to the planned slots.
+        """Writes keys and values to the planned slots.
 
-        Values are rounded to nearest even. A float16 or float8 cache saturates, because one
-        infinite key would corrupt a whole sequence. NaN stays NaN: in int8, as the head's scale.
+        Values are rounded to nearest even. A floating-point cache saturates at its largest finite
+        value, because one infinite key would corrupt a whole sequence. NaN stays NaN: in int8, as
+        the head's scale.
+
+        Args:
+            key: `[tokens, num_kv_heads, head_size]`, in the activation dtype, already rotated.
+            value: `[tokens, num_kv_heads, head_size]`, in the activation dtype.
         """
 
     @abstractmethod
     def attend(self, layer: int, query: Tensor) -> Tensor:
         """Attends over the cache, which already holds this step's keys and values.
 
-        `query` is `[tokens, num_heads, head_size]`. Returns `[tokens, num_heads * head_size]`.
+        Each head computes `softmax(query @ keys.T * scale) @ values`, from the values as they were
+        stored. A query at position `p` sees positions 0 to `p`, or with a window those from
+        `p - sliding_window + 1`. The soft cap comes after the scale and before the mask.
+
+        Args:
+            query: `[tokens, num_heads, head_size]`, in the activation dtype.
+
+        Returns:
+            `[tokens, num_heads * head_size]`, in the activation dtype, with a row for each padding
+            token too.
         """
 
     def load_sinks(self, layer: int, sinks: Tensor) -> None:
-        """Takes a layer's `[num_heads]` sinks, a float32 host tensor, before the first `allocate`.
+        """Takes a layer's sinks, before the first `allocate`. It needs the feature `sinks`.
 
         A sink is one more score in its head's softmax, whose value is zero. It is neither scaled
         nor capped.
+
+        Args:
+            sinks: `[num_heads]`, in float32.
         """
         raise NotImplementedError
 
@@ -125,12 +156,24 @@ class Attention(PagedCache):
 
         A sliding window still starts where it would. A query that sees no later key gets the same
         result as from `attend`. It needs the feature `bidirectional`, and is never captured.
+
+        Args:
+            query: `[tokens, num_heads, head_size]`, in the activation dtype.
+
+        Returns:
+            `[tokens, num_heads * head_size]`, in the activation dtype.
         """
         raise NotImplementedError
 
     def attend_sparse(self, layer: int, query: Tensor, spans: Tensor) -> Tensor:
         """Like `attend`, but each query sees only the keys in its spans, up to its own position.
 
-        `spans` is `[tokens, num_kv_heads, top_k]`, as `BlockIndexer.select` returns it.
+        Args:
+            query: `[tokens, num_heads, head_size]`, in the activation dtype.
+            spans: `[tokens, num_kv_heads, top_k]`, in the index dtype, as `BlockIndexer.select`
+                returns it. The query heads of one KV head share a row.
+
+        Returns:
+            `[tokens, num_heads * head_size]`, in the activation dtype.
         """
         raise NotImplementedError

@@ -25,7 +25,8 @@ class CacheSpec(Protocol):
         """The group's layers on this rank."""
 
     @property
-    def cache_dtype(self) -> torch.dtype: ...
+    def cache_dtype(self) -> torch.dtype:
+        """The dtype of an exported block, and so the precision of what is stored."""
 
     @property
     def sliding_window(self) -> int | None:
@@ -39,25 +40,33 @@ class CacheSpec(Protocol):
 class AttentionBatch(NamedTuple, Generic[Array]):
     """One step's attention metadata: where its tokens are in their sequences and in the cache.
 
-    A sequence's queries are its last tokens. A batch that is padded to a token bucket ends in
-    tokens of no sequence, whose output may be anything, and in sequences without queries.
+    A sequence's queries are its last tokens: with `n` of them, query `i` is at position
+    `sequence_lengths[s] - n + i`. Sequences may share the blocks of a common prefix.
+
+    A batch that is padded to a token bucket ends in tokens of no sequence, whose output may be
+    anything, and in sequences with no queries and a length of 0.
     """
 
     query_starts: Array
-    """`[sequences + 1]`: the cumulative query lengths, also known as `cu_seqlens_q`.
+    """`[sequences + 1]`, in the index dtype: the cumulative query lengths, or `cu_seqlens_q`.
 
-    Sequence `s` has the tokens from `query_starts[s]` up to `query_starts[s + 1]`.
+    Sequence `s` has the tokens from `query_starts[s]` up to `query_starts[s + 1]`. Those from the
+    last entry on are padding.
     """
     sequence_lengths: Array
-    """`[sequences]`: each sequence's tokens in the cache, once this step's are written."""
+    """`[sequences]`, in the index dtype: each one's cached tokens, with this step's."""
     block_tables: Array
-    """`[sequences, width]`: each sequence's block ids, in order.
+    """`[sequences, width]`, in the index dtype: each sequence's block ids, in order.
 
-    Entries past a sequence's end, or wholly before the window of its first query, name an
-    arbitrary block and must be ignored.
+    Position `p` is at offset `p % block_size` of block `block_tables[s, p // block_size]`, with or
+    without a window. Entries past a sequence's end, or wholly before the window of its first query,
+    name an arbitrary block and must be ignored.
     """
     slots: Array
-    """`[tokens]`: the slot mapping, `block * block_size + offset`, or -1 for padding."""
+    """`[tokens]`, in the index dtype: the slot mapping, `block * block_size + offset`.
+
+    A padding token has -1, and must not be written anywhere.
+    """
 
 
 class Cache(Op):
@@ -65,32 +74,51 @@ class Cache(Op):
 
     One instance serves all the layers of a cache group. In each step core calls `plan` once, then
     the op's own methods for each layer; `layer` is an index within the group.
-    What no sequence has written may hold anything, NaN included.
+
+    What no sequence has written may hold anything, NaN included. That is so of the rest of a
+    sequence's last block too, so a weight of zero does not hide it.
     """
 
     spec: CacheSpec
+    """The group that it serves. The constructor must set it."""
 
     @property
     def bytes_per_block(self) -> int:
-        """Device memory that one block takes, over all of the group's layers."""
+        """Device memory that one block takes, over all of the group's layers.
+
+        Core reads it before `allocate`, to choose the number of blocks. The default is the size of
+        an exported block: override it if your layout takes more.
+        """
         return math.prod(self.spec.block_shape) * self.spec.cache_dtype.itemsize
 
     @abstractmethod
     def allocate(self, num_blocks: int) -> None:
-        """Allocates the cache, in any layout. A later call replaces it."""
+        """Allocates blocks 0 to `num_blocks - 1` for every layer, in any layout.
+
+        No block is reserved, and none need be cleared. A later call replaces the cache.
+        """
 
     @abstractmethod
     def export_blocks(self, blocks: Sequence[int]) -> Tensor:
-        """Returns a copy of these blocks in host memory: `[blocks, *spec.block_shape]`."""
+        """Copies blocks to the host, in the layout that all kernels share, to offload them.
+
+        Returns:
+            `[len(blocks), *spec.block_shape]`, in the cache dtype, on the host.
+        """
 
     @abstractmethod
     def import_blocks(self, blocks: Sequence[int], contents: Tensor) -> None:
-        """Overwrites these blocks with `contents`, laid out as `export_blocks` returns it."""
+        """Overwrites blocks, so that `export_blocks` would return the same bits.
+
+        Args:
+            contents: `[len(blocks), *spec.block_shape]`, in the cache dtype, on the host.
+        """
 
     def copy_blocks(self, sources: Sequence[int], targets: Sequence[int]) -> None:
-        """Copies blocks within the cache. A source may recur, but is never a target.
+        """Copies blocks within the cache, as when `n` > 1 samples share a partial block.
 
-        The default goes through the host, and so waits for the device.
+        A source may recur, but is never a target. The default goes through the host, and so waits
+        for the device.
         """
         self.import_blocks(targets, self.export_blocks(sources))
 

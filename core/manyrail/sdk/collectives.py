@@ -42,29 +42,47 @@ class Collectives(Op):
     name = "collectives"
 
     @abstractmethod
-    def __init__(self, context: OpContext, group: RankGroup) -> None: ...
+    def __init__(self, context: OpContext, group: RankGroup) -> None:
+        """Joins the group."""
 
     @abstractmethod
     def all_reduce(self, x: Tensor) -> None:
         """Overwrites `x` with its sum over the ranks. Every rank must get the same bits.
 
         To be batch-invariant, add in rank order. A ring's order depends on the tensor's size.
+
+        Args:
+            x: Any shape, in the activation dtype or float32.
         """
 
     @abstractmethod
     def all_gather(self, x: Tensor) -> Tensor:
-        """Returns every rank's `x`, stacked in rank order: `[size, *x.shape]`."""
+        """Stacks every rank's `x`, in rank order.
+
+        Args:
+            x: Any shape and any dtype, the same on all ranks.
+
+        Returns:
+            `[size, *x.shape]`, in the dtype of `x`.
+        """
 
     @abstractmethod
     def send(self, x: Tensor, rank: int) -> None:
         """Sends `x` to a rank.
 
         It may return before `x` has arrived, but the caller is then free to overwrite `x`.
+
+        Args:
+            x: Any shape and any dtype.
         """
 
     @abstractmethod
     def receive(self, x: Tensor, rank: int) -> None:
-        """Overwrites `x` with the next tensor that `rank` sent to this one."""
+        """Overwrites `x` with the next tensor that `rank` sent to this one.
+
+        Args:
+            x: Any shape and any dtype, the same as that tensor's.
+        """
 
     def close(self) -> None:
         """Releases the group's resources. It must not wait for other ranks, which may be gone."""

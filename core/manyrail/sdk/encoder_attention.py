@@ -18,9 +18,14 @@ class EncoderAttentionSpec:
     """Describes one layer. Its heads are those of this rank alone."""
 
     num_heads: int
+    """The query heads."""
     num_kv_heads: int
     """Query head `h` reads KV head `h // (num_heads // num_kv_heads)`."""
     head_size: int
+    """The features of a head.
+
+    `Capabilities.head_sizes` does not apply, so decline a size that you lack: 72 and 80 are common.
+    """
     scale: float
     """Multiplies `query @ key` before the softmax."""
     max_distance: int | None = None
@@ -28,14 +33,16 @@ class EncoderAttentionSpec:
 
 
 class PackedSequences(NamedTuple):
-    """Where the sequences start that lie end to end in a batch: `[sequences + 1]`, or `cu_seqlens`.
+    """Where the sequences start that lie end to end in a batch, also known as `cu_seqlens`.
 
-    Both are in the index dtype, and start at 0. A sequence may be empty. Any tokens after the last
-    sequence are padding, which may hold anything, as may their output.
+    The first starts at 0. A sequence may be empty. Any tokens after the last sequence are padding,
+    which may hold anything, as may their output.
     """
 
     host: np.ndarray
+    """`[sequences + 1]`, in the index dtype."""
     device: Tensor
+    """`[sequences + 1]`, in the index dtype: the same, on the device."""
 
 
 class EncoderAttention(Op):
@@ -47,16 +54,26 @@ class EncoderAttention(Op):
     def __init__(
         self, context: OpContext, spec: EncoderAttentionSpec, relative_bias: Tensor | None = None
     ) -> None:
-        """`relative_bias` is a float32 host tensor, `[num_heads, 2 * reach + 1]`.
+        """Takes one layer's description.
 
-        A scaled score gains its entry `reach + clamp(key position - query position, ±reach)`.
+        Args:
+            relative_bias: `[num_heads, 2 * reach + 1]`, in float32. A scaled score gains its head's
+                entry `reach + clamp(key_position - query_position, -reach, reach)`.
         """
 
     @abstractmethod
     def __call__(
         self, query: Tensor, key: Tensor, value: Tensor, sequences: PackedSequences
     ) -> Tensor:
-        """Takes `[tokens, heads, head_size]` each. Returns `[tokens, num_heads * head_size]`.
+        """Computes `softmax(query @ key.T * scale + bias) @ value` for each head and sequence.
 
         With `OpContext.allow_bfloat16`, both products may round their operands to bfloat16.
+
+        Args:
+            query: `[tokens, num_heads, head_size]`, in the activation dtype.
+            key: `[tokens, num_kv_heads, head_size]`, in the activation dtype.
+            value: `[tokens, num_kv_heads, head_size]`, in the activation dtype.
+
+        Returns:
+            `[tokens, num_heads * head_size]`, in the activation dtype.
         """

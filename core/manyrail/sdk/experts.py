@@ -26,14 +26,19 @@ class Route(Op):
     name = "route"
 
     @abstractmethod
-    def __init__(self, context: OpContext, top_k: int, renormalize: bool) -> None: ...
+    def __init__(self, context: OpContext, top_k: int, renormalize: bool) -> None:
+        """Takes the number of experts for each token, and how to weigh them."""
 
     @abstractmethod
     def __call__(self, logits: Tensor) -> tuple[Tensor, Tensor]:
-        """Returns the selected experts' ids, in the index dtype, and their float32 weights.
+        """Routes each token. Even a row with NaN gets ids that are valid and distinct.
 
-        `logits` is `[tokens, experts]`. Both results are `[tokens, top_k]`, in ascending order of
-        id. Even a row with NaN gets ids that are valid and distinct.
+        Args:
+            logits: `[tokens, experts]`, in the activation dtype.
+
+        Returns:
+            The experts' ids in the index dtype, ascending, and their weights in float32. Both are
+            contiguous `[tokens, top_k]`.
         """
 
 
@@ -42,12 +47,15 @@ class GroupedRouteSpec:
     """How `GroupedRoute` selects and weighs experts."""
 
     top_k: int
+    """The routed experts for each token."""
     num_groups: int = 1
     """The experts form this many groups of equal size and consecutive ids."""
     top_groups: int = 1
     """A token's experts come from this many groups, which hold at least `top_k` of them."""
     renormalize: bool = True
+    """Whether a token's weights are divided by their sum."""
     scale: float = 1.0
+    """Multiplies the routed experts' weights, last."""
     num_shared_experts: int = 0
     """Experts that every token uses, with a weight of 1. Their ids follow the routed ones."""
     score: Literal["sigmoid", "sqrt_softplus"] = "sigmoid"
@@ -66,7 +74,11 @@ class GroupedRoute(Op):
 
     @abstractmethod
     def __init__(self, context: OpContext, spec: GroupedRouteSpec, bias: Tensor) -> None:
-        """`bias` is `[experts]`, in float32."""
+        """Takes the selection bias.
+
+        Args:
+            bias: `[experts]`, in float32. It has no entry for a shared expert.
+        """
 
     @staticmethod
     def required_features(spec: GroupedRouteSpec, bias: Tensor) -> set[Feature]:
@@ -74,14 +86,19 @@ class GroupedRoute(Op):
 
     @abstractmethod
     def __call__(self, logits: Tensor) -> tuple[Tensor, Tensor]:
-        """Like `Route`, but both results are `[tokens, top_k + num_shared_experts]`."""
+        """Routes each token, on the terms of `Route`.
+
+        Args:
+            logits: `[tokens, experts]`, in the activation dtype.
+
+        Returns:
+            The experts' ids in the index dtype, ascending, and their weights in float32. Both are
+            contiguous `[tokens, top_k + num_shared_experts]`.
+        """
 
 
 class ExpertsBase(Op, Generic[WeightsT]):
-    """Fused experts: one `GatedMlp` for each, all of one shape and dtype.
-
-    With the feature `expert_bias`, every `gate_up` may have a bias, and so may every `down`.
-    """
+    """Fused experts: one `GatedMlp` for each."""
 
     @abstractmethod
     def __init__(
@@ -90,7 +107,12 @@ class ExpertsBase(Op, Generic[WeightsT]):
         gate_up: Sequence[WeightsT],
         down: Sequence[WeightsT],
         activation: ActivationSpec,
-    ) -> None: ...
+    ) -> None:
+        """Takes each expert's projections, by id. Their rows are as in `GatedMlp`.
+
+        All experts have one shape and dtype. With the feature `expert_bias`, every `gate_up` may
+        have a bias, and so may every `down`.
+        """
 
     @staticmethod
     def required_features(
@@ -105,14 +127,20 @@ class ExpertsBase(Op, Generic[WeightsT]):
 
     @abstractmethod
     def __call__(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-        """Returns the weighted sum of each token's experts, added in the order of `ids`.
+        """Computes `sum(weights[t, k] * expert[ids[t, k]](x[t]))`, added in the order of `k`.
 
-        `x` and the result are `[tokens, features]`. `ids` and `weights` come from a router.
+        Args:
+            x: `[tokens, features]`, in the activation dtype.
+            ids: `[tokens, top_k]`, in the index dtype, from a router: distinct and ascending.
+            weights: Contiguous `[tokens, top_k]`, in float32.
+
+        Returns:
+            `[tokens, features]`, in the activation dtype.
         """
 
 
 class Experts(ExpertsBase[LinearWeights]):
-    """Fused experts with dense weights."""
+    """Fused experts with dense weights: a `GatedMlp` for each."""
 
     name = "experts"
 
@@ -120,7 +148,8 @@ class Experts(ExpertsBase[LinearWeights]):
 class QuantizedExperts(ExpertsBase[QuantizedWeights]):
     """Fused experts with quantized weights.
 
-    `gate_up` and `down` may differ in layout and group size, but not from expert to expert.
+    `gate_up` and `down` may differ in layout and group size, but not from expert to expert. The
+    experts of one projection all have factored scales, or none has.
     """
 
     name = "quantized_experts"

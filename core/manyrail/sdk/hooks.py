@@ -24,10 +24,12 @@ from manyrail.sdk.scheduling import SchedulingPolicy
 from manyrail.sdk.tools import ToolParser
 
 CONTRACT_VERSION = 1
+"""The version of this contract."""
 ENTRY_POINT_GROUP = "manyrail"
 
 hookspec = pluggy.HookspecMarker(ENTRY_POINT_GROUP)
 hookimpl = pluggy.HookimplMarker(ENTRY_POINT_GROUP)
+"""The decorator that marks a plugin's hooks."""
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,7 @@ class Probe:
     """The result of checking whether a platform or a kernel plugin can run on this machine."""
 
     usable: bool
+    """Whether it can run."""
     reason: str
     """For the user: what was found, or what is missing and how to fix it."""
     priority: int = 0

@@ -17,8 +17,11 @@ class HyperConnectionSpec:
     """Describes how one sublayer reads and writes the streams."""
 
     num_streams: int
+    """The residual streams, `n`."""
     norm_eps: float
+    """Added to the mean square of a token's streams, under the root."""
     eps: float
+    """Keeps `pre`, `mix` and Sinkhorn's divisors above zero."""
     num_iterations: int
     """Of Sinkhorn's normalization. At least 1."""
 
@@ -26,14 +29,14 @@ class HyperConnectionSpec:
 class HyperConnection(Op):
     """Mixes `n` streams into a sublayer's input, and its output back into them. All in float32:
 
-    flat = a token's streams, end to end
-    logits = (weight @ flat) / sqrt(mean(flat * flat) + norm_eps) * scale + bias
-    pre = sigmoid(logits[:n]) + eps
-    post = 2 * sigmoid(logits[n : 2 * n])
-    mix = softmax of each row of logits[2 * n :], as an n by n matrix, + eps
+        flat = a token's streams, end to end
+        logits = (weight @ flat) / sqrt(mean(flat * flat) + norm_eps) * scale + bias
+        pre = sigmoid(logits[:n]) + eps
+        post = 2 * sigmoid(logits[n : 2 * n])
+        mix = softmax of each row of logits[2 * n :], as an n by n matrix, + eps
 
-    Then `mix` is normalized by columns, and `num_iterations - 1` times by rows and by columns:
-    each row or column is divided by its sum plus `eps`.
+    Then `mix` is normalized by columns, and `num_iterations - 1` times by rows and by columns: each
+    row or column is divided by its sum plus `eps`.
     """
 
     name = "hyper_connection"
@@ -47,19 +50,35 @@ class HyperConnection(Op):
         scale: Tensor,
         bias: Tensor,
     ) -> None:
-        """`weight` is `[(2 + n) * n, n * features]`, and the others `[(2 + n) * n]`, in float32."""
+        """Takes one sublayer's parameters.
+
+        Args:
+            weight: `[(2 + n) * n, n * features]`, in float32.
+            scale: `[(2 + n) * n]`, in float32.
+            bias: `[(2 + n) * n]`, in float32.
+        """
 
     @abstractmethod
     def read(self, streams: Tensor) -> tuple[Tensor, Tensor]:
-        """Returns `sum(pre[i] * streams[:, i])`, and the coefficients that `write` takes.
+        """Computes the sublayer's input, `sum(pre[i] * streams[:, i])`, and the coefficients.
 
-        `streams` is contiguous `[tokens, n, features]`. The coefficients are contiguous float32
-        `[tokens, 1 + n, n]`: `post`, and then the rows of `mix`.
+        Args:
+            streams: Contiguous `[tokens, n, features]`, in the activation dtype.
+
+        Returns:
+            The input, `[tokens, features]` in the activation dtype, and the coefficients,
+            contiguous `[tokens, 1 + n, n]` in float32: `post`, and then the rows of `mix`.
         """
 
     @abstractmethod
     def write(self, streams: Tensor, x: Tensor, coefficients: Tensor) -> Tensor:
-        """Returns new streams, of which `j` is `post[j] * x + sum(mix[i, j] * streams[:, i])`.
+        """Computes new streams, of which `j` is `post[j] * x + sum(mix[i, j] * streams[:, i])`.
 
-        `x` is the sublayer's output, `[tokens, features]`. The result is contiguous.
+        Args:
+            streams: Contiguous `[tokens, n, features]`, in the activation dtype.
+            x: `[tokens, features]`, in the activation dtype: the sublayer's output.
+            coefficients: `[tokens, 1 + n, n]`, in float32, from `read`.
+
+        Returns:
+            Contiguous `[tokens, n, features]`, in the activation dtype.
         """

@@ -28,9 +28,13 @@ class IndexerSpec:
     """Describes one group of indexer layers. Layers and heads are this rank's alone."""
 
     num_layers: int
+    """The layers in the group."""
     num_heads: int
+    """The query heads."""
     head_size: int
+    """The features of a query head, and of a key."""
     top_k: int
+    """The choices in a selection."""
     block_size: int
     """The tokens in one block of the cache."""
     cache_dtype: torch.dtype
@@ -38,10 +42,12 @@ class IndexerSpec:
 
     @property
     def sliding_window(self) -> None:
+        """Always None."""
         return None
 
     @property
     def block_shape(self) -> tuple[int, ...]:
+        """`(num_layers, block_size, head_size)`."""
         return (self.num_layers, self.block_size, self.head_size)
 
 
@@ -59,14 +65,17 @@ class BlockIndexerSpec(IndexerSpec):
 class PooledIndexerSpec(IndexerSpec):
     """Describes a `TokenIndexer` with one key for each span. It needs the feature `pooled`.
 
-    `write` stores only the rows of the tokens that end a span, as `manyrail.sdk.pooling` lays them
-    out. `select` chooses among the query's complete spans, which may be none, and returns spans.
+    `write` stores only the rows of the tokens that end a span, at the index
+    `position % block_size // span` of that token's block. `select` chooses among the query's
+    complete spans, which may be none, and returns spans.
     """
 
     span: int
+    """The tokens that share one key."""
 
     @property
     def block_shape(self) -> tuple[int, ...]:
+        """`(num_layers, ceil(block_size / span), head_size)`."""
         return (self.num_layers, entries_per_block(self.block_size, self.span), self.head_size)
 
 
@@ -77,7 +86,11 @@ class Indexer(PagedCache):
 
     @abstractmethod
     def write(self, layer: int, key: Tensor) -> None:
-        """Writes `[tokens, head_size]` to the planned slots."""
+        """Writes keys to the planned slots, before the layer's `select`.
+
+        Args:
+            key: `[tokens, head_size]`, in the activation dtype.
+        """
 
 
 class TokenIndexer(Indexer):
@@ -87,6 +100,7 @@ class TokenIndexer(Indexer):
 
     @abstractmethod
     def __init__(self, context: OpContext, spec: IndexerSpec) -> None:
+        """Takes the group's description."""
         self.spec = spec
 
     @staticmethod
@@ -95,9 +109,14 @@ class TokenIndexer(Indexer):
 
     @abstractmethod
     def select(self, layer: int, query: Tensor, weights: Tensor) -> Tensor:
-        """Returns `[tokens, top_k]` positions.
+        """Chooses among the cached keys, which already include this step's.
 
-        `query` is `[tokens, num_heads, head_size]`, and `weights` is `[tokens, num_heads]`.
+        Args:
+            query: `[tokens, num_heads, head_size]`, in the activation dtype.
+            weights: `[tokens, num_heads]`, in the activation dtype.
+
+        Returns:
+            A selection of positions: `[tokens, top_k]`, in the index dtype.
         """
 
 
@@ -109,8 +128,16 @@ class BlockIndexer(Indexer):
 
     @abstractmethod
     def __init__(self, context: OpContext, spec: BlockIndexerSpec) -> None:
+        """Takes the group's description."""
         self.spec = spec
 
     @abstractmethod
     def select(self, layer: int, query: Tensor) -> Tensor:
-        """Returns `[tokens, num_heads, top_k]` spans, for `[tokens, num_heads, head_size]`."""
+        """Chooses among the spans up to the query's own, which may be incomplete.
+
+        Args:
+            query: `[tokens, num_heads, head_size]`, in the activation dtype.
+
+        Returns:
+            A selection of spans: `[tokens, num_heads, top_k]`, in the index dtype.
+        """

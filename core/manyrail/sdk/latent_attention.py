@@ -19,11 +19,17 @@ class LatentAttentionSpec:
     """Describes one group of latent attention layers. Layers and heads are this rank's alone."""
 
     num_layers: int
+    """The layers in the group."""
     num_heads: int
+    """The query heads."""
     latent_size: int
+    """The features of a token's latent vector."""
     rope_size: int
+    """The features of its rotary key."""
     scale: float
+    """Multiplies the scores before the softmax."""
     block_size: int
+    """The tokens in one block of the cache."""
     cache_dtype: torch.dtype
     """Any but int8. Values are rounded, and saturate, as in `Attention.write`."""
     is_sparse: bool = False
@@ -31,11 +37,12 @@ class LatentAttentionSpec:
 
     @property
     def sliding_window(self) -> None:
+        """Always None."""
         return None
 
     @property
     def block_shape(self) -> tuple[int, ...]:
-        """An exported block. Each token has its latent vector, and then its rotary key."""
+        """`(num_layers, block_size, latent_size + rope_size)`: the latent vector comes first."""
         return (self.num_layers, self.block_size, self.latent_size + self.rope_size)
 
 
@@ -51,6 +58,7 @@ class LatentAttention(PagedCache):
 
     @abstractmethod
     def __init__(self, context: OpContext, spec: LatentAttentionSpec) -> None:
+        """Takes the group's description."""
         self.spec = spec
 
     @staticmethod
@@ -59,14 +67,24 @@ class LatentAttention(PagedCache):
 
     @abstractmethod
     def write(self, layer: int, latent: Tensor, rope_key: Tensor) -> None:
-        """Writes `[tokens, latent_size]` and `[tokens, rope_size]` to the planned slots."""
+        """Writes each token to its planned slot.
+
+        Args:
+            latent: `[tokens, latent_size]`, in the activation dtype.
+            rope_key: `[tokens, rope_size]`, in the activation dtype, already rotated.
+        """
 
     @abstractmethod
     def attend(self, layer: int, query: Tensor, rope_query: Tensor) -> Tensor:
         """Attends over the cache, which already holds this step's tokens.
 
-        `query` and the result are `[tokens, num_heads, latent_size]`. `rope_query` is
-        `[tokens, num_heads, rope_size]`.
+        Args:
+            query: `[tokens, num_heads, latent_size]`, in the activation dtype.
+            rope_query: `[tokens, num_heads, rope_size]`, in the activation dtype.
+
+        Returns:
+            `[tokens, num_heads, latent_size]`, in the activation dtype:
+            `softmax(scores) @ latents`.
         """
 
     def attend_sparse(
@@ -74,6 +92,12 @@ class LatentAttention(PagedCache):
     ) -> Tensor:
         """Like `attend`, but each query sees only the tokens of its sequence that it lists.
 
-        `positions` is `[tokens, top_k]`, as `TokenIndexer.select` returns it.
+        Args:
+            query: `[tokens, num_heads, latent_size]`, in the activation dtype.
+            rope_query: `[tokens, num_heads, rope_size]`, in the activation dtype.
+            positions: `[tokens, top_k]`, in the index dtype, as `TokenIndexer.select` returns it.
+
+        Returns:
+            `[tokens, num_heads, latent_size]`, in the activation dtype.
         """
         raise NotImplementedError

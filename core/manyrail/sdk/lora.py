@@ -29,10 +29,12 @@ class LoraSpec:
 
 @dataclass(frozen=True)
 class LoraWeights:
-    """One projection's update, `x @ a.T @ b.T`, as float32 host tensors of any strides."""
+    """One projection's update, `x @ a.T @ b.T`, as host tensors of any strides."""
 
-    a: Tensor  # [rank, inputs]
-    b: Tensor  # [outputs, rank], already multiplied by the adapter's scale
+    a: Tensor
+    """`[rank, inputs]`, in float32."""
+    b: Tensor
+    """`[outputs, rank]`, in float32, already multiplied by the adapter's scale."""
 
 
 class Lora(Op):
@@ -57,9 +59,16 @@ class Lora(Op):
 
     @abstractmethod
     def __call__(self, x: Tensor, y: Tensor, slots: Tensor) -> Tensor:
-        """Returns `y` plus each token's update. May overwrite `y`.
-
-        `x` and `y` are the base layer's input and output. `slots` is each token's loaded slot.
+        """Adds each token's update to `y`, which it may overwrite.
 
         A token whose slot is -1 keeps its bits. NaN in a slot reaches its own tokens, and no other.
+
+        Args:
+            x: `[tokens, inputs]`, in the activation dtype: the base layer's input.
+            y: `[tokens, sum(outputs)]`, in the activation dtype: its output, with the projections
+                side by side.
+            slots: `[tokens]`, in the index dtype: each token's loaded slot, or -1.
+
+        Returns:
+            The shape of `y`, in the activation dtype.
         """

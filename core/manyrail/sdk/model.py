@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from manyrail.sdk.layers import ConfigReader, LayerBuilder
 
 EngineFeature = Literal["lora", "tensor_parallel", "pipeline_parallel"]
+"""What a model family may be unable to run with."""
 
 
 class Module:
@@ -55,7 +56,14 @@ class MtpHead(Module, ABC):
     def forward(self, next_ids: Tensor, positions: Tensor, hidden_states: Tensor) -> Tensor:
         """Predicts the hidden states that the model would give the tokens that follow a step's.
 
-        `hidden_states` are the model's, or earlier predictions, and must be left as they are.
+        Args:
+            next_ids: `[tokens]`, in the index dtype: the token that follows each.
+            positions: `[tokens]`, in the index dtype.
+            hidden_states: `[tokens, hidden_size]`, in the activation dtype: the model's, or earlier
+                predictions. They must be left as they are.
+
+        Returns:
+            `[tokens, hidden_size]`, in the activation dtype.
         """
 
 
@@ -80,18 +88,28 @@ class Network(Module, ABC):
     model_types: ClassVar[Sequence[str]]
     """The values of `model_type` in `config.json` that it serves."""
     multimodal_types: ClassVar[Sequence[str]] = ()
-    """Those of checkpoints that wrap it. It gets their `text_config`."""
+    """Those of checkpoints that wrap it.
+
+    It gets their `text_config`, and takes images only if Manyrail has that type's vision tower.
+    """
     architectures: ClassVar[Sequence[str]]
     """If `config.json` lists `architectures`, one must be among these: a classifier is not."""
     renames: ClassVar[Sequence[tuple[str, str]]] = ()
     """Regular expressions and their replacements, which turn stored names into modules' paths."""
     convert: ClassVar[Callable[[str, Tensor], Tensor] | None] = None
-    """A static method that converts each stored tensor as it is read, given its new name."""
+    """A static method that converts each stored tensor as it is read, given its new name.
+
+    The tensor is on the host, of any shape and any dtype.
+    """
 
     vocab_size: int
+    """The tokens in the vocabulary. The constructor sets this and the next four."""
     hidden_size: int
+    """The features of a hidden state."""
     max_position_embeddings: int
+    """The longest context that the model supports."""
     default_max_model_len: int
+    """The default of the setting `max_model_len`."""
     layers: Sequence[Module]
     """What pipeline stages divide among them. Every layer with a cache is inside one."""
     overflows_float16: bool = False
@@ -120,10 +138,17 @@ class Model(Network):
 
     @abstractmethod
     def forward(self, input_ids: Tensor, positions: Tensor, intermediate: Tensor | None) -> Tensor:
-        """Runs a step's `[tokens]`, and returns their `[tokens, hidden_size]` hidden states.
+        """Runs a step. Graph capture may run one more than once.
 
-        A pipeline stage before the last returns the next one's `intermediate` instead, which is
-        `[2, tokens, hidden_size]`. Graph capture may run a step more than once.
+        Args:
+            input_ids: `[tokens]`, in the index dtype.
+            positions: `[tokens]`, in the index dtype.
+            intermediate: `[2, tokens, hidden_size]`, in the activation dtype: the previous pipeline
+                stage's result. None on the first stage.
+
+        Returns:
+            `[tokens, hidden_size]` hidden states, in the activation dtype. A pipeline stage before
+            the last returns the next one's `intermediate` instead.
         """
 
     def forward_selected(
@@ -135,14 +160,32 @@ class Model(Network):
     ) -> Tensor:
         """`forward` on the last stage, for a step that needs only some tokens' hidden states.
 
-        `select` picks their rows from any `[tokens, features]` activations. A family may call it
-        as soon as no layer with a cache remains. From then on, layers take only those rows.
+        The default selects from the result of `forward`. A `layers.Decoder` selects before its last
+        MLP, unless it overrides `forward` or has classes of its own from that layer on.
+
+        Args:
+            input_ids: `[tokens]`, in the index dtype.
+            positions: `[tokens]`, in the index dtype.
+            intermediate: `[2, tokens, hidden_size]`, in the activation dtype, as in `forward`.
+            select: Picks those tokens' rows from any `[tokens, features]` in the activation dtype.
+                A family may call it as soon as no layer with a cache remains. From then on, layers
+                take only those rows.
+
+        Returns:
+            `[rows, hidden_size]`, in the activation dtype.
         """
         return select(self.forward(input_ids, positions, intermediate))
 
     @abstractmethod
     def compute_logits(self, hidden_states: Tensor) -> Tensor:
-        """Projects hidden states to logits of shape `[rows, vocab_size]`."""
+        """Projects hidden states to logits.
+
+        Args:
+            hidden_states: `[rows, hidden_size]`, in the activation dtype.
+
+        Returns:
+            `[rows, vocab_size]`, in the activation dtype or float32.
+        """
 
     def new_mtp_head(self) -> MtpHead:
         """Makes its head, or raises `Unsupported`. The engine loads it, with an empty path."""

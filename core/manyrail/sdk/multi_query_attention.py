@@ -20,14 +20,21 @@ class MultiQueryAttentionSpec:
     """Describes one group of such layers. Layers and heads are this rank's alone."""
 
     num_layers: int
+    """The layers in the group."""
     num_heads: int
+    """The query heads."""
     head_size: int
+    """The features of a query head, and of an entry."""
     scale: float
+    """Multiplies `query @ entry` before the softmax."""
     block_size: int
+    """The tokens, not the entries, in one block of the cache."""
     cache_dtype: torch.dtype
     """Any but int8. Values are rounded, and saturate, as in `Attention.write`."""
     span: int = 1
-    """The tokens that share one entry, as `manyrail.sdk.pooling` lays them out."""
+    """The tokens that share one entry, which is at `position % block_size // span` in the block of
+    the last.
+    """
     sliding_window: int | None = None
     """A query attends to at most this many entries, its own included. `span` is then 1."""
     is_sparse: bool = False
@@ -35,6 +42,7 @@ class MultiQueryAttentionSpec:
 
     @property
     def block_shape(self) -> tuple[int, ...]:
+        """`(num_layers, ceil(block_size / span), head_size)`."""
         return (self.num_layers, entries_per_block(self.block_size, self.span), self.head_size)
 
 
@@ -44,7 +52,10 @@ class PartialAttention(NamedTuple):
     scores: Tensor
     """`[tokens, num_heads]`, contiguous and in float32: the log-sum-exp of the scaled scores."""
     values: Tensor | None
-    """The output, contiguous `[tokens, num_heads, head_size]`. None is zeros, as of a sink."""
+    """`[tokens, num_heads, head_size]`, contiguous and in the activation dtype: the output.
+
+    None is zeros, as of a sink.
+    """
 
 
 class MultiQueryAttention(PagedCache):
@@ -58,11 +69,16 @@ class MultiQueryAttention(PagedCache):
 
     @abstractmethod
     def __init__(self, context: OpContext, spec: MultiQueryAttentionSpec) -> None:
+        """Takes the group's description."""
         self.spec = spec
 
     @abstractmethod
     def write(self, layer: int, entries: Tensor) -> None:
-        """Takes `[tokens, head_size]`, and writes the rows of the tokens that end a span."""
+        """Writes the rows of the tokens that end a span, and ignores the others.
+
+        Args:
+            entries: `[tokens, head_size]`, in the activation dtype.
+        """
 
     @abstractmethod
     def attend(
@@ -70,7 +86,14 @@ class MultiQueryAttention(PagedCache):
     ) -> PartialAttention:
         """Attends over the cache, which already holds this step's entries, and over `prior`.
 
-        `query` is `[tokens, num_heads, head_size]`. `selection` is None unless `spec.is_sparse`;
-        then it lists each query's entries, `[tokens, top_k]`, as an indexer does.
-        A query may have no entry, but only if it has a prior. The result has `values`.
+        A query may have no entry, but only if it has a prior.
+
+        Args:
+            query: `[tokens, num_heads, head_size]`, in the activation dtype.
+            prior: One more entry in each head's softmax, whose score is already scaled.
+            selection: `[tokens, top_k]`, in the index dtype: each query's entries, as an indexer
+                lists them. None unless `spec.is_sparse`.
+
+        Returns:
+            The attention over both, always with `values`.
         """

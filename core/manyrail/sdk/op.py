@@ -1,7 +1,28 @@
 """Ops and their kernels.
 
 A contract is an abstract op, such as `Linear`. A kernel is a subclass that implements it. A
-supplier is a source of kernels: a kernel plugin, the platform, or the plain torch reference.
+supplier is a source of kernels: a kernel plugin, the platform, or the plain torch reference. Core
+is the rest of Manyrail.
+
+Every tensor is described by its shape and its dtype. The *activation dtype* is `OpContext.dtype`,
+the *index dtype* is `OpContext.index_dtype`, and the *cache dtype* is a spec's `cache_dtype`. A
+*weight dtype* is float32, float16 or bfloat16, whatever the other tensors of the layer have.
+
+Unless an op says otherwise:
+
+- A constructor's tensors, and those of its `load` methods, are on the host and may have any
+  strides. They may map a file, so never write to them, and keep copies: in any packing, on the
+  device.
+- A call's tensors are on `OpContext.device`. Those in the activation dtype may be views into wider
+  rows: each token's values are contiguous, heads included, but `stride(0)` may be larger, and
+  differs from argument to argument. The others are contiguous.
+- A call leaves its inputs as they are. Its results are new tensors on the device, which no later
+  call changes. Where an op may overwrite an input, it may also return that tensor, but must not
+  write between its rows.
+- A step's tokens lie end to end along `tokens`. Padding tokens may follow them. NaN in one token,
+  padding or not, must not reach the result of another that does not depend on it.
+- A formula gives the exact result. The conformance suite's tolerances say how near a kernel must
+  come.
 """
 
 from __future__ import annotations
@@ -27,7 +48,9 @@ if TYPE_CHECKING:
     import torch
 
 DType = Literal["float32", "float16", "bfloat16"]
+"""The name of an activation dtype."""
 CacheDType = Literal[DType, "float8_e4m3fn", "int8"]
+"""The name of a cache dtype."""
 Feature = Literal[
     "sinks",
     "sparse",
@@ -44,7 +67,24 @@ Feature = Literal[
     "bidirectional",
     "ungated",
 ]
-"""A part of a contract that a kernel gets only if it lists it in `Op.features`."""
+"""An optional part of a contract. A layer that needs one passes over each kernel that does not list
+it in `Op.features`.
+
+| Feature | Of | Is needed for |
+|---|---|---|
+| `sinks` | `Attention` | `has_sinks`, and so `load_sinks` |
+| `sparse` | `Attention`, `LatentAttention` | `attend_sparse` |
+| `shared_kv` | `Attention` | `is_shared` |
+| `bidirectional` | `Attention` | `attend_bidirectional`, which has no fallback |
+| `sigmoid` | every op with an `ActivationSpec` | that `ActivationKind` |
+| `clamped_swiglu`, `squared_relu` | the same | `ClampedSwiglu`, `SquaredRelu` |
+| `up_offset` | the same | a `ClampedSwiglu` whose `up_offset` is not 1 |
+| `ungated` | `GatedMlp`, `QuantizedGatedMlp` | `Ungated` |
+| `sqrt_softplus` | `GroupedRoute` | that `score` |
+| `pooled` | `TokenIndexer` | a `PooledIndexerSpec` |
+| `expert_bias` | `Experts`, `QuantizedExperts` | biases on `gate_up` or `down` |
+| `mxfp4`, `nvfp4` | the quantized ops | that `layout` |
+"""
 
 
 class Op(ABC):
@@ -67,7 +107,11 @@ class Op(ABC):
     """
 
     capturable: bool = False
-    """Whether the platform's graph capture (see `Capture`) can record and replay this kernel."""
+    """Whether the platform's graph capture (see `Capture`) can record and replay this kernel.
+
+    A replay does not run its Python again. So its calls must not wait for the device, and what they
+    launch may depend on their inputs' shapes but not on their values.
+    """
 
     features: ClassVar[Collection[Feature]] = ()
     """The optional parts of its contract that this kernel implements."""
@@ -119,7 +163,8 @@ class OpBuilder(Protocol):
         /,
         *args: Args.args,
         **kwargs: Args.kwargs,
-    ) -> OpT: ...
+    ) -> OpT:
+        """Takes an op's class, and its constructor's arguments after the context."""
 
 
 @dataclass(frozen=True)
@@ -139,7 +184,7 @@ class OpContext:
     fallback: OpBuilder
     """Builds the reference kernel, for inputs that a kernel does not handle itself."""
     allow_bfloat16: bool = False
-    """Whether a kernel may round to bfloat16 the operand that meets stored bfloat16 values.
+    """Whether a kernel may round to the nearest bfloat16 what meets stored bfloat16 values.
 
     That is a layer's inputs if its weights are bfloat16, and attention's queries and probabilities
     if its cache is. Sums stay float32.

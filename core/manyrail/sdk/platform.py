@@ -80,14 +80,17 @@ class Memory(NamedTuple):
     """A device's memory, in bytes."""
 
     free: int
+    """What can still be allocated."""
     total: int
+    """All that the device has."""
 
 
 Capture = Callable[[Callable[[], "Tensor"]], Callable[[], "Tensor"]]
 """Graph capture: records a step function, and returns a function that replays it.
 
 The step reads its inputs from fixed buffers, and may be run any number of times while it is
-recorded. Each replay may return the same tensor, overwritten.
+recorded. It returns one tensor, of any shape and any dtype. Each replay may return the same tensor,
+overwritten.
 """
 
 
@@ -95,6 +98,7 @@ class Platform(ABC):
     """One device, as one engine uses it. Everything but `device` has a default that works."""
 
     capabilities: Capabilities = Capabilities()
+    """What it can do."""
 
     emulated: bool = False
     """True when the kernels run on something other than the hardware that they are written for."""
@@ -135,7 +139,13 @@ class Platform(ABC):
         """Puts a step's inputs on the device, as new tensors that core may keep and overwrite.
 
         The tensors may share memory with the arrays. Core still reads the arrays afterwards, for
-        `Attention.plan`, so do not write to them.
+        `PagedCache.plan`, so do not write to them.
+
+        Args:
+            arrays: Each of any shape and any dtype.
+
+        Returns:
+            A tensor for each array, with the same shape and the same dtype.
         """
         import torch
 
@@ -145,6 +155,13 @@ class Platform(ABC):
         """Starts to copy a step's results to the host, and returns a function that waits for them.
 
         That wait is the step's only synchronization with the device.
+
+        Args:
+            tensors: Each of any shape, and of any dtype that numpy has.
+
+        Returns:
+            A function that returns an array for each tensor, with the same shape and the same
+            dtype.
         """
         return lambda: [tensor.cpu().numpy() for tensor in tensors]
 

@@ -32,29 +32,31 @@ class GatedPoolSpec(StateSpec):
     size: int
     """The features of an entry."""
     span: int
+    """The tokens in a span."""
     overlaps: bool = False
     """Whether an entry also pools the span before its own."""
 
     @property
     def input_size(self) -> int:
+        """The features of a token: `size`, or twice that with `overlaps`."""
         return 2 * self.size if self.overlaps else self.size
 
     @property
     def block_shape(self) -> tuple[int, ...]:
-        """Each input feature has an online softmax: its `peak`, `total` and `weighted`."""
+        """`(num_layers, 3, input_size)`: each feature's `peak`, `total` and `weighted`."""
         return (self.num_layers, 3, self.input_size)
 
 
 class GatedPool(StateCache):
     """A mean over a span's tokens, weighted by a softmax for each feature. For each token, in turn:
 
-    if position % span == 0: peak, total, weighted = -inf, 0, 0
-    score = gate + bias[position % span]
-    new_peak = max(peak, score)
-    total = total * exp(peak - new_peak) + exp(score - new_peak)
-    weighted = weighted * exp(peak - new_peak) + exp(score - new_peak) * x
-    peak = new_peak
-    output = (weighted / total)[-size:]
+        if position % span == 0: peak, total, weighted = -inf, 0, 0
+        score = gate + bias[position % span]
+        new_peak = max(peak, score)
+        total = total * exp(peak - new_peak) + exp(score - new_peak)
+        weighted = weighted * exp(peak - new_peak) + exp(score - new_peak) * x
+        peak = new_peak
+        output = (weighted / total)[-size:]
 
     With `overlaps`, the first `size` features are for the next span's entry. At the start of each
     span but a sequence's first, the last `size` are not reset: they take over the state of the
@@ -66,15 +68,27 @@ class GatedPool(StateCache):
 
     @abstractmethod
     def __init__(self, context: OpContext, spec: GatedPoolSpec) -> None:
+        """Takes the group's description."""
         self.spec = spec
 
     @abstractmethod
     def load_weights(self, layer: int, bias: Tensor) -> None:
-        """Takes `[span, input_size]`."""
+        """Takes one layer's parameters.
+
+        Args:
+            bias: `[span, input_size]`, in float32.
+        """
 
     @abstractmethod
     def __call__(self, layer: int, x: Tensor, gate: Tensor, positions: Tensor) -> Tensor:
-        """Returns `[tokens, size]`. The row of a span's last token is the span's entry.
+        """Runs one layer over the planned step.
 
-        `x` and `gate` are `[tokens, input_size]`. `positions` is `[tokens]`, in the index dtype.
+        Args:
+            x: `[tokens, input_size]`, in the activation dtype.
+            gate: `[tokens, input_size]`, in the activation dtype.
+            positions: `[tokens]`, in the index dtype.
+
+        Returns:
+            `[tokens, size]`, in the activation dtype. The row of a span's last token is the span's
+            entry.
         """

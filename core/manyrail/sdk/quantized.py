@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 Layout = Literal["int4", "int8", "fp8", "mxfp4", "nvfp4"]
+"""The format of `QuantizedWeights.codes`."""
 
 
 @dataclass(frozen=True)
@@ -24,20 +25,28 @@ class SuperBlocks:
     """
 
     SIZE: ClassVar[int] = 256
+    """The inputs in a super-block."""
 
-    coarse: Tensor  # [outputs, super-blocks], float16
-    fine: Tensor  # [outputs, groups], int8, down to -128
+    coarse: Tensor
+    """`[outputs, ceil(inputs / 256)]`, in float16."""
+    fine: Tensor
+    """`[outputs, groups]`, in int8, down to -128. A group has 16 or 32 inputs."""
 
 
 @dataclass(frozen=True)
 class QuantizedWeights:
-    """A quantized linear layer's host tensors. Each weight is `code * scale + offset`.
+    """A quantized linear layer's host tensors.
 
     Within a row, each group of `group_size` consecutive inputs shares a scale and an offset. The
-    last group may be short. Kernels keep the weights quantized.
+    last group may be short, so `groups` is `ceil(inputs / group_size)`. With `g = i // group_size`:
+
+        weight[o, i] = code[o, i] * scale[o, g] + offset[o, g]
+
+    Kernels keep the weights quantized, in any packing: the conformance suite measures their memory.
     """
 
     layout: Layout
+    """How `codes` and `scales` are stored. A kernel raises `Unsupported` for one that it lacks."""
     codes: Tensor
     """The quantized values. By layout:
 
@@ -49,22 +58,27 @@ class QuantizedWeights:
       of its name.
     """
     group_size: int
-    """32 with `mxfp4`, and 16 with `nvfp4`. Those two have no short group."""
+    """Any size, up to a whole row. But 32 with `mxfp4` and 16 with `nvfp4`, which have no short
+    group.
+    """
     scales: Tensor
     """`[outputs, groups]`: float16 or float32, of either sign. But by layout:
 
     - `mxfp4`: uint8, below 255. The scale is `2 ** (byte - 127)`.
     - `nvfp4`: float8_e4m3fn, without NaN. The scale is that times the row's `row_scales`.
     """
-    offsets: Tensor | None = None  # like `scales`; only with `int4` and `int8`
-    bias: Tensor | None = None  # [outputs]
+    offsets: Tensor | None = None
+    """`[outputs, groups]`, in float16 or float32. Only with `int4` and `int8`. None is zeros."""
+    bias: Tensor | None = None
+    """`[outputs]`, in a weight dtype."""
     round_inputs: bool = False
     """Whether a kernel may quantize its activations to int8, from -127 to 127.
 
     It must give each token a scale of its own for every aligned block of 32 inputs, or of 16: the
     block's largest magnitude over 127. A token with a NaN still gives NaN.
     """
-    row_scales: Tensor | None = None  # [outputs], float32; always and only with `nvfp4`
+    row_scales: Tensor | None = None
+    """`[outputs]`, in float32. Always and only with `nvfp4`."""
     factored_scales: SuperBlocks | None = field(default=None, init=False)
     """The factors that `scales` was rounded from, if known. They take about half its memory.
 
@@ -116,17 +130,24 @@ class StreamedWeights:
     """
 
     output_size: int
+    """The rows of the whole matrix."""
     read: Callable[[Sequence[range]], QuantizedWeights]
-    """Returns these ranges of rows, in order, without `bias` or `round_inputs`. None is empty."""
+    """Returns these ranges of rows, in order, without `bias` or `round_inputs`.
+
+    No range may be empty.
+    """
     template: QuantizedWeights
     """One row of meaningless values, in the format of all that `read` returns."""
     code_values: Sequence[int] = range(-128, 128)
     """With `int8`: every code that may occur, ascending."""
-    bias: Tensor | None = None  # [outputs]
+    bias: Tensor | None = None
+    """`[outputs]`, in a weight dtype."""
     round_inputs: bool = False
+    """As `QuantizedWeights.round_inputs`."""
 
     @property
     def shape(self) -> tuple[int, int]:
+        """The unpacked weight's shape: `(out_features, in_features)`."""
         return self.output_size, self.template.shape[1]
 
 
@@ -144,14 +165,23 @@ class QuantizedLinear(Op):
     name = "quantized_linear"
 
     @abstractmethod
-    def __init__(self, context: OpContext, weights: QuantizedWeights) -> None: ...
+    def __init__(self, context: OpContext, weights: QuantizedWeights) -> None:
+        """Takes the weights, and packs its own copy."""
 
     @staticmethod
     def required_features(weights: QuantizedWeights) -> set[Feature]:
         return layout_features(weights)
 
     @abstractmethod
-    def __call__(self, x: Tensor) -> Tensor: ...
+    def __call__(self, x: Tensor) -> Tensor:
+        """Computes `x @ weight.T + bias`.
+
+        Args:
+            x: `[tokens, in_features]`, in the activation dtype.
+
+        Returns:
+            `[tokens, out_features]`, in the activation dtype.
+        """
 
 
 class QuantizedGatedMlp(Op):
@@ -166,7 +196,8 @@ class QuantizedGatedMlp(Op):
         gate_up: QuantizedWeights,
         down: QuantizedWeights,
         activation: ActivationSpec | Ungated,
-    ) -> None: ...
+    ) -> None:
+        """Takes both projections, whose rows are as in `GatedMlp`."""
 
     @staticmethod
     def required_features(
@@ -175,7 +206,15 @@ class QuantizedGatedMlp(Op):
         return layout_features(gate_up) | layout_features(down) | activation_features(activation)
 
     @abstractmethod
-    def __call__(self, x: Tensor) -> Tensor: ...
+    def __call__(self, x: Tensor) -> Tensor:
+        """Computes what `GatedMlp` does.
+
+        Args:
+            x: `[tokens, features]`, in the activation dtype.
+
+        Returns:
+            `[tokens, features]`, in the activation dtype.
+        """
 
 
 class QuantizedTable(Op):
@@ -184,7 +223,8 @@ class QuantizedTable(Op):
     name = "quantized_table"
 
     @abstractmethod
-    def __init__(self, context: OpContext, table: QuantizedWeights) -> None: ...
+    def __init__(self, context: OpContext, table: QuantizedWeights) -> None:
+        """Takes the table, whose shape is `(vocab_size, features)`."""
 
     @staticmethod
     def required_features(table: QuantizedWeights) -> set[Feature]:
@@ -192,8 +232,22 @@ class QuantizedTable(Op):
 
     @abstractmethod
     def embed(self, ids: Tensor) -> Tensor:
-        """Looks up and dequantizes the rows of `[tokens]` ids."""
+        """Looks up rows, and dequantizes them.
+
+        Args:
+            ids: `[tokens]`, in the index dtype.
+
+        Returns:
+            `[tokens, features]`, in the activation dtype.
+        """
 
     @abstractmethod
     def project(self, x: Tensor) -> Tensor:
-        """Returns the logits, `x @ table.T`."""
+        """Computes the logits, `x @ table.T`.
+
+        Args:
+            x: `[tokens, features]`, in the activation dtype.
+
+        Returns:
+            `[tokens, vocab_size]`, in the activation dtype.
+        """

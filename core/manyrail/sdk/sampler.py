@@ -1,6 +1,7 @@
 """The sampler contract. The random stream is part of it, so a seed means the same everywhere.
 
-Logits are `[rows, vocab_size]` in float32. Wherever tokens are ranked, ties go to the lowest id.
+A row is one token to sample: a sequence has one, and one more for each draft. Padding rows are
+greedy, with no mask or edit. Wherever tokens are ranked, ties go to the lowest id.
 """
 
 from __future__ import annotations
@@ -21,43 +22,67 @@ NO_TOKEN = -1
 class TokenMasks(NamedTuple):
     """Token bitmasks that restrict rows to allowed tokens, as structured output needs."""
 
-    mask_of_row: Tensor  # [rows] int32: an index into `bits`, or -1 for no mask
-    bits: Tensor  # [masks, ceil(vocab_size / 32)] int32: bit t % 32 of word t // 32 allows token t
+    mask_of_row: Tensor
+    """`[rows]`, in int32: an index into `bits`, or -1 for no mask. Rows may share one."""
+    bits: Tensor
+    """`[masks, ceil(vocab_size / 32)]`, in int32.
+
+    Token `t` is allowed if `(bits[mask, t // 32] >> (t % 32)) & 1`, so the sign bit is a token's
+    too. Bits past the vocabulary mean nothing.
+    """
 
 
 class LogitEdits(NamedTuple):
     """Logit biases and penalties, as sparse edits: sorted by row, at most one per row and token.
 
-    Each does, in order: `x += bias`; `x = x / repetition if x > 0 else x * repetition`;
-    `x -= penalty`. A bias of -inf bans the token.
+    Each changes `x = logits[row, token_id]`, in this order:
+
+        x = x + bias
+        x = x / repetition if x > 0 else x * repetition
+        x = x - penalty
     """
 
-    rows: Tensor  # [edits] int32
-    token_ids: Tensor  # [edits] int32
-    bias: Tensor  # [edits] float32: the logit bias
-    repetition: Tensor  # [edits] float32: the repetition penalty
-    penalty: Tensor  # [edits] float32: the presence and frequency penalties together
+    rows: Tensor
+    """`[edits]`, in int32: each edit's row of the logits."""
+    token_ids: Tensor
+    """`[edits]`, in int32: its column."""
+    bias: Tensor
+    """`[edits]`, in float32: the logit bias. -inf bans the token."""
+    repetition: Tensor
+    """`[edits]`, in float32: the repetition penalty, which is positive. 1 is off."""
+    penalty: Tensor
+    """`[edits]`, in float32: the presence and frequency penalties together."""
 
 
 @dataclass(frozen=True)
 class SamplingBatch:
-    """Each row's sampling parameters, on the device."""
+    """Each row's sampling parameters, on the device. Steps share its tensors, so only read them."""
 
-    temperature: Tensor  # [rows] float32; 0 is greedy
-    min_p: Tensor  # [rows] float32; 0 is off
-    top_k: Tensor  # [rows] int32, below vocab_size; 0 is off
-    top_p: Tensor  # [rows] float32; 1 is off
+    temperature: Tensor
+    """`[rows]`, in float32. 0 is greedy."""
+    min_p: Tensor
+    """`[rows]`, in float32. 0 is off."""
+    top_k: Tensor
+    """`[rows]`, in int32, and below `vocab_size`. 0 is off."""
+    top_p: Tensor
+    """`[rows]`, in float32. 1 is off."""
     streams: Tensor
-    """`[rows, 4]` int32, for the random numbers: seed low, seed high, position, sample index.
+    """`[rows, 4]`, in int32: each row's `seed_low, seed_high, position, sample_index`.
+
+    Each is the bits of an unsigned 32-bit word, so it may read as negative. The first two are the
+    halves of a 64-bit seed. `position` is that of the new token in its sequence, prompt included,
+    and `sample_index` tells a request's `n` samples apart.
 
     If every row is greedy, the positions may be those of an earlier step.
     """
     all_greedy: bool
     """Whether every row is greedy. Known on the host, so that skipping work needs no sync."""
     any_filter: bool
-    """Whether any row uses min-p, top-k or top-p; also known on the host."""
+    """Whether any row that is not greedy uses min-p, top-k or top-p. Also known on the host."""
     masks: TokenMasks | None = None
+    """None if no row has a mask."""
     edits: LogitEdits | None = None
+    """None if no row has an edit."""
 
 
 class Sampler(Op):
@@ -69,49 +94,101 @@ class Sampler(Op):
     name = "sampler"
 
     def __init__(self, context: OpContext) -> None:
+        """Keeps `context` as `self.context`."""
         self.context = context
 
     @abstractmethod
     def __call__(self, logits: Tensor, batch: SamplingBatch) -> Tensor:
-        """Returns `[rows]` token ids in the index dtype, and leaves `logits` as they are."""
+        """Samples a token for each row, and leaves `logits` as they are.
+
+        A row gives `NO_TOKEN` if it holds NaN or +inf, even under its mask, or if its largest logit
+        is not finite after the mask and edits.
+
+        Args:
+            logits: `[rows, vocab_size]`, in float32.
+
+        Returns:
+            `[rows]` token ids, in the index dtype.
+        """
 
 
 class SamplerStage(Op):
     """One stage of the default `Sampler`. It may overwrite the logits that it is given."""
 
     def __init__(self, context: OpContext) -> None:
+        """Keeps `context` as `self.context`."""
         self.context = context
 
     @abstractmethod
-    def __call__(self, logits: Tensor, batch: SamplingBatch) -> Tensor: ...
+    def __call__(self, logits: Tensor, batch: SamplingBatch) -> Tensor:
+        """Runs the stage. It is called in every step, even with nothing to do.
+
+        Args:
+            logits: `[rows, vocab_size]`, in float32. It may be overwritten.
+
+        Returns:
+            `[rows, vocab_size]` logits in float32, which may be the same tensor. From `DrawTokens`,
+            `[rows]` token ids in the index dtype.
+        """
 
 
 class EditLogits(SamplerStage):
-    """Sets masked tokens to -inf, applies the edits, and returns the logits."""
+    """The sampler's first stage: sets masked tokens to -inf, and then applies the edits.
+
+    Its logits may hold NaN or infinities.
+    """
 
     name = "edit_logits"
 
 
 class FilterLogits(SamplerStage):
-    """Applies min-p, top-k and top-p: returns the logits with filtered tokens at -inf.
-
-    The likeliest token always stays.
+    """The second stage: applies min-p, top-k and top-p, by setting filtered tokens to -inf.
 
     With `p = softmax(logits / temperature)`: min-p keeps `p >= min_p * max(p)`; of those, top-k
     keeps the first `top_k`; of those, top-p keeps the fewest that reach `top_p` of their total.
+
+    The likeliest token always stays, and what stays keeps its value: the temperature is not applied
+    to the result. Each row's largest logit is finite, since `Sampler` replaces the other rows.
     """
 
     name = "filter_logits"
 
 
 class DrawTokens(SamplerStage):
-    """Samples a token id for each row, by the Gumbel-max trick.
+    """The last stage: samples a token id for each row, by the Gumbel-max trick.
 
-    It returns `argmax(logits / temperature + noise)`, or the plain argmax for greedy rows.
+    It returns `argmax((logits - max(logits)) / temperature + noise)`, or the plain argmax for a
+    greedy row. Each row's largest logit is finite, and a token at -inf is never drawn.
 
-    Token `t` takes word `t % 4` of Philox4x32-10, keyed by the seed's two words, at the counter
-    `(t // 4, position, sample index, 0)`. With `u = (word + 0.5) / 2**32`, its noise is
-    `-log(-log1p(-u))`: winning draws have a small `u`, where float32 is at its finest.
+    The noise of token `t` comes from its row of `SamplingBatch.streams`:
+
+        counter = (t // 4, position, sample_index, 0)
+        word = philox(counter, key=(seed_low, seed_high))[t % 4]
+        u = (word + 0.5) / 2**32
+        noise = -log(-log1p(-u))
+
+    Winning draws have a small `u`, where float32 is at its finest. In float32, clamp `u` to at most
+    `1 - 2**-24`, or it may round to 1.
+
+    `philox` is Philox4x32-10, on unsigned 32-bit words. It starts from `c0, c1, c2, c3 = counter`
+    and `k0, k1 = key`, and returns `c0, c1, c2, c3` after ten rounds of:
+
+        high0, low0 = divmod(0xD2511F53 * c0, 2**32)
+        high1, low1 = divmod(0xCD9E8D57 * c2, 2**32)
+        c0, c1, c2, c3 = high1 ^ c1 ^ k0, low1, high0 ^ c3 ^ k1, low0
+        k0, k1 = (k0 + 0x9E3779B9) % 2**32, (k1 + 0xBB67AE85) % 2**32
+
+    For example, the seed `0x89ABCDEF01234567` at position 17 of sample 2 has the stream
+    `[19088743, -1985229329, 17, 2]`, which gives:
+
+    | Token | Word | Noise |
+    |---|---|---|
+    | 0 | 0xA0557007 | 0.015813 |
+    | 1 | 0x6BB07B9F | 0.605377 |
+    | 2 | 0x8ED61E0A | 0.202921 |
+    | 3 | 0x8CF5C5D4 | 0.223271 |
+    | 4 | 0x27A2FE4D | 1.782492 |
+    | 5 | 0x902AB51C | 0.188538 |
     """
 
     name = "draw_tokens"
@@ -120,10 +197,14 @@ class DrawTokens(SamplerStage):
 class LogprobRows(NamedTuple):
     """The result of `Logprobs`, for each row of logits."""
 
-    logprobs: Tensor  # [rows] float32: of the given token; NaN if the row holds NaN
-    ranks: Tensor  # [rows], index dtype: of the given token, from 1
-    top_ids: Tensor  # [rows, num_top], index dtype: likeliest first
-    top_logprobs: Tensor  # [rows, num_top] float32
+    logprobs: Tensor
+    """`[rows]`, in float32: of the given token. NaN if the row holds NaN."""
+    ranks: Tensor
+    """`[rows]`, in the index dtype: of the given token, from 1. Equal logits rank by id."""
+    top_ids: Tensor
+    """`[rows, num_top]`, in the index dtype, the likeliest first."""
+    top_logprobs: Tensor
+    """`[rows, num_top]`, in float32: of those tokens."""
 
 
 class Logprobs(Op):
@@ -132,7 +213,15 @@ class Logprobs(Op):
     name = "logprobs"
 
     def __init__(self, context: OpContext) -> None:
+        """Keeps `context` as `self.context`."""
         self.context = context
 
     @abstractmethod
-    def __call__(self, logits: Tensor, token_ids: Tensor, num_top: int) -> LogprobRows: ...
+    def __call__(self, logits: Tensor, token_ids: Tensor, num_top: int) -> LogprobRows:
+        """Reads them from `log_softmax(logits)`, with no temperature.
+
+        Args:
+            logits: `[rows, vocab_size]`, in float32.
+            token_ids: `[rows]`, in the index dtype. It never holds `NO_TOKEN`.
+            num_top: How many top logprobs to return, which may be 0.
+        """

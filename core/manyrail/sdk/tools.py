@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar, Literal
 
 Piece = tuple[Literal["content", "name", "arguments"], str]
+"""What a `ToolParser` yields: a kind, and its text."""
 
 
 class ToolParser(ABC):
@@ -27,6 +28,7 @@ class ToolParser(ABC):
     """
 
     def __init__(self, tools: Mapping[str, Mapping[str, Any]]) -> None:
+        """Takes the JSON schema of each tool's arguments, by name, and keeps it as `self.tools`."""
         self.tools = tools
         """The JSON schema of each tool's arguments, by the tool's name."""
 

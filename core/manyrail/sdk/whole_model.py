@@ -52,7 +52,11 @@ class Checkpoint(ABC):
 
     @abstractmethod
     def load(self, name: str, *shape: int) -> Tensor:
-        """Loads a parameter that is never quantized, such as a norm's. It must have this shape."""
+        """Loads a parameter that is never quantized, such as a norm's. It must have this shape.
+
+        Returns:
+            `[*shape]`, in a weight dtype.
+        """
 
     @abstractmethod
     def load_linear(
@@ -74,9 +78,10 @@ class Checkpoint(ABC):
 
     @abstractmethod
     def rope_table(self, rope: RopeConfig) -> Tensor:
-        """`[max_model_len, head_size]` in float32: each position's cosines, then its sines.
+        """The table of `Rope`, for heads whose features are in `rope.feature_order`.
 
-        It is the table of `Rope`, for heads whose features are in `rope.feature_order`.
+        Returns:
+            `[max_model_len, head_size]`, in float32: each position's cosines, then its sines.
         """
 
 
@@ -120,12 +125,24 @@ class WholeModel(ABC):
 
     @abstractmethod
     def forward(self, token_ids: Tensor, positions: Tensor) -> Tensor:
-        """Runs the planned step's `[tokens]`, and writes their keys and values to the caches.
+        """Runs the planned step, and writes its keys and values to the caches.
 
-        Returns a row for each token, on the platform's device: its hidden state, or whatever else
-        `compute_logits` takes. The next call may overwrite them.
+        Args:
+            token_ids: `[tokens]`, in the index dtype.
+            positions: `[tokens]`, in the index dtype.
+
+        Returns:
+            `[tokens, features]`, in the activation dtype and on the platform's device: each token's
+            hidden state, or whatever else `compute_logits` takes. The next call may overwrite them.
         """
 
     @abstractmethod
     def compute_logits(self, hidden_states: Tensor) -> Tensor:
-        """Turns some of `forward`'s rows into a new `[rows, vocab_size]` tensor of logits."""
+        """Turns some of `forward`'s rows into logits.
+
+        Args:
+            hidden_states: `[rows, features]`, in the dtype of `forward`'s result.
+
+        Returns:
+            A new `[rows, vocab_size]`, in the activation dtype or float32.
+        """
