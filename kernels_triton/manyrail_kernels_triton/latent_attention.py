@@ -94,7 +94,7 @@ class LatentAttention(_LatentCache, sdk.LatentAttention):
     """Dense or sparse MLA."""
 
     features = frozenset({"sparse"})
-    limits = sdk.Limits(head_size=MAX_HEAD_SIZE + _MAX_ROPE_SIZE)
+    limits = sdk.Limits(head_size=MAX_HEAD_SIZE)
     spec: sdk.LatentAttentionSpec
 
     def __init__(self, context: sdk.OpContext, spec: sdk.LatentAttentionSpec) -> None:

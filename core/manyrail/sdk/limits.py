@@ -39,7 +39,7 @@ class Limits:
     heads_per_kv_head: int | None = None
     """The query heads that share a KV head."""
     head_size: int | None = None
-    """The features of a head."""
+    """The features of a head, or of a latent vector without its rotary part."""
     in_features: int | None = None
     """The width of a matrix's input, or of the rows that a norm or an activation takes."""
     out_features: int | None = None

@@ -61,7 +61,7 @@ def _of_spec_with_heads(spec: object) -> dict[str, int]:
         case sdk.EncoderAttentionSpec():
             return _of_heads(spec.num_heads, spec.num_kv_heads, spec.head_size)
         case sdk.LatentAttentionSpec():
-            return _of_heads(spec.num_heads, 1, spec.latent_size + spec.rope_size)
+            return _of_heads(spec.num_heads, 1, spec.latent_size)
         case sdk.IndexerSpec() | sdk.Mamba2ScanSpec():
             return {"num_heads": spec.num_heads, "head_size": spec.head_size}
         case sdk.GatedDeltaRuleSpec():
