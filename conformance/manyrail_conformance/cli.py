@@ -55,7 +55,9 @@ def conformance(
     no_large: Annotated[
         bool, Option("--no-large", help="Leave out the cases of scale, as --emulate does.")
     ] = False,
-    perf: Annotated[bool, Option("--perf", help="Also time each op beside the reference.")] = False,
+    perf: Annotated[
+        bool, Option("--perf", help="Also time each op, against the device's bandwidth and peak.")
+    ] = False,
     seed: Annotated[int, Option(metavar="N", min=0, help="Chooses the random inputs.")] = 0,
     waivers: Annotated[
         Path | None, Option(metavar="FILE", help="A YAML file of known failures.")

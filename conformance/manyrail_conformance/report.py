@@ -13,6 +13,7 @@ from typing import Any, Literal, NamedTuple, get_args, get_origin
 from manyrail.config.parsing import unwrap_optional
 from manyrail.sdk.errors import SettingsError
 from manyrail.sdk.limits import AXES
+from manyrail_conformance.timings import Peaks, SpeedTable, Timing
 
 FORMAT = 1
 Outcome = Literal["passed", "failed", "fallback", "unsupported", "waived"]
@@ -115,6 +116,7 @@ class Report:
     """`scheduler_cls` and `block_pool_cls`, if the run or the platform named them."""
     versions: dict[str, str] = field(default_factory=dict)
     capabilities: dict[str, Any] = field(default_factory=dict)
+    perf: SpeedTable | None = None
     cases: list[Result]
 
     @property
@@ -255,7 +257,8 @@ def read_report(path: Path) -> Report:
         unknown = {result.outcome for result in results} - set(OUTCOMES)
         if unknown:
             raise ValueError(f"{min(unknown)!r} is not an outcome")
-        report: Report = _from_json(Report, content | {"cases": results})
+        perf = _read_speed_table(content.get("perf"))
+        report: Report = _from_json(Report, content | {"cases": results, "perf": perf})
         _check_sizes(report.capabilities.get("limits", {}))
         for result in results:
             for sizes in (result.sizes, *result.limits.values()):
@@ -263,6 +266,15 @@ def read_report(path: Path) -> Report:
     except (OSError, ValueError) as error:
         raise SettingsError(f"cannot read the report {path}: {error}") from None
     return report
+
+
+def _read_speed_table(content: object) -> SpeedTable | None:
+    if content is None:
+        return None
+    if not isinstance(content, dict) or not isinstance(content.get("timings"), list):
+        raise ValueError("its perf lists no timings")
+    timings = [_from_json(Timing, timing) for timing in content["timings"]]
+    return SpeedTable(peaks=_from_json(Peaks, content.get("peaks")), timings=timings)
 
 
 def _check_sizes(sizes: object) -> None:

@@ -3,6 +3,7 @@
 from jinja2 import Environment, StrictUndefined
 
 from manyrail_conformance.report import OUTCOMES, Report, format_margin, format_size
+from manyrail_conformance.timings import COLUMNS, LEGEND
 
 _STYLE = """
 :root { color-scheme: light dark; --line: #8884; --faint: #777; --passed: #1a7f37;
@@ -78,6 +79,32 @@ _TEMPLATE = """<!doctype html>
 {% endfor %}
 {% endif %}
 
+{% if report.perf %}
+<h2>Speed at real shapes</h2>
+<p>Measured: {{ report.perf.peaks | string }}</p>
+{% if report.perf.write_next() %}<p><b>Write next:</b> {{ report.perf.write_next() }}</p>{% endif %}
+{% for reason in report.perf.fallbacks() %}
+<p><span class="fallback">Fallback:</span> {{ reason }}</p>
+{% endfor %}
+<p class="faint">{{ speed_legend }}</p>
+{% for heading, timings in report.perf.by_step().items() %}
+<details{{ " open" if loop.first }}>
+<summary>{{ heading }}</summary>
+<div class="scroll"><table>
+  <tr>{% for column in speed_columns %}
+    <th class="{{ 'number' if loop.index > 3 }}">{{ column }}
+    {% endfor %}
+  {% for timing in timings %}
+  <tr class="{{ 'fallback' if timing.fallback }}">
+    {% for cell in timing.cells() %}
+    <td class="{{ 'number' if loop.index > 3 }}">{{ cell }}
+    {% endfor %}
+  {% endfor %}
+</table></div>
+</details>
+{% endfor %}
+{% endif %}
+
 {% for outcome in ("failed", "waived") if report.summary[outcome] %}
 <h2>{{ outcome | capitalize }}</h2>
 {% for case in report.cases if case.outcome == outcome %}
@@ -142,6 +169,8 @@ def render_html(report: Report) -> str:
         unreached_limits=report.unreached_limits(),
         outcomes=OUTCOMES,
         timed=any(group.speedup for group in groups),
+        speed_columns=COLUMNS,
+        speed_legend=LEGEND,
         style=_STYLE,
         sections={
             "Versions and settings": {**report.versions, **report.options, "seed": report.seed},

@@ -33,6 +33,10 @@ def render_comparison(reports: Sequence[Report]) -> str:
     unreached = ["; ".join(map(str, report.unreached_limits())) for report in reports]
     if any(unreached):
         rows["Unproved limits"] = unreached
+    speeds = [report.perf for report in reports]
+    if any(speeds):
+        rows["Measured"] = [str(speed.peaks) if speed else "not run" for speed in speeds]
+        rows["Write next"] = [speed.write_next() if speed else "not run" for speed in speeds]
 
     lines = [_table_row([name, *cells]) for name, cells in rows.items()]
     lines.insert(1, "|---" * (len(reports) + 1) + "|")

@@ -15,6 +15,7 @@ from rich.text import Text
 
 from manyrail.utils.terminal import printable
 from manyrail_conformance.report import NO_MEMORY, ProvedSize, Report, format_margin, format_size
+from manyrail_conformance.timings import COLUMNS, LEGEND, SpeedTable
 
 _STYLES = {"passed": "green", "failed": "bold red", "fallback": "yellow", "waived": "magenta"}
 _MAX_FAILURES_SHOWN = 20
@@ -41,6 +42,8 @@ def print_report(report: Report) -> None:
     console.print(_table(report), "")
     if proved := report.proved():
         console.print(_sizes_table(proved), "")
+    if report.perf:
+        _print_speed(console, report.perf)
     for line in _details(report):
         line.plain = printable(line.plain)
         console.print(line, soft_wrap=True)  # a command must survive being copied
@@ -81,6 +84,22 @@ def _sizes_table(proved: list[ProvedSize]) -> Table:
     for each in proved:
         table.add_row(Text(each.axis), format_size(each.largest), Text(each.describe_ops()))
     return table
+
+
+def _print_speed(console: Console, speed: SpeedTable) -> None:
+    for heading, timings in speed.by_step().items():
+        table = Table(box=SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+        for index, column in enumerate(COLUMNS):
+            table.add_column(column, justify="left" if index < 3 else "right", overflow="fold")
+        for timing in timings:
+            cells = [Text(printable(cell)) for cell in timing.cells()]
+            table.add_row(*cells, style=_STYLES["fallback"] if timing.fallback else "")
+        console.print(Text(heading, "bold"), table, "")
+    console.print(Text(LEGEND, "dim"))
+    lines = [f"Measured: {speed.peaks}", *(f"Fallback: {each}" for each in speed.fallbacks())]
+    if ops := speed.write_next():
+        lines.append(f"Write next: {ops}")
+    console.print(*(Text(printable(line)) for line in lines), "", sep="\n", soft_wrap=True)
 
 
 def _details(report: Report) -> Iterator[Text]:

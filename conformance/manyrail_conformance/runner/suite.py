@@ -23,10 +23,12 @@ from manyrail_conformance.cases import all_cases
 from manyrail_conformance.cases.contract.capabilities import capability_errors
 from manyrail_conformance.harness.case import Case, match_cases
 from manyrail_conformance.harness.platform import PlatformUnderTest
+from manyrail_conformance.perf.benchmark import Benchmark
 from manyrail_conformance.report import Report, Result
 from manyrail_conformance.runner.crashes import call_in_named_frame, stack_dump_on_crash
 from manyrail_conformance.runner.evaluate import evaluate
 from manyrail_conformance.runner.waivers import apply_waiver, read_waivers
+from manyrail_conformance.timings import LEVEL as PERF_LEVEL
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,8 +68,12 @@ class Suite:
             raise sdk.PlatformError(
                 f"{under_test.name}'s capabilities are wrong: {'; '.join(errors)}"
             )
+        self._benchmark = Benchmark(under_test)
         available = all_cases(under_test.capabilities)
         self._waivers = read_waivers(options.waivers, available) if options.waivers else {}
+        # These come after the waivers, whose wildcards must cover the same cases in every run.
+        if options.timed:
+            available = [*available, *self._benchmark.cases()]
         self.cases = _select_cases(available, options, under_test.emulate)
 
     def run(self, on_case_start: Callable[[str], None] = lambda _: None) -> Report:
@@ -82,7 +88,7 @@ class Suite:
                 results.append(result)
                 if self._options.stop_at_failure and result.outcome == "failed":
                     break
-        return replace(report, cases=results)
+        return replace(report, cases=results, perf=self._benchmark.table())
 
     def _run_case(self, case: Case) -> Result:
         result = evaluate(self._under_test, case, self._options.seed, self._options.timed)
@@ -104,6 +110,8 @@ class Suite:
             command += ["--" + setting.replace("_", "-"), value]
         if case.id in self._waivers:
             command += ["--waivers", str(self._options.waivers)]
+        if _is_perf(case.id):
+            command.append("--perf")
         if self._options.seed:
             command += ["--seed", str(self._options.seed)]
         return shlex.join([*command, "--case", case.id])
@@ -144,6 +152,8 @@ def _select_cases(cases: list[Case], options: RunOptions, emulate: bool) -> list
     selected_ids = set()
     for pattern in options.patterns or ["*"]:
         matches = match_cases(cases, pattern)
+        if _is_perf(pattern) and not options.timed:
+            raise SettingsError(f"--case {pattern} needs --perf")
         if not matches:
             raise unknown_name_error("case", pattern, _id_prefixes(cases))
         if options.quick:
@@ -154,6 +164,10 @@ def _select_cases(cases: list[Case], options: RunOptions, emulate: bool) -> list
             matches = [case for case in matches if not case.large] or matches
         selected_ids |= {case.id for case in matches}
     return [case for case in cases if case.id in selected_ids]
+
+
+def _is_perf(case_id: str) -> bool:
+    return case_id.partition("/")[0] == PERF_LEVEL
 
 
 def _id_prefixes(cases: list[Case]) -> set[str]:

@@ -1,0 +1,1 @@
+"""The benchmark behind `--perf`: each op at real shapes, against the device's roofline."""
