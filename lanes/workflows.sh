@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Checks our workflow, the one that new plugins get, and these scripts.
+# Checks our workflow, those that new plugins get, and these scripts.
 # shellcheck source=lanes/common.sh
 source "$(dirname "$0")/common.sh"
 
@@ -15,5 +15,7 @@ if ! command -v actionlint >/dev/null || ! command -v shellcheck >/dev/null; the
 fi
 
 "$python" -m manyrail plugin new example --folder "$scratch/example" >/dev/null
-actionlint .github/workflows/*.yml "$scratch"/example/.github/workflows/*.yml
+actionlint .github/workflows/*.yml
+# Only in a repository does actionlint check a call against the workflow that it calls.
+(cd "$scratch/example" && git init --quiet && actionlint)
 shellcheck lanes/*.sh lanes/kernels/*.sh .ci/run

@@ -28,6 +28,7 @@ _TEMPLATES = {
     "src/%{package}/platform.py": "platform.py",
     "tests/test_conformance.py": "test_conformance.py",
     ".github/workflows/conformance.yml": "workflow.yml",
+    ".github/workflows/manyrail-conformance.yml": "reusable_workflow.yml",
 }
 """Each file of a new plugin, and its template."""
 
@@ -43,7 +44,7 @@ def new(
         Path | None, Option(help="A folder to create for it. Default: manyrail-NAME.")
     ] = None,
 ) -> None:
-    """Write a working platform, with its conformance test and CI file."""
+    """Write a working platform, with its conformance test and CI files."""
     package = f"manyrail_{name.replace('-', '_')}"
     _check_name(name, package)
     folder = folder or Path(f"manyrail-{name}")
