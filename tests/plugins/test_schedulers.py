@@ -19,8 +19,13 @@ from manyrail_conformance.cases.scheduling.config import EngineConfig
 from manyrail_conformance.cases.scheduling.simulation import Simulation
 from manyrail_conformance.cases.scheduling.traffic import run_traffic
 from manyrail_conformance.faults import scheduling as faults
+from tests.images.support import IMAGE_FAMILIES, write_image_family
 from tests.plugins.support import example_files
+from tests.pooling.support import write_decoder_embedder, write_embedder
+from tests.support.checkpoints import write_checkpoint
 from tests.support.compare import bits, greedy, random_prompt, run, stats
+from tests.support.families import write_family
+from tests.support.mtp import MTP, write_family_with_head
 from tests.support.scheduling import Harness
 
 PROMPTS = [random_prompt(length, length) for length in (5, 23, 40)]
@@ -221,3 +226,33 @@ def test_steps_overlap_only_if_the_scheduler_says_so(tiny, monkeypatch):
     for scheduler_cls, expected in [(Plain, 1), (Erratic, 2)]:
         with LLM(tiny, platform="reference", scheduler_cls=scheduler_cls) as engine:
             assert engine._core.info.max_steps_in_flight == expected
+
+
+@pytest.mark.parametrize(
+    ("write", "problem"),
+    [
+        (partial(write_checkpoint, variant="gemma2"), "does not support sliding_window"),
+        (partial(write_family, name="qwen3.5"), "does not support .*recurrent_state"),
+        (
+            partial(write_image_family, family=IMAGE_FAMILIES["idefics3"]),
+            "images .language_model_only turns",
+        ),
+        (write_decoder_embedder, "does not support pooling"),
+        (write_embedder, "scheduler_cls is not supported for an encoder"),
+    ],
+)
+@pytest.mark.slow
+def test_a_model_that_needs_more_is_refused(tmp_path, write, problem):
+    with pytest.raises(SettingsError, match=problem):
+        LLM(write(tmp_path), scheduler_cls=Plain)
+
+
+@pytest.mark.slow
+def test_an_mtp_head_drafts_under_any_order_of_calls(tmp_path):
+    folder = write_family_with_head(tmp_path, "qwen3.5")
+    params = greedy(30, allowed_token_ids=[1, 2], logprobs=1)
+    with LLM(folder) as plain:
+        expected = run(plain, PROMPTS, params)
+    with LLM(folder, speculative_config=MTP, num_kv_blocks=7, scheduler_cls=Erratic) as engine:
+        assert list(map(bits, run(engine, PROMPTS, params))) == list(map(bits, expected))
+        assert stats(engine).num_preemptions and stats(engine).num_draft_tokens

@@ -1,13 +1,24 @@
 """What the plugin is for. `manyrail conformance` checks that it is correct."""
 
 import asyncio
+import json
 
 import pytest
 
 from manyrail import LLM, AsyncLLM, SamplingParams, SettingsError, sdk
 from manyrail_fair_share import FairShareScheduler, FrequencyBlockPool
-from tests.support.checkpoints import write_checkpoint
 from tests.support.scheduling import Harness
+
+CONFIG = {
+    "model_type": "llama",
+    "architectures": ["LlamaForCausalLM"],
+    "vocab_size": 64,
+    "hidden_size": 32,
+    "intermediate_size": 64,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "max_position_embeddings": 128,
+}
 
 
 @pytest.mark.parametrize(("scheduler_cls", "place"), [(None, 40), (FairShareScheduler, 2)])
@@ -52,23 +63,25 @@ def test_a_system_prompt_outlasts_a_scan_but_not_for_ever(new_pool, num_scans, n
     assert ask([0] * 16 + [4]) == num_cached
 
 
-def test_an_engine_process_gives_the_defaults_tokens(tmp_path):
-    model = write_checkpoint(tmp_path)
-    params = SamplingParams(max_tokens=30, seed=1, ignore_eos=True)
-    prompts = [{"prompt": "Why is the sky blue? " * 2, "cache_salt": salt} for salt in "aabc"]
-    with LLM(model) as llm:
-        expected = [result.outputs[0].token_ids for result in llm.generate(prompts, params)]
+def test_an_engine_process_gives_the_defaults_logprobs(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(CONFIG))
+    model = {"model": tmp_path, "load_format": "dummy", "skip_tokenizer_init": True}
+    params = SamplingParams(max_tokens=30, seed=1, logprobs=0, detokenize=False)
+    prompts = [{"prompt_token_ids": list(range(40)), "cache_salt": salt} for salt in "aabc"]
+    with LLM(**model) as llm:
+        expected = [result.outputs[0].logprobs for result in llm.generate(prompts, params)]
 
     async def generate():
         chosen = {"scheduler_cls": "fair_share", "block_pool_cls": "frequency"}
-        async with AsyncLLM(model, num_kv_blocks=8, **chosen) as engine:
+        async with AsyncLLM(**model, num_kv_blocks=8, **chosen) as engine:
 
             async def one(prompt):
                 outputs = [output async for output in engine.generate(prompt, params)]
-                return outputs[-1].outputs[0].token_ids
+                return outputs[-1].outputs[0].logprobs
 
             return await asyncio.gather(*map(one, prompts))
 
     assert asyncio.run(generate()) == expected
+    assert [len(logprobs) for logprobs in expected] == [30] * 4
     with pytest.raises(SettingsError, match="does not support pipeline_parallel"):
-        LLM(model, scheduler_cls="fair_share", pipeline_parallel_size=2)
+        LLM(**model, scheduler_cls="fair_share", pipeline_parallel_size=2)
