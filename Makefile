@@ -38,6 +38,7 @@ lint: install
 
 docs: install
 	$(BIN)/python -m manyrail.cli.vllm_page docs/vllm.md
+	$(BIN)/python -m manyrail.cli.reference_page docs/reference.md
 
 # pip uses one core, so `lane-install` runs beside it. Three jobs then suit two cores, as many lanes
 # wait for downloads or for timeouts.

@@ -1,6 +1,7 @@
 """The docs' links, flags and settings match the repository and the command line."""
 
 import dataclasses
+import functools
 import re
 from pathlib import Path
 
@@ -42,6 +43,7 @@ def prose_of(page):
     return CODE_BLOCK.sub("", page.read_text())
 
 
+@functools.cache
 def anchors_of(page):
     """The anchors that GitHub gives the page's headings."""
     headings = HEADING.findall(prose_of(page))

@@ -67,7 +67,7 @@ class AttentionSpec:
     def block_shape(self) -> tuple[int, ...]:
         """`(num_layers, 2, block_size, num_kv_heads, stored_size)`: keys, and then values.
 
-        An int8 head is its codes, and then the bytes of its scale.
+        An int8 head is its codes, and then the bytes of its scale, little-endian.
         """
         return (self.num_layers, 2, self.block_size, self.num_kv_heads, self.stored_size)
 
@@ -171,7 +171,8 @@ class Attention(PagedCache):
         Args:
             query: `[tokens, num_heads, head_size]`, in the activation dtype.
             spans: `[tokens, num_kv_heads, top_k]`, in the index dtype, as `BlockIndexer.select`
-                returns it. The query heads of one KV head share a row.
+                returns it: ascending, and then -1 for no span. The query heads of one KV head share
+                a row.
 
         Returns:
             `[tokens, num_heads * head_size]`, in the activation dtype.

@@ -30,6 +30,7 @@ class BlockPool(ABC):
     def __init__(
         self, num_blocks: int, before_eviction: Callable[[EvictionQueue], None] | None = None
     ) -> None:
+        """Keeps both arguments, as the attributes of those names."""
         self.num_blocks = num_blocks
         self.before_eviction = before_eviction
 

@@ -127,7 +127,7 @@ class ExpertsBase(Op, Generic[WeightsT]):
 
     @abstractmethod
     def __call__(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-        """Computes `sum(weights[t, k] * expert[ids[t, k]](x[t]))`, added in the order of `k`.
+        """Sums each token's experts' outputs, times their weights, in the order of `ids`.
 
         Args:
             x: `[tokens, features]`, in the activation dtype.

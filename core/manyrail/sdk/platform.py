@@ -39,11 +39,15 @@ class Capabilities:
     index_dtype: Literal["int32", "int64"] = "int64"
     """The dtype of token ids, positions, slots, lengths and block tables."""
     token_buckets: tuple[int, ...] = ()
-    """The graph capture sizes, in tokens, ascending. A step that fits one is padded to it."""
+    """The graph capture sizes, in tokens, ascending. A step that fits one is padded to it.
+
+    So is a pooling model's.
+    """
     static_shapes: bool = False
     """Whether every step must fit a bucket. The largest bucket then bounds the token budget.
 
-    The sampler's numbers of edits, masks and top logprobs still vary.
+    The sampler's numbers of edits, masks and top logprobs still vary. A vision tower's shapes
+    follow the image, so it gets the reference's kernels.
     """
     steps_in_flight: int = 1
     """Above 1, scheduling is asynchronous: the host plans a step while the device runs another."""

@@ -42,7 +42,7 @@ class QuantizedWeights:
 
         weight[o, i] = code[o, i] * scale[o, g] + offset[o, g]
 
-    Kernels keep the weights quantized, in any packing: the conformance suite measures their memory.
+    A kernel keeps the weights quantized, in any packing of at most 1.5 times their bytes.
     """
 
     layout: Layout

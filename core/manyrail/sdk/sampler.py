@@ -105,7 +105,7 @@ class Sampler(Op):
         is not finite after the mask and edits.
 
         Args:
-            logits: `[rows, vocab_size]`, in float32.
+            logits: `[rows, vocab_size]`, in float32. Its row stride may be larger.
 
         Returns:
             `[rows]` token ids, in the index dtype.
@@ -127,8 +127,7 @@ class SamplerStage(Op):
             logits: `[rows, vocab_size]`, in float32. It may be overwritten.
 
         Returns:
-            `[rows, vocab_size]` logits in float32, which may be the same tensor. From `DrawTokens`,
-            `[rows]` token ids in the index dtype.
+            The new logits, `[rows, vocab_size]` in float32, which may be the same tensor.
         """
 
 
@@ -193,6 +192,17 @@ class DrawTokens(SamplerStage):
 
     name = "draw_tokens"
 
+    @abstractmethod
+    def __call__(self, logits: Tensor, batch: SamplingBatch) -> Tensor:
+        """Draws the tokens.
+
+        Args:
+            logits: `[rows, vocab_size]`, in float32. It may be overwritten.
+
+        Returns:
+            `[rows]` token ids, in the index dtype.
+        """
+
 
 class LogprobRows(NamedTuple):
     """The result of `Logprobs`, for each row of logits."""
@@ -221,7 +231,7 @@ class Logprobs(Op):
         """Reads them from `log_softmax(logits)`, with no temperature.
 
         Args:
-            logits: `[rows, vocab_size]`, in float32.
+            logits: `[rows, vocab_size]`, in float32. Its row stride may be larger.
             token_ids: `[rows]`, in the index dtype. It never holds `NO_TOKEN`.
             num_top: How many top logprobs to return, which may be 0.
         """

@@ -163,6 +163,7 @@ class Scheduler:
     """The sequences and the cache that it schedules."""
 
     def __init__(self, manager: SequenceManager) -> None:
+        """Keeps `manager` as `self.manager`."""
         self.manager = manager
 
     def add(self, sequence: Sequence) -> None:

@@ -33,13 +33,19 @@ class Request:
     """One sequence to generate. A user's request with `n` samples becomes `n` of these."""
 
     request_id: int
+    """Unique among the engine's unfinished sequences."""
     prompt_token_ids: list[int]
+    """The whole prompt."""
     max_tokens: int
+    """The most tokens to generate."""
     sampling: SamplingSpec = field(default_factory=SamplingSpec)
+    """Its sampling parameters, checked and tokenized."""
     priority: int = 0
+    """The `priority` that the user gave. Under the policy of that name, lower runs first."""
     cache_salt: str | None = ""
     """Blocks are shared only among requests with the same salt. None shares nothing."""
     adapter: Adapter | None = None
+    """Its LoRA adapter, or None for the base model."""
     cache_breakpoints: tuple[int, ...] = ()
     """The lengths of prefixes of the prompt that other requests are likely to share."""
     image_spans: tuple[ImageSpan, ...] = ()
@@ -51,6 +57,7 @@ class Request:
     input_index: int = 0
     """Its place among the inputs of a pooling call. Calls of one priority take turns by it."""
     thinking_budget: ThinkingBudget | None = None
+    """The limit on its reasoning, if it has one."""
 
 
 class RequestUpdate(msgspec.Struct, array_like=True):

@@ -1,0 +1,1 @@
+"""Writes docs/reference.md from the sdk's docstrings and signatures."""
