@@ -14,6 +14,8 @@ from manyrail_kernels_cpu.cache import Cache
 from manyrail_kernels_cpu.memory import mmap_tensor
 from manyrail_kernels_cpu.native import DTYPE_CODES, checked_data_ptr, get_runtime
 
+_MAX_LISTED = 4096  # entries of the block tables, beyond which numpy's reductions beat lists
+
 
 class PagedCache(Cache, sdk.PagedCache):
     """Holds a `[layers, blocks, ...]` cache, and the addresses of the step's batch."""
@@ -94,7 +96,8 @@ class PagedCache(Cache, sdk.PagedCache):
         tables = batch.block_tables
         query_lengths = [end - start for start, end in pairwise(starts)]
         max_blocks = ceil_div(max(lengths), block_size)
-        blocks = tables[:, : max(max_blocks, 1)].ravel().tolist()
+        used = tables[:, : max(max_blocks, 1)]
+        blocks = used.ravel().tolist() if used.size < _MAX_LISTED else [used.min(), used.max()]
         if not (
             0 <= starts[0] <= starts[-1] <= len(batch.slots)
             and all(0 <= new <= total for new, total in zip(query_lengths, lengths, strict=True))
