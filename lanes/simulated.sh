@@ -4,7 +4,9 @@
 source "$(dirname "$0")/common.sh"
 
 install_plugin simulated
-conform simulated --platform simulated "$@"
+# Most large cases would only repeat the reference lane's, at several times the cost.
+conform simulated-large --platform simulated --quick --case 'attention/large/*/float32-*'
+conform simulated --platform simulated --no-large "$@"
 require simulated --supplies attention sampler --but 'attention/'{sinks,sparse,shared_kv}'/*' \
     --passes 'attention/bidirectional/*'
 "$python" -m pytest plugins/simulated/tests

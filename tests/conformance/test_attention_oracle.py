@@ -123,6 +123,16 @@ def test_sparse_attention_is_sdpa_over_the_chosen_spans():
         torch.testing.assert_close(ours[0, heads], theirs)
 
 
+def test_counted_attention_is_sdpa_over_the_repeated_keys():
+    query, key, value = randn(1, 4, 8), randn(5, 2, 8), randn(5, 2, 8)
+    counts = torch.tensor([[3, 0, 1, 20, 6]])
+    repeated = [x.repeat_interleave(counts[0], dim=0) for x in (key, value)]
+
+    _, actual = oracle.counted_attention(query, key[None], value[None], counts, scale=0.4)
+
+    torch.testing.assert_close(actual, sdpa(query, *repeated, mask=None))
+
+
 def test_absorbed_mla_is_sdpa_over_the_keys_and_values_that_it_stands_for():
     query = randn(LENGTH, 3, 5)
     rope_query = randn(LENGTH, 3, 4)

@@ -5,6 +5,7 @@ from manyrail_conformance.cases.attention import (
     bidirectional_cases,
     encoder_cases,
     kv_cases,
+    large_cases,
     variant_cases,
 )
 from manyrail_conformance.cases.contract import capabilities as declared
@@ -29,6 +30,7 @@ def all_cases(capabilities: sdk.Capabilities) -> list[Case]:
         kv_cases,
         variant_cases,
         bidirectional_cases,
+        large_cases,
         encoder_cases,
         state_cases,
         sampler,

@@ -5,6 +5,7 @@
 
 from manyrail_conformance.faults import (
     attention,
+    attention_scale,
     attention_variants,
     bidirectional,
     encoder_attention,
@@ -17,6 +18,7 @@ from manyrail_conformance.faults import (
     pooling,
     quantized,
     recurrent,
+    recurrent_scale,
     runtime,
     sampler,
     scheduling,
@@ -28,12 +30,14 @@ __all__ = ["FAULTS", "NO_FAULT", "PLATFORM_NAME", "Fault"]
 
 _MODULES = (
     attention,
+    attention_scale,
     attention_variants,
     bidirectional,
     encoder_attention,
     multi_query_attention,
     indexers,
     recurrent,
+    recurrent_scale,
     pooling,
     ops,
     hyper_connection,

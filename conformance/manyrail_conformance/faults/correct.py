@@ -11,6 +11,7 @@ from torch import Tensor
 from manyrail import sdk
 
 _TILE_SIZE = 64
+_MAX_TILES = 8  # beyond which tiles grow, or a long context would take seconds
 
 
 class Attention(sdk.Attention):
@@ -96,7 +97,7 @@ class Attention(sdk.Attention):
         row_max = torch.full((self.spec.num_heads, len(query), 1), -1e30)
         row_sum = torch.zeros_like(row_max)
         accumulator = torch.zeros_like(query).transpose(0, 1)
-        for tile in key_positions.split(_TILE_SIZE):
+        for tile in key_positions.split(max(_TILE_SIZE, len(key_positions) // _MAX_TILES)):
             slots = self.block_table(row)[tile // block_size] * block_size + tile % block_size
             key, value = self.decode(self.layer_cache(layer)[:, slots])[:, :, self.kv_heads()]
             scores = self.scores(torch.einsum("qhd,khd->hqk", query, key))

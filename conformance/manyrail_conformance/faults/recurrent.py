@@ -64,15 +64,15 @@ class StateKernel(sdk.StateCache):
         return output
 
 
-class _Conv(StateKernel, sdk.CausalConv):
+class ConvKernel(StateKernel, sdk.CausalConv):
     contract = sdk.CausalConv
 
 
-class _DeltaRule(StateKernel, sdk.GatedDeltaRule):
+class DeltaRuleKernel(StateKernel, sdk.GatedDeltaRule):
     contract = sdk.GatedDeltaRule
 
 
-class _Scan(StateKernel, sdk.Mamba2Scan):
+class ScanKernel(StateKernel, sdk.Mamba2Scan):
     contract = sdk.Mamba2Scan
 
 
@@ -84,7 +84,7 @@ def _last_tokens(batch: HostBatch) -> np.ndarray:
 
 
 @caught_by("recurrent/causal_conv/nan_in_unused_blocks/4-silu/float32")
-class ZeroesByMultiplying(_Conv):
+class ZeroesByMultiplying(ConvKernel):
     """A sequence with no source starts from zero times the last block."""
 
     def __call__(self, layer: int, *inputs: Tensor) -> Tensor:
@@ -95,7 +95,7 @@ class ZeroesByMultiplying(_Conv):
 
 
 @caught_by("recurrent/gated_delta_rule/tiny/grouped/bfloat16")
-class StartsFromItsTarget(_DeltaRule):
+class StartsFromItsTarget(DeltaRuleKernel):
     """A new sequence starts from what its target held."""
 
     def edit_batch(self, batch: HostBatch) -> None:
@@ -104,7 +104,7 @@ class StartsFromItsTarget(_DeltaRule):
 
 
 @caught_by("recurrent/mamba2_scan/tiny/grouped/bfloat16")
-class NullBlock(_Scan):
+class NullBlock(ScanKernel):
     """Block 0 is taken for no block."""
 
     def edit_batch(self, batch: HostBatch) -> None:
@@ -112,7 +112,7 @@ class NullBlock(_Scan):
 
 
 @caught_by("recurrent/mamba2_scan/targets/grouped/bfloat16")
-class OnlyLastTargets(_Scan):
+class OnlyLastTargets(ScanKernel):
     """Only a sequence's last token is stored."""
 
     def edit_batch(self, batch: HostBatch) -> None:
@@ -120,7 +120,7 @@ class OnlyLastTargets(_Scan):
 
 
 @caught_by("engine/cached/qwen3_5/float32")
-class LateSnapshots(_DeltaRule):
+class LateSnapshots(DeltaRuleKernel):
     """A snapshot holds the state after one more token."""
 
     def edit_batch(self, batch: HostBatch) -> None:
@@ -131,7 +131,7 @@ class LateSnapshots(_DeltaRule):
 
 
 @caught_by("engine/speculative/qwen3_5/float32")
-class KeepsRejectedDrafts(_DeltaRule):
+class KeepsRejectedDrafts(DeltaRuleKernel):
     """The states of a draft's first and last tokens change places."""
 
     def edit_batch(self, batch: HostBatch) -> None:
@@ -141,7 +141,7 @@ class KeepsRejectedDrafts(_DeltaRule):
 
 
 @caught_by("recurrent/gated_delta_rule/no_targets/grouped/bfloat16")
-class StoresUnasked(_DeltaRule):
+class StoresUnasked(DeltaRuleKernel):
     """A sequence without a target is updated in place."""
 
     def edit_batch(self, batch: HostBatch) -> None:
@@ -150,7 +150,7 @@ class StoresUnasked(_DeltaRule):
 
 
 @caught_by("recurrent/causal_conv/shared_source/4-silu/bfloat16")
-class ScratchInSource(_Conv):
+class ScratchInSource(ConvKernel):
     """A chunk keeps its running state in its source."""
 
     def edit_batch(self, batch: HostBatch) -> None:
@@ -159,7 +159,7 @@ class ScratchInSource(_Conv):
 
 
 @caught_by("recurrent/causal_conv/padding/4-silu/bfloat16")
-class StoresPadding(_Conv):
+class StoresPadding(ConvKernel):
     """Padding tokens store their state in block -1, which is the last."""
 
     def edit_batch(self, batch: HostBatch) -> None:
@@ -168,7 +168,7 @@ class StoresPadding(_Conv):
 
 
 @caught_by("recurrent/mamba2_scan/high_blocks/65536")
-class ShortBlockIds(_Scan):
+class ShortBlockIds(ScanKernel):
     """A step's block ids are cut to 16 bits."""
 
     def edit_batch(self, batch: HostBatch) -> None:
@@ -177,7 +177,7 @@ class ShortBlockIds(_Scan):
 
 
 @caught_by("recurrent/gated_delta_rule/long/grouped")
-class NarrowStates(_DeltaRule):
+class NarrowStates(DeltaRuleKernel):
     """States are stored in float16."""
 
     def __call__(self, layer: int, *inputs: Tensor) -> Tensor:
@@ -188,7 +188,7 @@ class NarrowStates(_DeltaRule):
 
 
 @caught_by("recurrent/gated_delta_rule/tiny/by_channel/bfloat16")
-class FirstLayersWeights(_DeltaRule):
+class FirstLayersWeights(DeltaRuleKernel):
     """Every recurrent layer has the first one's weights."""
 
     def load_weights(self, layer: int, *weights: Tensor) -> None:
@@ -198,7 +198,7 @@ class FirstLayersWeights(_DeltaRule):
 
 
 @caught_by("recurrent/mamba2_scan/tiny/grouped/float32")
-class OneStrideForBoth(_Scan):
+class OneStrideForBoth(ScanKernel):
     """The rows of `c` are read with the stride of `b`."""
 
     def __call__(self, layer: int, *inputs: Tensor) -> Tensor:
@@ -207,7 +207,7 @@ class OneStrideForBoth(_Scan):
 
 
 @caught_by("recurrent/mamba2_scan/isolation/grouped/bfloat16")
-class MasksByMultiplying(_Scan):
+class MasksByMultiplying(ScanKernel):
     """A chunked scan masks other sequences' tokens by multiplying them by zero."""
 
     def __call__(self, layer: int, *inputs: Tensor) -> Tensor:
@@ -215,7 +215,7 @@ class MasksByMultiplying(_Scan):
 
 
 @caught_by("recurrent/gated_delta_rule/export")
-class ExportsTransposed(_DeltaRule):
+class ExportsTransposed(DeltaRuleKernel):
     """States are exported in the kernel's own layout, with values before keys."""
 
     def export_blocks(self, blocks: Sequence[int]) -> Tensor:
@@ -224,7 +224,7 @@ class ExportsTransposed(_DeltaRule):
 
 
 @caught_by("recurrent/causal_conv/copy")
-class CopiesFirstLayer(_Conv):
+class CopiesFirstLayer(ConvKernel):
     """A copy of a state reaches only the first layer."""
 
     def copy_blocks(self, sources: Sequence[int], targets: Sequence[int]) -> None:
@@ -234,7 +234,7 @@ class CopiesFirstLayer(_Conv):
 
 
 @caught_by("recurrent/mamba2_scan/bytes_per_block")
-class SizedAsActivations(_Scan):
+class SizedAsActivations(ScanKernel):
     """A state is said to take two bytes a value."""
 
     @property
@@ -243,7 +243,7 @@ class SizedAsActivations(_Scan):
 
 
 @caught_by("recurrent/gated_delta_rule/capture/grouped/bfloat16")
-class CapturesItsTargets(_DeltaRule):
+class CapturesItsTargets(DeltaRuleKernel):
     """Declared capturable, but stores nothing if the recorded step had no target."""
 
     capturable = True
@@ -257,7 +257,7 @@ class CapturesItsTargets(_DeltaRule):
 
 
 @caught_by("recurrent/causal_conv/invariance/3-dilated/float32")
-class DecodesDifferently(_Conv):
+class DecodesDifferently(ConvKernel):
     """Declared invariant, but a step of decodes rounds in another way."""
 
     invariant = True
@@ -271,7 +271,7 @@ class DecodesDifferently(_Conv):
 
 
 @caught_by("recurrent/causal_conv/mixed/2/bfloat16")
-class ReversedTaps(_Conv):
+class ReversedTaps(ConvKernel):
     """The convolution's first weight multiplies the newest input."""
 
     def load_weights(self, layer: int, *weights: Tensor) -> None:
@@ -280,7 +280,7 @@ class ReversedTaps(_Conv):
 
 
 @caught_by("recurrent/causal_conv/tiny/3-dilated/bfloat16")
-class IgnoresDilation(_Conv):
+class IgnoresDilation(ConvKernel):
     """The convolution reads neighbouring inputs, whatever its dilation."""
 
     def edit_spec(self, spec: Any) -> Any:
@@ -293,7 +293,7 @@ class IgnoresDilation(_Conv):
 
 
 @caught_by("recurrent/causal_conv/steps/4-silu/bfloat16")
-class ForgetsInShortChunks(_Conv):
+class ForgetsInShortChunks(ConvKernel):
     """A chunk that is shorter than the window stores zeros before its own inputs."""
 
     def __call__(self, layer: int, *inputs: Tensor) -> Tensor:
@@ -308,7 +308,7 @@ class ForgetsInShortChunks(_Conv):
 
 
 @caught_by("recurrent/gated_delta_rule/tiny/grouped/bfloat16")
-class InterleavedKeyHeads(_DeltaRule):
+class InterleavedKeyHeads(DeltaRuleKernel):
     """Value head `h` reads key head `h % num_key_heads`."""
 
     def edit_spec(self, spec: Any) -> Any:
@@ -321,7 +321,7 @@ class InterleavedKeyHeads(_DeltaRule):
 
 
 @caught_by("recurrent/gated_delta_rule/tiny/by_channel/bfloat16")
-class OneDecayAHead(_DeltaRule):
+class OneDecayAHead(DeltaRuleKernel):
     """Every channel of a head decays as its first does."""
 
     def __call__(self, layer: int, *inputs: Tensor) -> Tensor:
@@ -330,7 +330,7 @@ class OneDecayAHead(_DeltaRule):
 
 
 @caught_by("recurrent/gated_delta_rule/mixed/bounded/bfloat16")
-class UnboundedDecay(_DeltaRule):
+class UnboundedDecay(DeltaRuleKernel):
     """`min_log_decay` is ignored."""
 
     def edit_spec(self, spec: Any) -> Any:
@@ -338,7 +338,7 @@ class UnboundedDecay(_DeltaRule):
 
 
 @caught_by("recurrent/gated_delta_rule/extremes/grouped/bfloat16")
-class NormWithoutEpsilon(_DeltaRule):
+class NormWithoutEpsilon(DeltaRuleKernel):
     """Keys are normalized without an epsilon."""
 
     def __call__(self, layer: int, *inputs: Tensor) -> Tensor:
@@ -347,7 +347,7 @@ class NormWithoutEpsilon(_DeltaRule):
 
 
 @caught_by("recurrent/mamba2_scan/extremes/grouped/bfloat16")
-class SoftplusOverflows(_Scan):
+class SoftplusOverflows(ScanKernel):
     """Softplus takes the exponential of any input."""
 
     def __call__(self, layer: int, *inputs: Tensor) -> Tensor:
@@ -356,7 +356,7 @@ class SoftplusOverflows(_Scan):
 
 
 @caught_by("recurrent/mamba2_scan/mixed/limits/bfloat16")
-class NoMinimumStep(_Scan):
+class NoMinimumStep(ScanKernel):
     """The step is limited only from above."""
 
     def edit_spec(self, spec: Any) -> Any:
@@ -364,7 +364,7 @@ class NoMinimumStep(_Scan):
 
 
 @caught_by("recurrent/mamba2_scan/tiny/grouped/bfloat16")
-class FirstGroupForAll(_Scan):
+class FirstGroupForAll(ScanKernel):
     """Every head reads the first group's `c`."""
 
     def __call__(self, layer: int, *inputs: Tensor) -> Tensor:

@@ -39,11 +39,15 @@ def expect_no_leak(ctx: CaseContext, call: Callable[[], object], calls_per_round
     A workspace or a cache that fills and then stays level is no leak.
     """
     usage = []
-    for _ in range(1 + _NUM_ROUNDS):  # the first warms up
-        for _ in range(calls_per_round):
-            call()
-        gc.collect()
-        usage.append(_bytes_in_use(ctx))
+    gc.freeze()  # or each collection would walk all of torch's objects
+    try:
+        for _ in range(1 + _NUM_ROUNDS):  # the first warms up
+            for _ in range(calls_per_round):
+                call()
+            gc.collect()
+            usage.append(_bytes_in_use(ctx))
+    finally:
+        gc.unfreeze()
     for kind in usage[0]:
         growth = min(after[kind] - before[kind] for before, after in pairwise(usage))
         per_call = growth // calls_per_round

@@ -4,6 +4,7 @@ import math
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from manyrail_conformance.oracle.ops import matmul, round_to_bfloat16
 
@@ -29,9 +30,10 @@ def visible_entries(
 
 def selected_keys(selection: Tensor, num_keys: int, span: int = 1) -> Tensor:
     """Which keys lie in the spans that a `[..., top_k]` selection lists, as `[..., keys]`."""
-    span_of_key = torch.arange(num_keys) // span
-    rows = [torch.isin(span_of_key, row) for row in selection.flatten(0, -2)]
-    return torch.stack(rows).view(*selection.shape[:-1], num_keys)
+    num_spans = num_keys // span + 1
+    is_listed = torch.zeros(*selection.shape[:-1], num_spans + 1, dtype=torch.bool)
+    is_listed.scatter_(-1, selection.where(selection >= 0, num_spans).long(), True)
+    return is_listed[..., torch.arange(num_keys) // span]
 
 
 def attention(
@@ -122,6 +124,45 @@ def multi_query_attention(
     return (peak + total.log())[..., 0], output
 
 
+def counted_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    counts: Tensor,
+    prior_scores: Tensor | None = None,
+    prior_values: Tensor | None = None,
+    *,
+    scale: float,
+    soft_cap: float | None = None,
+    allow_bfloat16: bool = False,
+) -> tuple[Tensor, Tensor]:
+    """The log-sum-exp and the output of one query, which sees each key `counts` times.
+
+    So a long sequence costs only its distinct keys. `query` is `[layers, heads, features]`, `key`
+    and `value` are `[layers, keys, kv_heads, features]`, and `counts` is `[kv_heads or 1, keys]`.
+    A prior is as in `multi_query_attention`, with layers for queries. A sink is one without values.
+    """
+    _, num_keys, num_kv_heads, _ = key.shape
+    by_kv_head = (num_kv_heads, query.shape[1] // num_kv_heads)
+    query = round_to_bfloat16(query, allow_bfloat16).unflatten(1, by_kv_head)
+    scores = matmul(query, key.permute(0, 2, 3, 1)) * scale
+    if soft_cap is not None:
+        scores = (scores / soft_cap).tanh() * soft_cap
+    counts = counts[:, None].to(torch.promote_types(query.dtype, torch.float32))
+    scores = scores.where(counts > 0, -math.inf)
+    if prior_scores is not None:
+        scores = torch.cat([scores, prior_scores.unflatten(1, by_kv_head)[..., None]], dim=-1)
+        counts = functional.pad(counts, (0, 1), value=1)
+    peak = scores.amax(-1, keepdim=True)
+    weights = (scores - peak).exp() * counts
+    total = weights.sum(-1, keepdim=True)
+    probs = round_to_bfloat16((weights / total).to(query.dtype), allow_bfloat16)
+    output = matmul(probs[..., :num_keys], value.transpose(1, 2)).flatten(1, 2)
+    if prior_values is not None:
+        output = output + probs[..., -1:].flatten(1, 2) * prior_values
+    return (peak + total.log()).flatten(1).to(query.dtype), output
+
+
 def token_scores(query: Tensor, weights: Tensor, key: Tensor, visible: Tensor) -> Tensor:
     """A token indexer's scores, as `[queries, keys]`. Keys that are not `visible` score `-inf`."""
     scores = (weights[:, :, None] * (query @ key.T).clamp(min=0)).sum(1)
@@ -138,6 +179,14 @@ def span_scores(query: Tensor, key: Tensor, span: int, num_local_spans: int) -> 
     for row, position in enumerate(range(len(key) - len(query), len(key))):
         num_spans = position // span + 1
         scores[row, :, max(0, num_spans - num_local_spans) : num_spans] = math.inf
+    return scores
+
+
+def last_span_scores(products: Tensor, span: int, num_local_spans: int) -> Tensor:
+    """`span_scores` for a sequence's last query, given its products with each of the keys."""
+    padded = functional.pad(products, (0, -products.shape[-1] % span), value=-math.inf)
+    scores: Tensor = padded.unflatten(-1, (-1, span)).amax(-1)
+    scores[..., max(0, scores.shape[-1] - num_local_spans) :] = math.inf
     return scores
 
 

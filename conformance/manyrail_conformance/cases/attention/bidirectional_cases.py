@@ -50,7 +50,7 @@ class BidirectionalConfig(AttentionConfig):
         (query,) = inputs.queries
         return kernel.attend_bidirectional(layer, query, inputs.key_ends)
 
-    def _key_ends(self, ctx: CaseContext, length: int) -> np.ndarray:
+    def key_ends(self, ctx: CaseContext, length: int) -> np.ndarray:
         causal = np.arange(length) + 1
         key_ends = causal.copy()
         runs = cycle(self.runs)

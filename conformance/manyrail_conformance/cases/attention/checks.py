@@ -74,7 +74,7 @@ def check_spans(ctx: CaseContext, config: CacheConfig) -> None:
     lengths = [(0, 2 * span + 1), (0, span - 1), (3 * span - 2, 1), (3 * span - 1, 1)]
     cache, chunks = make_step(ctx, config, [*lengths, (7 * span - 2, 60)], poisoned=True)
     cache.run_and_check(chunks)
-    cache.check_contents("the cache after a step")
+    cache.expected.check("the cache after a step")
 
 
 def check_prior(ctx: CaseContext, config: CacheConfig) -> None:
@@ -140,7 +140,7 @@ def check_extreme_heads(ctx: CaseContext, config: CacheConfig) -> None:
     key.flatten(2)[:, 1, 3] = torch.nan
     value.flatten(2)[:, 2, -1] = torch.nan
     cache.run([with_nan])
-    cache.check_contents("the cache after the steps")
+    cache.expected.check("the cache after the steps")
 
 
 def check_high_slots(ctx: CaseContext, config: CacheConfig) -> None:
@@ -149,7 +149,7 @@ def check_high_slots(ctx: CaseContext, config: CacheConfig) -> None:
     cache = CacheUnderTest(ctx, config, [sequence], num_skipped_blocks=2**16 // config.block_size)
     cache.load([Chunk(sequence, 0, 40)])
     cache.run_and_check([Chunk(sequence, 40, 70)])
-    cache.check_contents("the sequence's blocks", cache.block_tables[sequence].tolist())
+    cache.expected.check("the sequence's blocks", cache.block_tables[sequence].tolist())
 
 
 def check_saturation(ctx: CaseContext, config: CacheConfig) -> None:
@@ -159,7 +159,7 @@ def check_saturation(ctx: CaseContext, config: CacheConfig) -> None:
     key[:, 1, ..., 0] = 1e5
     value[:, 2, ..., 1] = -1e5
     cache.run([chunk])
-    cache.check_contents("the cache after a step")
+    cache.expected.check("the cache after a step")
 
 
 def check_shared_prefix(ctx: CaseContext, config: CacheConfig) -> None:
@@ -229,7 +229,7 @@ def check_writes(ctx: CaseContext, config: CacheConfig) -> None:
     """A step writes its own slots, rounded to nearest, and leaves every other as it was."""
     cache, chunks = make_step(ctx, config)
     cache.run(chunks)
-    cache.check_contents("the cache after a step")
+    cache.expected.check("the cache after a step")
 
 
 def check_export(ctx: CaseContext, config: CacheConfig) -> None:
@@ -237,20 +237,17 @@ def check_export(ctx: CaseContext, config: CacheConfig) -> None:
     cache, _ = make_step(ctx, config)
     for block_ids in ([5, 0, 3], [2], cache.block_ids):
         cache.kernel.export_blocks(block_ids).zero_()
-        cache.check_contents(f"the export of {len(block_ids)} blocks", block_ids)
+        cache.expected.check(f"the export of {len(block_ids)} blocks", block_ids)
     cache.expected[[4, 1]] = cache.expected[[0, 6]]
-    cache.kernel.import_blocks([4, 1], cache.expected[[4, 1]])
-    cache.check_contents("the cache after an import")
+    cache.expected.upload([4, 1])
+    cache.expected.check("the cache after an import")
 
 
 def check_copy(ctx: CaseContext, config: CacheConfig) -> None:
     """A copy reaches all of every layer in its targets, and nothing else."""
     cache, _ = make_step(ctx, config)
-    sources = [6, 1, 1]
-    targets = [0, 7, 3]
-    cache.kernel.copy_blocks(sources, targets)
-    cache.expected[targets] = cache.expected[sources]
-    cache.check_contents("the cache after a copy")
+    cache.expected.copy(sources=[6, 1, 1], targets=[0, 7, 3])
+    cache.expected.check("the cache after a copy")
 
 
 def check_reallocation(ctx: CaseContext, config: CacheConfig) -> None:
@@ -282,17 +279,17 @@ def check_padding(ctx: CaseContext, config: CacheConfig) -> None:
             lengths.append((3, num_tokens - 1))
         for poisoned in (False, True):  # both, since NaN written over NaN would go unseen
             cache, chunks = make_step(ctx, config, lengths, poisoned)
-            cache.padded = True
+            cache.runner.padded = True
             cache.run_and_check(chunks)
-            cache.check_contents(f"the cache after a step padded to {bucket}")
+            cache.expected.check(f"the cache after a step padded to {bucket}")
 
 
 def check_capture(ctx: CaseContext, config: CacheConfig) -> None:
     """Declared capturable: a replay follows the new plan, as lengths and sequences change."""
     size = config.block_size
     cache, chunks = make_step(ctx, config, [(2, 2), (size - 1, 2), (3 * size + 70, 2)])
-    cache.capture = ctx.require_capture()
-    cache.padded = True
+    cache.runner.capture = ctx.require_capture()
+    cache.runner.padded = True
     ctx.require_declared("capturable")
     for step in range(2):
         for sequence, start, _ in chunks:
@@ -300,7 +297,7 @@ def check_capture(ctx: CaseContext, config: CacheConfig) -> None:
     if ctx.capabilities.token_buckets[-1] >= 3:
         cache.run_and_check([Chunk(sequence, start, start + 1) for sequence, start, _ in chunks])
         cache.run_and_check([chunks[2], Chunk(chunks[0].sequence, 0, 1)])
-    cache.check_contents("the cache after the replays")
+    cache.expected.check("the cache after the replays")
 
 
 def check_invariance(ctx: CaseContext, config: CacheConfig) -> None:

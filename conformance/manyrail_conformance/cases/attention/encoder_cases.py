@@ -10,6 +10,7 @@ import torch
 from manyrail import sdk
 from manyrail.planning.resolve import widens_bfloat16
 from manyrail_conformance.cases.attention.encoder_runner import EncoderConfig, EncoderRunner
+from manyrail_conformance.cases.large_caches import NUM_FAR_ROWS, check_replays, fit_lengths
 from manyrail_conformance.harness.case import Case
 from manyrail_conformance.harness.context import CaseContext
 
@@ -26,6 +27,9 @@ def cases(capabilities: sdk.Capabilities) -> Iterator[Case]:
         yield from _shape_cases(base)
         yield from _score_cases(base)
         yield from _batch_cases(base)
+        if not base.allow_bfloat16:
+            for case in _large_cases(base, quick=base is bases[0]):
+                yield replace(case, large=True)
 
 
 def _case(
@@ -87,6 +91,45 @@ def _batch_cases(base: EncoderConfig) -> Iterator[Case]:
     for name, config in configs.items():
         yield _case(f"isolation/{name}", _isolation, config)
         yield _case(f"invariance/{name}", _invariance, config)
+
+
+def _large_cases(base: EncoderConfig, quick: bool) -> Iterator[Case]:
+    base = replace(base, num_heads=1, num_kv_heads=1, head_size=32)
+    yield _case("large/tokens/8300-in-one", _large, base, quick, lengths=[3, 8300])
+    local = replace(base, max_distance=64, bias_reach=40)
+    yield _case("large/tokens/33k-in-one", _large, local, quick, lengths=[33_000])
+    crowd = [1 + 37 * index % 63 for index in range(1100)]
+    yield _case("large/sequences/1100", _large, base, quick, lengths=crowd)
+    for distance in (512, 2048):
+        config = replace(base, max_distance=distance, bias_reach=distance // 2 + 9)
+        lengths = [distance + 700]
+        yield _case(f"large/max_distance/{distance}", _large, config, quick, lengths=lengths)
+    for num_heads, num_kv_heads in ((72, 72), (72, 1)):
+        config = replace(base, num_heads=num_heads, num_kv_heads=num_kv_heads, bias_reach=9)
+        name = f"large/heads/{num_heads}-over-{num_kv_heads}"
+        yield _case(name, _large, config, quick, lengths=[70])
+    yield _case("large/far_rows", _far_rows, base)
+    yield _case("large/serving/300", _serving, base, num_replays=300)
+
+
+def _large(ctx: CaseContext, config: EncoderConfig, lengths: Sequence[int]) -> None:
+    """Sampled queries are right, among many tokens, sequences or heads."""
+    _values(ctx, config, [new for _, new in fit_lengths(ctx, [(0, new) for new in lengths])])
+
+
+def _far_rows(ctx: CaseContext, config: EncoderConfig) -> None:
+    """The last tokens' inputs lie more than 2**31 elements after the first's."""
+    encoder = EncoderRunner(ctx, config)
+    sequences = encoder.make_sequences([NUM_FAR_ROWS // 4] * 4)
+    encoder.check(sequences[-1:], encoder.run(sequences, "far")[-1:])
+
+
+def _serving(ctx: CaseContext, config: EncoderConfig, num_replays: int) -> None:
+    """Nothing goes stale or leaks over many calls, as batches grow and shrink."""
+    encoder = EncoderRunner(ctx, config)
+    batches = ((9, 4), (4, 9), (9, 4), (2,), (40, 1, 7))
+    replays = [encoder.replay(encoder.make_sequences(lengths)) for lengths in batches]
+    check_replays(ctx, replays, num_replays)
 
 
 def _values(ctx: CaseContext, config: EncoderConfig, lengths: Sequence[int] = _MIXED) -> None:

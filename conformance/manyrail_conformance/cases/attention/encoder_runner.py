@@ -11,14 +11,19 @@ from torch import Tensor
 
 from manyrail import sdk
 from manyrail_conformance.cases.attention.sequences import queries_focused_on
+from manyrail_conformance.cases.large_caches import FarRows, Replay, sample_indices
 from manyrail_conformance.harness.context import CaseContext, torch_dtype
 from manyrail_conformance.harness.guarded_input import GuardedInput
 from manyrail_conformance.oracle.encoder_attention import encoder_attention
 
-Layout = Literal["fused", "dense", "rotated"]
-"""Views of one projection, three contiguous tensors, or only the values left as a view."""
+Layout = Literal["fused", "dense", "rotated", "far"]
+"""Views of one projection, three contiguous tensors, only the values left as a view, or views of
+`FarRows`.
+"""
 
 _MAX_CHECKED_QUERIES = 300
+_MAX_CHECKED_SCORES = 1_300_000  # of one head and sequence
+_MAX_CHECKED_SEQUENCES = 70
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,6 +58,12 @@ class EncoderRunner:
         self._config = config
         self._spec = config.spec()
         self._dtype = torch_dtype(config.dtype)
+        ctx.at_scale(
+            num_heads=config.num_heads,
+            num_kv_heads=config.num_kv_heads,
+            heads_per_kv_head=config.num_heads // config.num_kv_heads,
+            head_size=config.head_size,
+        )
         self._bias = None
         if config.bias_reach is not None:
             shape = (config.num_heads, 2 * config.bias_reach + 1)
@@ -85,7 +96,11 @@ class EncoderRunner:
         ]
 
     def check(self, sequences: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
-        """Fails the case unless these are the right outputs. Long sequences are sampled."""
+        """Fails the case unless these are the right outputs. Large batches are sampled."""
+        if len(sequences) > _MAX_CHECKED_SEQUENCES:
+            indices = sample_indices(self._ctx, len(sequences), num_random=12)
+            sequences = [sequences[index] for index in indices]
+            outputs = [outputs[index] for index in indices]
         actual = []
         exact = []
         baseline = []
@@ -97,6 +112,13 @@ class EncoderRunner:
                 baseline.append(self._formula(sequence, positions))
         label = f"[token, head, feature] of lengths {[len(sequence) for sequence in sequences]}"
         self._ctx.expect_close(label, torch.cat(actual), torch.cat(exact), torch.cat(baseline))
+
+    def replay(self, sequences: Sequence[Tensor]) -> Replay:
+        lengths = [len(sequence) for sequence in sequences]
+        return Replay(
+            lambda: torch.cat(self.run(sequences)),
+            lambda output: self.check(sequences, output.split_with_sizes(lengths)),
+        )
 
     def _make_sequence(self, length: int) -> Tensor:
         """Each query favours a key at an end of the sequence, or on or just past its reach."""
@@ -115,8 +137,8 @@ class EncoderRunner:
     def _checked_positions(self, length: int) -> Tensor:
         if length <= _MAX_CHECKED_QUERIES:
             return torch.arange(length)
-        sample = self._ctx.rng.choice(length, _MAX_CHECKED_QUERIES, replace=False)
-        return torch.from_numpy(np.union1d(sample, [0, length - 1]))
+        num_random = min(_MAX_CHECKED_QUERIES, _MAX_CHECKED_SCORES // length)
+        return torch.from_numpy(sample_indices(self._ctx, length, num_random))
 
     def _formula(self, sequence: Tensor, positions: Tensor) -> Tensor:
         query, key, value = self.split(sequence)
@@ -134,10 +156,13 @@ class EncoderRunner:
     def _split_into_steps(self, sequences: Sequence[Tensor]) -> Iterator[list[Tensor]]:
         """One step, unless the sequences have more tokens than the platform's largest."""
         step: list[Tensor] = []
+        num_tokens = 0
         for sequence in sequences:
-            if sum(map(len, step)) + len(sequence) > self._ctx.max_step_tokens:
+            num_tokens += len(sequence)
+            if num_tokens > self._ctx.max_step_tokens:
                 yield step
                 step = []
+                num_tokens = len(sequence)
             step.append(sequence)
         yield step
 
@@ -148,6 +173,10 @@ class EncoderRunner:
         spec = self._spec
         lengths = [len(sequence) for sequence in sequences]
         num_tokens = sum(lengths)
+        longest = max(lengths)
+        ctx.at_scale(
+            context=longest, num_queries=longest, num_seqs=len(lengths), num_tokens=num_tokens
+        )
         num_rows = ctx.valid_num_tokens(num_tokens + num_padding_tokens)
         padding = torch.full((num_rows - num_tokens, *sequences[0].shape[1:]), torch.nan)
         inputs, (query, key, value) = self._upload(
@@ -167,8 +196,8 @@ class EncoderRunner:
 
     def _upload(self, fused: Tensor, layout: Layout) -> tuple[list[GuardedInput], Sequence[Tensor]]:
         """The buffers on the device, and the queries, keys and values in them."""
-        if layout == "fused":
-            buffer = GuardedInput(self._ctx, fused)
+        if layout in ("fused", "far"):
+            buffer = (FarRows if layout == "far" else GuardedInput)(self._ctx, fused)
             return [buffer], self.split(buffer.view)
         query, key, value = (x.contiguous() for x in self.split(fused))
         buffers = [

@@ -1,7 +1,7 @@
 """The indexers that cases build, and the check of what they select."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from manyrail import sdk
-from manyrail_conformance.cases.attention.config import CacheConfig, LayerInputs
+from manyrail_conformance.cases.attention.config import CacheConfig, LayerInputs, Sample
 from manyrail_conformance.cases.attention.sequences import Chunk, TokenSequence, focused_queries
 from manyrail_conformance.harness.assertions import Mismatch
 from manyrail_conformance.harness.context import CaseContext, torch_dtype
@@ -31,6 +31,13 @@ class IndexerConfig(CacheConfig):
     def _scores(self, chunk: Chunk, queries: Sequence[Tensor], key: Tensor) -> Tensor:
         """One layer's scores."""
 
+    @abstractmethod
+    def _sample_scores(self, queries: Sequence[Tensor], key: Tensor, visible: Tensor) -> Tensor:
+        """One layer's scores for one query, which sees these rows of `key` in turn."""
+
+    def key_shape(self) -> tuple[int, int]:
+        return (1, self.head_size)
+
     def make_sequence(self, ctx: CaseContext, length: int) -> TokenSequence:
         key = self._random(ctx, length, self.head_size)
         if self.whole_numbers:
@@ -46,7 +53,7 @@ class IndexerConfig(CacheConfig):
                 self.block_size,
                 span=self.tokens_per_entry,
             )
-        return TokenSequence((query,), (key,))
+        return TokenSequence(self.query_arguments(ctx, query), (key,))
 
     def _random(self, ctx: CaseContext, *shape: int) -> Tensor:
         x = ctx.randn(self.num_layers, *shape, dtype=torch_dtype(self.dtype))
@@ -62,17 +69,26 @@ class IndexerConfig(CacheConfig):
         return ctx.index_dtype
 
     def formula(self, chunk: Chunk, cached: Tensor, dtype: torch.dtype) -> Tensor:
-        queries = chunk.queries
+        layers = self._operands(chunk.queries, cached, dtype)
+        return torch.stack([self._scores(chunk, queries, key) for queries, key in layers])
+
+    def sample_formula(self, sample: Sample, dtype: torch.dtype) -> Tensor:
+        (visible,) = sample.visible
+        layers = self._operands([x[:, None] for x in sample.queries], sample.rows, dtype)
+        return torch.cat([self._sample_scores(queries, key, visible) for queries, key in layers])
+
+    def _operands(
+        self, queries: Sequence[Tensor], cached: Tensor, dtype: torch.dtype
+    ) -> Iterator[tuple[list[Tensor], Tensor]]:
+        """Each layer's queries and keys."""
+        query, *others = queries
         if self.allow_bfloat16 and dtype != torch.float64:
-            queries[0] = queries[0].bfloat16()
+            query = query.bfloat16()
         # Operands are in `dtype`, but scores are never narrower than float32.
         wide = torch.promote_types(dtype, torch.float32)
         key = cached.to(dtype).to(wide)
-        scores = [
-            self._scores(chunk, [x[layer].to(wide) for x in queries], key[:, layer])
-            for layer in range(self.num_layers)
-        ]
-        return torch.stack(scores)
+        for layer in range(self.num_layers):
+            yield [x[layer].to(wide) for x in (query, *others)], key[:, layer]
 
     def check(
         self,
@@ -88,11 +104,25 @@ class IndexerConfig(CacheConfig):
         near_tie = 2 * allowed_score_error(_joined(exact), _joined(baseline))
         for chunk, scores, selection in zip(chunks, exact, outputs, strict=True):
             label = f"the selection for {chunk.start}:{chunk.end}"
-            best = oracle.select(scores, self.top_k)
-            _expect_well_formed(label, selection.long(), best, scores)
+            _expect_well_formed(label, selection.long(), scores)
             _expect_highest_scores(label, selection.long(), scores, near_tie)
             if self.whole_numbers:
+                best = oracle.select(scores, self.top_k)
                 ctx.expect_equal(f"{label}, where ties go to the earliest", selection.long(), best)
+
+    def check_samples(self, ctx: CaseContext, samples: Sequence[Sample], outputs: Tensor) -> None:
+        # Seeing each row once gives every score that the sequence has, and costs far less.
+        distinct = [x._replace(visible=[torch.arange(len(x.rows))]) for x in samples]
+        exact, baseline = (
+            _joined([self.sample_formula(sample, dtype) for sample in distinct])
+            for dtype in (torch.float64, torch_dtype(self.dtype))
+        )
+        near_tie = 2 * allowed_score_error(exact, baseline)
+        for sample, selection in zip(samples, outputs.long().unbind(1), strict=True):
+            label = f"the selection for {sample.label}"
+            scores = self.sample_formula(sample, torch.float64)
+            _expect_well_formed(label, selection, scores)
+            _expect_highest_scores(label, selection, scores, near_tie)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -114,10 +144,8 @@ class TokenIndexerConfig(IndexerConfig):
             cache_dtype=torch_dtype(self.cache_dtype),
         )
 
-    def make_sequence(self, ctx: CaseContext, length: int) -> TokenSequence:
-        sequence = super().make_sequence(ctx, length)
-        weights = self._random(ctx, length, self.num_heads)  # of either sign
-        return TokenSequence((*sequence.queries, weights), sequence.written)
+    def query_arguments(self, ctx: CaseContext, query: Tensor) -> tuple[Tensor, ...]:
+        return (query, self._random(ctx, *query.shape[1:3]))  # weights of either sign
 
     def output_shape(self) -> tuple[int, ...]:
         return (self.top_k,)
@@ -128,6 +156,22 @@ class TokenIndexerConfig(IndexerConfig):
         scores = oracle.token_scores(query, weights, key, visible)
         # One later choice, so that a chunk before the first entry still has a score to reduce.
         return functional.pad(scores, (0, 1), value=-torch.inf)
+
+    def _sample_scores(self, queries: Sequence[Tensor], key: Tensor, visible: Tensor) -> Tensor:
+        query, weights = queries
+        scores = oracle.token_scores(query, weights, key, torch.tensor(True))
+        return functional.pad(scores[:, visible], (0, 1), value=-torch.inf)
+
+    def check_samples(self, ctx: CaseContext, samples: Sequence[Sample], outputs: Tensor) -> None:
+        super().check_samples(ctx, samples, outputs)
+        for sample, selections in zip(samples, outputs.long().unbind(1), strict=True):
+            (visible,) = sample.visible
+            tied = sample.is_hay[visible].nonzero()[:, 0]  # all of them score exactly zero
+            for selection in selections:
+                selection = selection[selection >= 0]
+                chosen = selection[sample.is_hay[visible[selection]]]
+                label = f"the tied choices of {sample.label}, of which the earliest win"
+                ctx.expect_equal(label, chosen, tied[: len(chosen)])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -172,15 +216,21 @@ class BlockIndexerConfig(IndexerConfig):
         (query,) = queries
         return oracle.span_scores(query, key, self.span, self.num_local_spans)
 
+    def _sample_scores(self, queries: Sequence[Tensor], key: Tensor, visible: Tensor) -> Tensor:
+        (query,) = queries
+        return oracle.last_span_scores(
+            (query @ key.T)[..., visible], self.span, self.num_local_spans
+        )
+
 
 def _joined(scores: Sequence[Tensor]) -> Tensor:
     return torch.cat([x.flatten() for x in scores])
 
 
-def _expect_well_formed(label: str, selection: Tensor, best: Tensor, scores: Tensor) -> None:
-    """Each row has as many choices as `best`, all valid and ascending, and then -1."""
-    is_padding = best == -1
+def _expect_well_formed(label: str, selection: Tensor, scores: Tensor) -> None:
+    """Each row has as many choices as it can, all valid and ascending, and then -1."""
     num_choices = (scores != -torch.inf).sum(-1, keepdim=True)
+    is_padding = torch.arange(selection.shape[-1]) >= num_choices
     is_invalid = (selection < 0) | (selection >= num_choices)
     is_out_of_order = selection.diff(prepend=torch.full_like(num_choices, -1)) <= 0
     errors = {

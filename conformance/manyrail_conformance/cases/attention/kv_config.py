@@ -5,17 +5,21 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from manyrail import sdk
-from manyrail_conformance.cases.attention.config import STALE_VALUE_SCALE, CacheConfig, LayerInputs
+from manyrail_conformance.cases.attention.config import (
+    STALE_VALUE_SCALE,
+    CacheConfig,
+    LayerInputs,
+    Sample,
+    Sparsity,
+)
 from manyrail_conformance.cases.attention.sequences import (
     Chunk,
     TokenSequence,
     focused_queries,
-    random_selection,
 )
 from manyrail_conformance.harness.context import CaseContext, torch_dtype
 from manyrail_conformance.oracle import attention as oracle
@@ -55,7 +59,7 @@ class AttentionConfig(CacheConfig):
         value = ctx.randn(*shape, dtype=key.dtype)
         # Adds about log(length) to one key's score, so it weighs about as much as all the others.
         strength = math.log(length + 1) / (self.spec().scale * self.head_size)
-        key_ends = self._key_ends(ctx, length)
+        key_ends = self.key_ends(ctx, length)
         query = focused_queries(
             ctx, key, self.num_heads, strength, self.block_size, self.window, key_ends=key_ends
         )
@@ -96,8 +100,27 @@ class AttentionConfig(CacheConfig):
         ]
         return torch.stack(outputs)
 
-    def _key_ends(self, ctx: CaseContext, length: int) -> np.ndarray | None:
-        return None
+    def sample_formula(self, sample: Sample, dtype: torch.dtype) -> Tensor:
+        (query,) = sample.queries
+        key, value = sample.rows.to(dtype).transpose(0, 2)
+        sinks = [x for x in map(self._sinks, range(self.num_layers)) if x is not None]
+        _, output = oracle.counted_attention(
+            query.to(dtype),
+            key,
+            value,
+            sample.counts(),
+            torch.stack(sinks).to(dtype) if sinks else None,
+            scale=self.spec().scale,
+            soft_cap=self.soft_cap,
+            allow_bfloat16=self.allow_bfloat16,
+        )
+        return output
+
+    def key_shape(self) -> tuple[int, int]:
+        return (self.num_kv_heads, self.head_size)
+
+    def keys(self, rows: Tensor) -> Tensor:
+        return rows[:, :, 0]
 
     def _sinks(self, layer: int) -> Tensor | None:
         return None
@@ -127,6 +150,7 @@ class SinksConfig(AttentionConfig):
     """Attention with a sink for each head."""
 
     group: str = "attention/sinks"
+    max_sink: float = 5
 
     def spec(self) -> sdk.AttentionSpec:
         return replace(super().spec(), has_sinks=True)
@@ -138,9 +162,9 @@ class SinksConfig(AttentionConfig):
         return kernel
 
     def _sinks(self, layer: int) -> Tensor:
-        """All different, and from -2 to 5: some hardly count, and some outweigh all the keys."""
+        """All different, and spread over 7: some hardly count, and some outweigh all the keys."""
         index = layer * self.num_heads + torch.arange(self.num_heads)
-        return 5 - index * math.e % 7
+        return self.max_sink - index * math.e % 7
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -158,8 +182,8 @@ class SparseConfig(AttentionConfig):
         seed = int(ctx.rng.integers(2**31))
         return replace(super().make_sequence(ctx, length), selection_seed=seed)
 
-    def selection(self, chunk: Chunk) -> Tensor:
-        return random_selection(chunk, self.num_kv_heads, self.top_k, self.span)
+    def sparsity(self) -> Sparsity:
+        return Sparsity((self.num_kv_heads, self.top_k), self.span)
 
     def read(self, kernel: sdk.Attention, layer: int, inputs: LayerInputs) -> Tensor:
         assert inputs.selection is not None
@@ -167,4 +191,6 @@ class SparseConfig(AttentionConfig):
         return kernel.attend_sparse(layer, query, inputs.selection)
 
     def _selected_keys(self, chunk: Chunk, layer: int) -> Tensor:
-        return oracle.selected_keys(self.selection(chunk)[layer], chunk.end, self.span)
+        selection = self.selection(chunk)
+        assert selection is not None
+        return oracle.selected_keys(selection[layer], chunk.end, self.span)

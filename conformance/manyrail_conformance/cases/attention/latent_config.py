@@ -7,12 +7,11 @@ import torch
 from torch import Tensor
 
 from manyrail import sdk
-from manyrail_conformance.cases.attention.config import CacheConfig, LayerInputs
+from manyrail_conformance.cases.attention.config import CacheConfig, LayerInputs, Sample, Sparsity
 from manyrail_conformance.cases.attention.sequences import (
     Chunk,
     TokenSequence,
     focused_queries,
-    random_selection,
 )
 from manyrail_conformance.harness.context import CaseContext, torch_dtype
 from manyrail_conformance.oracle import attention as oracle
@@ -54,15 +53,22 @@ class LatentConfig(CacheConfig):
         strength = math.log(length + 1) / (self.spec().scale * key_size)
         query = focused_queries(ctx, key[:, :, None], self.num_heads, strength, self.block_size)
         return TokenSequence(
-            queries=tuple(query.split_with_sizes(self._sizes, dim=-1)),
+            queries=self.query_arguments(ctx, query),
             written=tuple(key.split_with_sizes(self._sizes, dim=-1)),
             selection_seed=int(ctx.rng.integers(2**31)),
         )
 
-    def selection(self, chunk: Chunk) -> Tensor | None:
-        if self.top_k is None:
-            return None
-        return random_selection(chunk, 1, self.top_k).squeeze(2)
+    def key_shape(self) -> tuple[int, int]:
+        return (1, sum(self._sizes))
+
+    def head_sizes(self) -> dict[str, int]:
+        return super().head_sizes() | {"head_size": self.latent_size}
+
+    def query_arguments(self, ctx: CaseContext, query: Tensor) -> tuple[Tensor, ...]:
+        return tuple(query.split_with_sizes(self._sizes, dim=-1))
+
+    def sparsity(self) -> Sparsity | None:
+        return None if self.top_k is None else Sparsity((self.top_k,))
 
     def read(self, kernel: sdk.LatentAttention, layer: int, inputs: LayerInputs) -> Tensor:
         query, rope_query = inputs.queries
@@ -90,3 +96,15 @@ class LatentConfig(CacheConfig):
             for layer in range(self.num_layers)
         ]
         return torch.stack(outputs)
+
+    def sample_formula(self, sample: Sample, dtype: torch.dtype) -> Tensor:
+        key = self.keys(sample.rows.to(dtype)).transpose(0, 1)
+        _, output = oracle.counted_attention(
+            torch.cat(list(sample.queries), dim=-1).to(dtype),
+            key,
+            key[..., : self.latent_size],
+            sample.counts(),
+            scale=self.spec().scale,
+            allow_bfloat16=self.allow_bfloat16,
+        )
+        return output

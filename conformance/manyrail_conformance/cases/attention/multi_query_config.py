@@ -8,12 +8,11 @@ import torch
 from torch import Tensor
 
 from manyrail import sdk
-from manyrail_conformance.cases.attention.config import CacheConfig, LayerInputs
+from manyrail_conformance.cases.attention.config import CacheConfig, LayerInputs, Sample, Sparsity
 from manyrail_conformance.cases.attention.sequences import (
     Chunk,
     TokenSequence,
     focused_queries,
-    random_selection,
 )
 from manyrail_conformance.harness.assertions import Mismatch, expect
 from manyrail_conformance.harness.context import CaseContext, torch_dtype
@@ -38,8 +37,9 @@ class MultiQueryConfig(CacheConfig):
     top_k: int | None = None
     """If set, attention is sparse."""
     prior: Literal["none", "sinks", "attention"] = "attention"
+    prior_mean: float = 2.0
     prior_spread: float = 2.0
-    """The standard deviation of its scores."""
+    """The mean and the standard deviation of its scores."""
 
     def spec(self) -> sdk.MultiQueryAttentionSpec:
         return sdk.MultiQueryAttentionSpec(
@@ -61,19 +61,23 @@ class MultiQueryConfig(CacheConfig):
         query = focused_queries(
             ctx, entries[:, :, None], self.num_heads, strength, self.block_size, self.window, span
         )
+        queries = self.query_arguments(ctx, query)
+        return TokenSequence(queries, (entries,), int(ctx.rng.integers(2**31)))
+
+    def key_shape(self) -> tuple[int, int]:
+        return (1, self.head_size)
+
+    def query_arguments(self, ctx: CaseContext, query: Tensor) -> tuple[Tensor, ...]:
         queries = [query]
         if self.prior != "none":  # some hardly count, and some outweigh all the entries
             scores = ctx.randn(*query.shape[:-1], dtype=query.dtype, scale=self.prior_spread)
-            queries.append(scores + 2)
+            queries.append(scores + self.prior_mean)
         if self.prior == "attention":
             queries.append(ctx.randn(*query.shape, dtype=query.dtype))
-        return TokenSequence(tuple(queries), (entries,), int(ctx.rng.integers(2**31)))
+        return tuple(queries)
 
-    def selection(self, chunk: Chunk) -> Tensor | None:
-        if self.top_k is None:
-            return None
-        span = self.tokens_per_entry
-        return random_selection(chunk, 1, self.top_k, span, only_complete=True).squeeze(2)
+    def sparsity(self) -> Sparsity | None:
+        return None if self.top_k is None else Sparsity((self.top_k,))
 
     def read(self, kernel: sdk.MultiQueryAttention, layer: int, inputs: LayerInputs) -> Tensor:
         query, *prior_parts = inputs.queries
@@ -113,6 +117,20 @@ class MultiQueryConfig(CacheConfig):
             )
             outputs.append(torch.dstack([values, scores, torch.zeros_like(scores)]))
         return torch.stack(outputs)
+
+    def sample_formula(self, sample: Sample, dtype: torch.dtype) -> Tensor:
+        query, *prior = (x.to(dtype) for x in sample.queries)
+        entries = self.keys(sample.rows.to(dtype)).transpose(0, 1)
+        scores, values = oracle.counted_attention(
+            query,
+            entries,
+            entries,
+            sample.counts(),
+            *prior,
+            scale=self.spec().scale,
+            allow_bfloat16=self.allow_bfloat16,
+        )
+        return torch.dstack([values, scores, torch.zeros_like(scores)])
 
     def _compare(
         self, ctx: CaseContext, ranges: str, actual: Tensor, exact: Tensor, baseline: Tensor

@@ -11,7 +11,7 @@ from torch import Tensor
 from manyrail.sdk import NO_STATE
 from manyrail_conformance.cases.recurrent.config import StateConfig
 from manyrail_conformance.cases.recurrent.state_cache import Chunk, StatesUnderTest
-from manyrail_conformance.harness.assertions import NotDeclared, expect
+from manyrail_conformance.harness.assertions import expect
 from manyrail_conformance.harness.context import CaseContext
 
 
@@ -141,10 +141,6 @@ def check_padding(ctx: CaseContext, config: StateConfig) -> None:
 
 def check_high_blocks(ctx: CaseContext, config: StateConfig, first_block: int) -> None:
     """States lie at block ids that 16 bits cannot hold."""
-    memory = ctx.platform.memory()
-    needed = first_block * config.build(ctx).bytes_per_block
-    if needed > (memory.free // 2 if memory else 2**28):
-        raise NotDeclared(f"the device has no room for a cache of {needed:,} bytes")
     cache = StatesUnderTest(ctx, config, [*range(4), *range(first_block, first_block + 4)])
     source, target, in_place = range(first_block, first_block + 3)
     cache.write({block: cache.random_state() for block in (source, in_place)})

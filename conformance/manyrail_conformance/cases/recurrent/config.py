@@ -13,6 +13,7 @@ from manyrail_conformance.harness.context import CaseContext, torch_dtype
 from manyrail_conformance.oracle import recurrent as oracle
 
 _EXTREME_GATES = (-200.0, -30.0, 0.0, 30.0, 200.0)  # float32's `exp` overflows from 89 on
+_FORGETFUL_GATE = 20.0  # even the slowest head decays by `exp(-3)`
 
 
 @dataclass(frozen=True)
@@ -43,12 +44,19 @@ class StateConfig(ABC):
     def formula(self, state: Tensor, *inputs_and_weights: Tensor) -> tuple[Tensor, Tensor]:
         """The oracle's next state, and its output for the token."""
 
+    @abstractmethod
+    def sizes(self) -> dict[str, int]:
+        """By the axes of `sdk.Limits`."""
+
+    def make_forgetful(self, *inputs: Tensor) -> None:  # noqa: B027 - a short memory needs nothing
+        """Changes a few tokens' inputs, so that no trace of the state before them is left."""
+
     def build(self, ctx: CaseContext) -> Any:
         return ctx.build_kernel(torch_dtype(self.dtype), self.contract, self.spec)
 
-    def make_state(self, ctx: CaseContext) -> Tensor:
+    def make_state(self, ctx: CaseContext, *leading_shape: int) -> Tensor:
         """A block as some earlier tokens might have left it."""
-        return ctx.randn(*self.spec.block_shape, dtype=torch.float32)
+        return ctx.randn(*leading_shape, *self.spec.block_shape, dtype=torch.float32)
 
     def make_nan(self, fused: Tensor) -> None:
         """Puts NaN into the inputs."""
@@ -98,6 +106,9 @@ class ConvConfig(StateConfig):
     def output_size(self) -> int:
         return self.spec.num_channels
 
+    def sizes(self) -> dict[str, int]:
+        return {"in_features": self.spec.num_channels}
+
     def make_weights(self, ctx: CaseContext) -> list[Tensor]:
         weight = self._uniform(ctx, -1.0, 1.0, self.spec.num_channels, self.spec.kernel_size)
         return [weight, self._uniform(ctx, -1.0, 1.0, self.spec.num_channels)]
@@ -127,6 +138,14 @@ class DeltaRuleConfig(StateConfig):
 
     def output_size(self) -> int:
         return self.spec.num_heads * self.spec.value_size
+
+    def sizes(self) -> dict[str, int]:
+        spec = self.spec
+        return {"num_heads": spec.num_heads, "head_size": max(spec.key_size, spec.value_size)}
+
+    def make_forgetful(self, *inputs: Tensor) -> None:
+        _, _, _, a, _ = inputs
+        a.fill_(_FORGETFUL_GATE)
 
     def make_weights(self, ctx: CaseContext) -> list[Tensor]:
         return self._decay_weights(ctx, self.spec.num_heads, self.spec.num_decays)
@@ -160,6 +179,14 @@ class ScanConfig(StateConfig):
     def output_size(self) -> int:
         return self.spec.num_heads * self.spec.head_size
 
+    def sizes(self) -> dict[str, int]:
+        return {"num_heads": self.spec.num_heads, "head_size": self.spec.head_size}
+
+    def make_forgetful(self, *inputs: Tensor) -> None:
+        x, dt, _, _ = inputs
+        x.zero_()
+        dt.fill_(_FORGETFUL_GATE)
+
     def make_weights(self, ctx: CaseContext) -> list[Tensor]:
         num_heads = self.spec.num_heads
         return [*self._decay_weights(ctx, num_heads), self._uniform(ctx, -1.0, 1.0, num_heads)]
@@ -191,9 +218,12 @@ class PoolConfig(StateConfig):
     def make_weights(self, ctx: CaseContext) -> list[Tensor]:
         return [self._uniform(ctx, -2.0, 2.0, self.spec.span, self.spec.input_size)]
 
-    def make_state(self, ctx: CaseContext) -> Tensor:
-        state = super().make_state(ctx)
-        state[:, 1] = 1 + state[:, 1].abs()  # a total counts its peak as 1
+    def sizes(self) -> dict[str, int]:
+        return {"in_features": self.spec.input_size}
+
+    def make_state(self, ctx: CaseContext, *leading_shape: int) -> Tensor:
+        state = super().make_state(ctx, *leading_shape)
+        state[..., 1, :] = 1 + state[..., 1, :].abs()  # a total counts its peak as 1
         return state
 
     def make_extreme(self, ctx: CaseContext, *inputs: Tensor) -> None:

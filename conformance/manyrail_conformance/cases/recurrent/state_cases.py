@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from manyrail import sdk
-from manyrail_conformance.cases.recurrent import checks
+from manyrail_conformance.cases.recurrent import checks, large_checks
 from manyrail_conformance.cases.recurrent.config import (
     ConvConfig,
     DeltaRuleConfig,
@@ -22,7 +22,8 @@ _scan = partial(sdk.Mamba2ScanSpec, 2)
 _pool = partial(sdk.GatedPoolSpec, 2)
 
 _MANDATORY = (checks.check_nan_in_unused_blocks, checks.check_no_targets)
-_OFFSETS = {"2GiB": 2**31, "8GiB": 2**33}
+_OFFSETS = {"2GiB": 2**31, "4GiB": 2**32, "8GiB": 2**33, "16GiB": 2**34}
+_NUM_LAYERS = 130
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,10 @@ class _Variants:
     odd: Mapping[str, sdk.StateSpec]
     """Other options, and sizes that no vector width or tile divides."""
     models: Mapping[str, sdk.StateSpec]
+    widest: Mapping[str, sdk.StateSpec]
+    """More heads or features than any model has."""
+    longest_chunk: int = 16_500
+    """Shorter where a token costs more on the reference, which takes them in turn."""
 
 
 _OPS = (
@@ -53,6 +58,8 @@ _OPS = (
             "3-2048": _conv(2048, 3),
             "4-silu-dilated-10240": _conv(10_240, 4, "silu", dilation=3),
         },
+        widest={"4-silu-66000": _conv(66_000, 4, "silu")},
+        longest_chunk=33_000,
     ),
     _Variants(
         DeltaRuleConfig,
@@ -71,6 +78,11 @@ _OPS = (
             "6-6x96x192": _delta_rule(6, 6, 96, 192),
             "by_channel-32x128x128": _delta_rule(32, 32, 128, 128, decays_by_channel=True),
         },
+        widest={
+            "16-272x16x16": _delta_rule(16, 272, 16, 16),
+            "16-80x128x128": _delta_rule(16, 80, 128, 128),
+            "by_channel-136x16x16": _delta_rule(136, 136, 16, 16, decays_by_channel=True),
+        },
     ),
     _Variants(
         ScanConfig,
@@ -85,6 +97,7 @@ _OPS = (
             "1-24x64x128": _scan(24, 64, 1, 128),
             "1-8x128x256": _scan(8, 128, 1, 256),
         },
+        widest={"8-136x64x128": _scan(136, 64, 8, 128), "34-272x16x16": _scan(272, 16, 34, 16)},
     ),
     _Variants(
         PoolConfig,
@@ -100,6 +113,8 @@ _OPS = (
             "span4-overlaps-512": _pool(512, 4, overlaps=True),
             "span128-512": _pool(512, 128),
         },
+        widest={"span4-overlaps-4200": _pool(4200, 4, overlaps=True)},
+        longest_chunk=4200,
     ),
 )
 
@@ -111,6 +126,7 @@ def cases(capabilities: sdk.Capabilities) -> Iterator[Case]:
         yield from _cache_cases(op, capabilities.dtypes[0])
         # The state is float32 in any dtype, and the tolerance for outputs is tightest in it.
         yield from _length_cases(op, "float32" if "float32" in capabilities.dtypes else dtype)
+        yield from (replace(case, large=True) for case in _large_cases(op, capabilities.dtypes[0]))
 
 
 def _step_cases(op: _Variants, dtype: str, quick: bool) -> Iterator[Case]:
@@ -158,7 +174,28 @@ def _cache_cases(op: _Variants, dtype: str) -> Iterator[Case]:
     config = op.config_class(replace(next(iter(op.odd.values())), num_layers=1), dtype)
     yield _case(checks.check_high_blocks, "65536", config, first_block=2**16)
     for name, offset in _OFFSETS.items():
-        yield _case(checks.check_high_offsets, name, config, offset=offset)
+        case = _case(checks.check_high_offsets, name, config, offset=offset)
+        yield replace(case, large=True, quick=name == "8GiB")
+
+
+def _large_cases(op: _Variants, dtype: str) -> Iterator[Case]:
+    name, spec = next(iter(op.main.items()))
+    config = op.config_class(replace(spec, num_layers=1), dtype)
+    deep = op.config_class(replace(spec, num_layers=_NUM_LAYERS), dtype)
+    quick = [
+        _case(large_checks.check_busy, f"{name}-1100", config, num_seqs=1100),
+        _case(large_checks.check_many_blocks, f"{name}-1100", config, num_blocks=1100),
+        _case(large_checks.check_extent, f"{name}-{_NUM_LAYERS}-layers", deep),
+    ]
+    for variant, wide_spec in op.widest.items():
+        wide = op.config_class(replace(wide_spec, num_layers=1), dtype)
+        quick.append(_case(large_checks.check_extent, variant, wide))
+    yield from (replace(case, quick=True) for case in quick)
+
+    yield _case(large_checks.check_serving, f"{name}-1100", config, num_replays=1100)
+    yield _case(large_checks.check_far_rows, name, config)
+    longest = op.longest_chunk
+    yield _case(large_checks.check_long_chunk, f"{name}-{longest}", config, num_tokens=longest)
 
 
 def _case(check: Callable[..., None], variant: str, config: StateConfig, **kwargs: Any) -> Case:

@@ -1,0 +1,467 @@
+"""Bugs in the ops that attend, which show only in long contexts, large steps or large caches."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from manyrail import sdk
+from manyrail.reference.attention import Attention
+from manyrail.reference.encoder_attention import EncoderAttention
+from manyrail.reference.indexer import BlockIndexer, TokenIndexer
+from manyrail.reference.latent_attention import LatentAttention
+from manyrail.reference.multi_query_attention import MultiQueryAttention
+from manyrail.reference.paged_cache import QueryTile, TorchCache
+from manyrail_conformance.faults.fault import Fault, make_caught_by
+
+FAULTS: list[Fault] = []
+caught_by = make_caught_by(FAULTS)
+
+HostBatch = sdk.AttentionBatch[np.ndarray]
+
+_CASES = "attention/large"
+
+
+class _EditsBatch(TorchCache):
+    def plan(self, host: HostBatch, device: sdk.AttentionBatch[Tensor]) -> None:
+        batch = self.edit_batch(sdk.AttentionBatch(*(array.copy() for array in host)))
+        super().plan(batch, sdk.AttentionBatch(*map(torch.from_numpy, batch)))
+
+    def edit_batch(self, batch: HostBatch) -> HostBatch:
+        raise NotImplementedError
+
+
+class _EditsBlockIds(TorchCache):
+    """It is consistent in steps and transfers, so only blocks that collide can show it."""
+
+    def edit_ids(self, block_ids: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def _key_slots(self, block_ids: Tensor, positions: Tensor) -> Tensor:
+        return super()._key_slots(self.edit_ids(block_ids), positions)
+
+    def _to_device(self, indices: Sequence[int]) -> Tensor:
+        return self.edit_ids(super()._to_device(indices))
+
+
+class _EditsSpec(Attention):
+    def __init__(self, context: sdk.OpContext, spec: sdk.AttentionSpec) -> None:
+        super().__init__(context, self.edit_spec(spec))
+
+    def edit_spec(self, spec: sdk.AttentionSpec) -> sdk.AttentionSpec:
+        raise NotImplementedError
+
+
+class _HidesKeys(Attention):
+    def _attend_tile(self, layer: int, query: Tensor, tile: QueryTile, is_masked: Tensor) -> Tensor:
+        return super()._attend_tile(layer, query, tile, is_masked | self.is_hidden(tile))
+
+    def is_hidden(self, tile: QueryTile) -> Tensor:
+        raise NotImplementedError
+
+
+class _SkipsTiles(TorchCache):
+    def plan(self, host: HostBatch, device: sdk.AttentionBatch[Tensor]) -> None:
+        super().plan(host, device)
+        self._tiles = [tile for tile in self._tiles if self.is_launched(host, tile.tokens.start)]
+
+    def is_launched(self, batch: HostBatch, first_token: int) -> bool:
+        raise NotImplementedError
+
+
+# Contexts and windows
+
+
+@caught_by(f"{_CASES}/window/1024/bfloat16")
+class IgnoresLargeWindows(_EditsSpec):
+    """A sliding window above 512 is ignored."""
+
+    def edit_spec(self, spec: sdk.AttentionSpec) -> sdk.AttentionSpec:
+        return replace(spec, sliding_window=None) if (spec.sliding_window or 0) > 512 else spec
+
+
+@caught_by(f"{_CASES}/window/32768/bfloat16")
+class WindowInInt16(_EditsSpec):
+    """A sliding window is at most 32,767."""
+
+    def edit_spec(self, spec: sdk.AttentionSpec) -> sdk.AttentionSpec:
+        return replace(spec, sliding_window=spec.sliding_window and min(spec.sliding_window, 32767))
+
+
+@caught_by(f"{_CASES}/window/4099/bfloat16")
+class WindowInWholeTiles(_EditsSpec):
+    """A sliding window above 2,048 is rounded down to whole tiles."""
+
+    def edit_spec(self, spec: sdk.AttentionSpec) -> sdk.AttentionSpec:
+        window = spec.sliding_window or 0
+        return replace(spec, sliding_window=window // 64 * 64) if window > 2048 else spec
+
+
+@caught_by(f"{_CASES}/context/chunks/bfloat16")
+class TableWraps(_EditsBatch, Attention):
+    """A block table wraps at 8,192 keys."""
+
+    def edit_batch(self, batch: HostBatch) -> HostBatch:
+        columns = np.arange(batch.block_tables.shape[1]) % (8192 // self._block_size)
+        return batch._replace(block_tables=batch.block_tables[:, columns])
+
+
+@caught_by(f"{_CASES}/context/1M/bfloat16")
+class TooFewSplits(_HidesKeys):
+    """Keys are lost between the first 512 splits of 1,024 and the last."""
+
+    def is_hidden(self, tile: QueryTile) -> Tensor:
+        splits = tile.key_positions // 1024
+        return (splits >= 512) & (splits < splits[-1])
+
+
+@caught_by(f"{_CASES}/context/flat/float32-bfloat16")
+class LosesOneKey(_HidesKeys):
+    """One key in 50,000 is lost."""
+
+    def is_hidden(self, tile: QueryTile) -> Tensor:
+        return tile.key_positions % 50_000 == 49_999
+
+
+@caught_by(f"{_CASES}/context/chunks/bfloat16")
+class MasksInUint16(_HidesKeys):
+    """The causal mask compares positions in 16 bits."""
+
+    def is_hidden(self, tile: QueryTile) -> Tensor:
+        return tile.key_positions % 2**16 > tile.query_positions[:, None] % 2**16
+
+
+@caught_by(f"{_CASES}/context/soft_cap/float32-bfloat16")
+class SplitsAreNotCapped(Attention):
+    """The path for more than 8,192 keys has no soft cap."""
+
+    def _attend_tile(self, layer: int, query: Tensor, tile: QueryTile, is_masked: Tensor) -> Tensor:
+        if len(tile.key_positions) > 8192:
+            self.spec = replace(self.spec, soft_cap=None)
+        return super()._attend_tile(layer, query, tile, is_masked)
+
+
+@caught_by("attention/sinks/large/context/chunks/bfloat16")
+class SinkInEverySplit(Attention):
+    """A sink is counted once for every 8,192 keys."""
+
+    def _attend_tile(self, layer: int, query: Tensor, tile: QueryTile, is_masked: Tensor) -> Tensor:
+        sinks = self._sinks[layer]
+        self._sinks[layer] = sinks + np.log1p(len(tile.key_positions) // 8192)
+        output = super()._attend_tile(layer, query, tile, is_masked)
+        self._sinks[layer] = sinks
+        return output
+
+
+@caught_by(f"{_CASES}/invariance/float32-bfloat16")
+class SplitsOnlySmallBatches(Attention):
+    """Declared invariant, but a long decode has other last bits when it is alone."""
+
+    invariant = True
+
+    def attend(self, layer: int, query: Tensor) -> Tensor:
+        is_split = len(query) == 1 and len(self._tiles[0].key_positions) > 8192
+        return super().attend(layer, query) * (1 + is_split * 2**-23)
+
+
+# Block ids and offsets
+
+
+@caught_by(f"{_CASES}/offsets/2GiB/bfloat16")
+class BlockIdsOf15Bits(_EditsBlockIds, Attention):
+    """Block ids have 15 bits."""
+
+    def edit_ids(self, block_ids: Tensor) -> Tensor:
+        return block_ids % 2**15
+
+
+@caught_by(f"{_CASES}/window/4096/bfloat16")
+class WindowedBlockIdsOf16Bits(_EditsBlockIds, Attention):
+    """With a sliding window, block ids have 16 bits."""
+
+    def edit_ids(self, block_ids: Tensor) -> Tensor:
+        return block_ids % 2**16 if self.spec.sliding_window else block_ids
+
+
+@caught_by(f"{_CASES}/offsets/4GiB/bfloat16")
+class SlotsInFloat32(_EditsBatch, Attention):
+    """Slots pass through float32."""
+
+    def edit_batch(self, batch: HostBatch) -> HostBatch:
+        slots = batch.slots.astype(np.float32).astype(batch.slots.dtype)
+        return batch._replace(slots=slots.clip(max=batch.slots.max()))
+
+
+@caught_by(f"{_CASES}/offsets/16GiB/bfloat16")
+class ElementOffsetsInUint32(_EditsBlockIds, Attention):
+    """An element's offset among a layer's keys has 32 bits."""
+
+    def edit_ids(self, block_ids: Tensor) -> Tensor:
+        return block_ids % (2**32 // self._blocks[0, 0, 0].numel())
+
+
+@caught_by("attention/latent/large/offsets/8GiB/bfloat16")
+class LatentByteOffsetsInUint32(_EditsBatch, LatentAttention):
+    """A latent block's offset in bytes has 32 bits when it is read."""
+
+    def edit_batch(self, batch: HostBatch) -> HostBatch:
+        offsets = batch.block_tables * self.bytes_per_block % 2**32
+        return batch._replace(block_tables=offsets // self.bytes_per_block)
+
+
+@caught_by("attention/multi_query/pooled/large/offsets/2GiB/bfloat16")
+class BlockIdsInFloat32(_EditsBlockIds, MultiQueryAttention):
+    """Block ids pass through float32."""
+
+    def edit_ids(self, block_ids: Tensor) -> Tensor:
+        return block_ids.float().long().clamp(max=self._blocks.shape[1] - 1)
+
+
+@caught_by(f"{_CASES}/offsets/5x2GiB/bfloat16")
+class LayerOffsetsInUint32(Attention):
+    """A layer's offset in the whole cache has 32 bits in a step."""
+
+    def _wrapped(self, layer: int) -> int:
+        return layer % max(1, 2**32 // self._blocks[0].numel())
+
+    def write(self, layer: int, key: Tensor, value: Tensor) -> None:
+        super().write(self._wrapped(layer), key, value)
+
+    def attend(self, layer: int, query: Tensor) -> Tensor:
+        return super().attend(self._wrapped(layer), query)
+
+
+@caught_by(f"{_CASES}/layers/130/bfloat16")
+class LayersOf7Bits(LayerOffsetsInUint32):
+    """A layer's index has 7 bits."""
+
+    def _wrapped(self, layer: int) -> int:
+        return layer % 128
+
+
+@caught_by(f"{_CASES}/far_rows/bfloat16")
+class QueryOffsetsInInt32(Attention):
+    """A query's offset in its tensor has 31 bits."""
+
+    def attend(self, layer: int, query: Tensor) -> Tensor:
+        tokens = torch.arange(len(query)) * query.stride(0) % 2**31 // query.stride(0)
+        return super().attend(layer, query[tokens])
+
+
+@caught_by(f"{_CASES}/transfers/4200/bfloat16")
+class CopiesOneBufferful(Attention):
+    """One call copies at most 4,096 blocks."""
+
+    def copy_blocks(self, sources: Sequence[int], targets: Sequence[int]) -> None:
+        super().copy_blocks(sources[:4096], targets[:4096])
+
+
+# Steps and heads
+
+
+@caught_by(f"{_CASES}/sequences/1100/bfloat16")
+class AtMost1024Sequences(_SkipsTiles, Attention):
+    """Sequences after the first 1,024 get no output."""
+
+    def is_launched(self, batch: HostBatch, first_token: int) -> bool:
+        return len(batch.query_starts) <= 1024 or first_token < batch.query_starts[1024]
+
+
+@caught_by(f"{_CASES}/tokens/66k/bfloat16")
+class GridOf65535Tokens(_SkipsTiles, Attention):
+    """Tokens after a step's first 65,535 get no output."""
+
+    def is_launched(self, batch: HostBatch, first_token: int) -> bool:
+        return first_token < 2**16
+
+
+@caught_by(f"{_CASES}/tokens/4200-in-one/bfloat16")
+class AtMost4096Queries(_SkipsTiles, Attention):
+    """A sequence's queries after its first 4,096 get no output."""
+
+    def is_launched(self, batch: HostBatch, first_token: int) -> bool:
+        return bool(first_token - batch.query_starts[batch.query_starts <= first_token][-1] < 4096)
+
+
+@caught_by(f"{_CASES}/sequences/270-long/bfloat16")
+class TableOffsetsOf20Bits(_EditsBatch, Attention):
+    """An offset into all of a step's block tables has 20 bits."""
+
+    def edit_batch(self, batch: HostBatch) -> HostBatch:
+        tables = batch.block_tables
+        return batch._replace(block_tables=np.resize(tables.ravel()[: 2**20], tables.shape))
+
+
+@caught_by(f"{_CASES}/heads/71-over-1x*/bfloat16")
+class AtMost64HeadsInAGroup(Attention):
+    """Only 64 of a KV head's query heads get an output."""
+
+    def attend(self, layer: int, query: Tensor) -> Tensor:
+        spec = self.spec
+        output = super().attend(layer, query)
+        output.view(len(query), spec.num_kv_heads, -1, spec.head_size)[:, :, 64:] = 0
+        return output
+
+
+@caught_by(f"{_CASES}/heads/40-over-40x32/bfloat16")
+class WritesAtMost32Heads(Attention):
+    """Only a token's first 32 KV heads are written."""
+
+    def _store(self, slots: Tensor, rows: Tensor) -> None:
+        super()._store(slots[:, :32], rows[:, :32])
+
+
+# Many steps
+
+
+@caught_by(f"{_CASES}/serving/1100/bfloat16")
+class MemoizesPlans(_EditsBatch, Attention):
+    """A step with the lengths of the one before reuses its block tables."""
+
+    _previous: HostBatch | None = None
+
+    def edit_batch(self, batch: HostBatch) -> HostBatch:
+        previous = self._previous or batch
+        self._previous = batch
+        if np.array_equal(previous.sequence_lengths, batch.sequence_lengths):
+            return batch._replace(block_tables=previous.block_tables)
+        return batch
+
+
+@caught_by(f"{_CASES}/serving/1100/bfloat16")
+class StepCounterWraps(Attention):
+    """Every 1,024th step is not planned."""
+
+    _num_steps = 0
+
+    def plan(self, host: HostBatch, device: sdk.AttentionBatch[Tensor]) -> None:
+        self._num_steps += 1
+        super().plan(host, device)
+        if self._num_steps % 1024 == 0:
+            self._tiles = []
+
+
+@caught_by(f"{_CASES}/serving/1100/bfloat16")
+class StaleSplits(Attention):
+    """What a longer sequence left in scratch space is merged into a shorter one's output."""
+
+    _scratch = torch.zeros(())
+
+    def _attend_tile(self, layer: int, query: Tensor, tile: QueryTile, is_masked: Tensor) -> Tensor:
+        output = super()._attend_tile(layer, query, tile, is_masked)
+        if len(tile.key_positions) > 1024:
+            self._scratch = output[0]
+        elif len(query) == 2:
+            return output + self._scratch
+        return output
+
+
+@caught_by("attention/latent/large/serving/300/bfloat16")
+class KeepsEveryPlan(LatentAttention):
+    """Every step's plan is kept for ever."""
+
+    _plans: tuple[Any, ...] = ()
+
+    def plan(self, host: HostBatch, device: sdk.AttentionBatch[Tensor]) -> None:
+        super().plan(host, device)
+        self._plans = (self._plans, self._tiles)
+
+
+@caught_by(f"{_CASES}/capture/bfloat16")
+class CapturesItsSplits(_HidesKeys):
+    """Declared capturable, but a bucket keeps its first step's number of splits of 4,096 keys."""
+
+    capturable = True
+
+    def allocate(self, num_blocks: int) -> None:
+        super().allocate(num_blocks)
+        self._num_splits: dict[int, int] = {}
+
+    def plan(self, host: HostBatch, device: sdk.AttentionBatch[Tensor]) -> None:
+        super().plan(host, device)
+        needed = int(host.sequence_lengths.max()) // 4096 + 1
+        self._max_keys = 4096 * self._num_splits.setdefault(len(host.slots), needed)
+
+    def is_hidden(self, tile: QueryTile) -> Tensor:
+        return tile.key_positions >= self._max_keys
+
+
+# The other ops
+
+
+@caught_by("attention/sparse/large/top2048-span4/bfloat16")
+class AtMost1024Spans(Attention):
+    """Only a selection's first 1,024 spans are read."""
+
+    def attend_sparse(self, layer: int, query: Tensor, spans: Tensor) -> Tensor:
+        return super().attend_sparse(layer, query, spans[..., :1024])
+
+
+@caught_by("attention/sparse_latent/large/context/1M/bfloat16")
+class SelectionsOf16Bits(LatentAttention):
+    """Selected positions have 16 bits."""
+
+    features = frozenset({"sparse"})
+
+    def attend_sparse(
+        self, layer: int, query: Tensor, rope_query: Tensor, positions: Tensor
+    ) -> Tensor:
+        return super().attend_sparse(layer, query, rope_query, positions.fmod(2**16))
+
+
+@caught_by("attention/bidirectional/large/spans/2300/bfloat16")
+class LooksAhead1024Keys(_HidesKeys):
+    """A query of a bidirectional span sees at most 1,024 later keys."""
+
+    def is_hidden(self, tile: QueryTile) -> Tensor:
+        return tile.key_positions > tile.query_positions[:, None] + 1024
+
+
+@caught_by("attention/token_indexer/large/context/chunks/bfloat16")
+class ScoresTheFirst65536(TokenIndexer):
+    """Only a sequence's first 65,536 tokens are scored."""
+
+    def _choose(self, scores: Tensor, last_choice: Tensor) -> Tensor:
+        return super()._choose(scores[..., : 2**16], last_choice)
+
+
+@caught_by("attention/token_indexer/large/context/chunks/bfloat16")
+class LaterPartWinsTies(TokenIndexer):
+    """When the best of each 8,192 tokens are merged, a tie goes to the later part."""
+
+    def _choose(self, scores: Tensor, last_choice: Tensor) -> Tensor:
+        parts = torch.arange(scores.shape[-1]) // 8192
+        return super()._choose(scores.double() + 1e-12 * parts, last_choice)
+
+
+@caught_by("attention/block_indexer/large/context/chunks/bfloat16")
+class SpansOf8Bits(BlockIndexer):
+    """Only a sequence's last 256 spans are scored."""
+
+    def _choose(self, scores: Tensor, last_choice: Tensor) -> Tensor:
+        is_old = torch.arange(scores.shape[-1]) <= last_choice - 256
+        return super()._choose(scores.masked_fill(is_old, -1e30), last_choice)
+
+
+@caught_by("attention/encoder/large/tokens/8300-in-one/bfloat16")
+class EncodesAtMost8192Keys(EncoderAttention):
+    """An encoder's query sees at most 8,192 keys."""
+
+    def _scores(self, query: Tensor, key: Tensor, first_distance: int) -> Tensor:
+        scores = super()._scores(query, key, first_distance)
+        scores[..., 8192:] = -torch.inf
+        return scores
+
+
+@caught_by("attention/encoder/large/sequences/1100/bfloat16")
+class EncodesAtMost1024Sequences(EncoderAttention):
+    """An encoder's sequences after the first 1,024 get no output."""
+
+    def __call__(
+        self, query: Tensor, key: Tensor, value: Tensor, sequences: sdk.PackedSequences
+    ) -> Tensor:
+        first = sdk.PackedSequences(sequences.host[:1025], sequences.device[:1025])
+        return super().__call__(query, key, value, first)
