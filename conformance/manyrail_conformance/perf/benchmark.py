@@ -1,9 +1,10 @@
 """The `perf` cases, each of which times one layer of a model, and the table that they fill."""
 
-from dataclasses import replace
+from collections.abc import Iterator
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from manyrail import sdk
@@ -14,8 +15,8 @@ from manyrail_conformance.harness.memory import require_memory
 from manyrail_conformance.harness.platform import PlatformUnderTest
 from manyrail_conformance.perf.clock import Clock
 from manyrail_conformance.perf.models import MODELS, steps_for
-from manyrail_conformance.perf.peaks import measure_peaks
-from manyrail_conformance.perf.workload import Call, Setup, Step, Workload
+from manyrail_conformance.perf.peaks import measure_peaks, raise_peaks
+from manyrail_conformance.perf.workload import Call, Cost, Setup, Step, Workload
 from manyrail_conformance.timings import LEVEL, Peaks, SpeedTable, Timing
 
 # A round runs copies of a layer in turn, as a model does, so that one wait weighs little on each.
@@ -24,8 +25,19 @@ _MAX_COPIES = 32
 
 
 class _Device(NamedTuple):
+    setup: Setup
     clock: Clock
     peaks: Peaks
+
+
+class _Measurement(NamedTuple):
+    """One call of a workload, in whichever model."""
+
+    supplier: str
+    fallback: str
+    captured: bool
+    cost: Cost
+    seconds: float
 
 
 class Benchmark:
@@ -33,8 +45,9 @@ class Benchmark:
 
     def __init__(self, under_test: PlatformUnderTest) -> None:
         self._under_test = under_test
-        self._by_workload: dict[Workload, list[Timing]] = {}
-        self._timings: list[Timing] = []
+        self._by_workload: dict[Workload, dict[Step, _Measurement]] = {}
+        self._by_step: dict[tuple[str, Step], dict[str, _Measurement]] = {}
+        """For each model and step, by layer."""
 
     def cases(self) -> list[Case]:
         return [
@@ -45,16 +58,17 @@ class Benchmark:
 
     def table(self) -> SpeedTable | None:
         """None if nothing was timed."""
-        if not self._timings:
+        if not self._by_step:
             return None
-        timings = [replace(each, step_share=self._step_share(each)) for each in self._timings]
-        return SpeedTable(peaks=self._device.peaks, timings=timings)
-
-    def _step_share(self, timing: Timing) -> float | None:
-        step = [t for t in self._timings if (t.model, t.step) == (timing.model, timing.step)]
-        if len(step) < len(MODELS[timing.model].layers()):
-            return None
-        return timing.step_seconds / sum(each.step_seconds for each in step)
+        device = self._device
+        with torch.inference_mode():
+            peaks = raise_peaks(device.peaks, device.setup, device.clock)
+        timings = [
+            timing
+            for (model, step), by_layer in self._by_step.items()
+            for timing in _timings_of(model, step, by_layer, peaks)
+        ]
+        return SpeedTable(peaks=peaks, timings=timings)
 
     @cached_property
     def _device(self) -> _Device:
@@ -62,7 +76,7 @@ class Benchmark:
         under_test = self._under_test
         setup = Setup(CaseContext(under_test, LEVEL, under_test.suppliers.sets, seed=0))
         clock = Clock(setup)
-        return _Device(clock, measure_peaks(setup, clock))
+        return _Device(setup, clock, measure_peaks(setup, clock))
 
     def _time_layer(self, model: str, layer: str, ctx: CaseContext) -> None:
         """A layer of a real model runs, with finite results, and is timed."""
@@ -71,16 +85,42 @@ class Benchmark:
         loads_whole_models = type(ctx.platform).load_model is not sdk.Platform.load_model
         if loads_whole_models and not any(s.kernels for s in ctx.suppliers.sets.values()):
             raise NotDeclared("the platform runs whole models, and has no kernel to time")
-        workload, num_calls = MODELS[model].layers()[layer]
+        workload = MODELS[model].layers()[layer].workload
         if workload not in self._by_workload:
             setup = Setup(ctx)
             setup.require_within_limits(workload.sizes)
             timer = _LayerTimer(setup, workload, self._device)
-            self._by_workload[workload] = [timer.time(step) for step in steps_for(ctx)]
-        self._timings += [
-            replace(timing, model=model, layer=layer, num_calls=num_calls)
-            for timing in self._by_workload[workload]
-        ]
+            self._by_workload[workload] = {step: timer.time(step) for step in steps_for(ctx)}
+        for step, measurement in self._by_workload[workload].items():
+            self._by_step.setdefault((model, step), {})[layer] = measurement
+
+
+def _timings_of(
+    model: str, step: Step, by_layer: dict[str, _Measurement], peaks: Peaks
+) -> Iterator[Timing]:
+    layers = MODELS[model].layers()
+    seconds = {name: layers[name].num_calls * each.seconds for name, each in by_layer.items()}
+    is_whole = by_layer.keys() == layers.keys()
+    for name, measured in by_layer.items():
+        cost = measured.cost
+        memory_seconds = cost.num_bytes / peaks.bytes_per_second
+        compute_seconds = cost.flops / peaks.flops_per_second
+        yield Timing(
+            model=model,
+            step=str(step),
+            layer=name,
+            op=layers[name].workload.contract.name,
+            supplier=measured.supplier,
+            fallback=measured.fallback,
+            captured=measured.captured,
+            num_calls=layers[name].num_calls,
+            num_bytes=cost.num_bytes,
+            flops=cost.flops,
+            seconds=measured.seconds,
+            bound="memory" if memory_seconds >= compute_seconds else "compute",
+            roofline_share=max(memory_seconds, compute_seconds) / measured.seconds,
+            step_share=seconds[name] / sum(seconds.values()) if is_whole else None,
+        )
 
 
 class _LayerTimer:
@@ -89,18 +129,14 @@ class _LayerTimer:
     def __init__(self, setup: Setup, workload: Workload, device: _Device) -> None:
         self._setup = setup
         self._workload = workload
-        self._clock, self._peaks = device
+        self._clock = device.clock
+        self._peaks = device.peaks
         self._kernels: list[Any] = []
 
-    def time(self, step: Step) -> Timing:
-        """The timing of one call, which is not yet part of a model."""
+    def time(self, step: Step) -> _Measurement:
         ctx = self._setup.ctx
         cost = self._workload.cost(self._setup, step)
-        memory_seconds = cost.num_bytes / self._peaks.bytes_per_second
-        compute_seconds = cost.flops / self._peaks.flops_per_second
-        roofline_seconds = max(memory_seconds, compute_seconds)
-
-        calls = self._bind_copies(step, cost.num_bytes, roofline_seconds)
+        calls = self._bind_copies(step, cost)
         run: Call = partial(_run_in_turn, calls)
         expect(run().cpu().isfinite().all(), f"the result of a {step} is not finite")
         is_bucket = step.num_tokens in ctx.capabilities.token_buckets
@@ -109,31 +145,24 @@ class _LayerTimer:
         if capture:
             run = capture(run)
             self._clock.seconds(run)  # a graph's first replay may upload it
-        seconds = self._clock.cold_seconds(run) / len(calls)
 
         op = self._workload.contract.name
-        return Timing(
-            model="",
-            step=str(step),
-            layer="",
-            op=op,
+        return _Measurement(
             supplier=ctx.suppliers.supplier_of(op),
             fallback=ctx.suppliers.fallback_reason(op) or "",
             captured=capture is not None,
-            num_calls=1,
-            num_bytes=cost.num_bytes,
-            flops=cost.flops,
-            seconds=seconds,
-            bound="memory" if memory_seconds >= compute_seconds else "compute",
-            roofline_share=roofline_seconds / seconds,
+            cost=cost,
+            seconds=self._clock.cold_seconds(run) / len(calls),
         )
 
-    def _bind_copies(self, step: Step, num_bytes: int, roofline_seconds: float) -> list[Call]:
+    def _bind_copies(self, step: Step, cost: Cost) -> list[Call]:
         """A call for each copy of the layer, with weights and inputs of its own."""
         setup = self._setup
         workload = self._workload
-        copy_bytes = max(num_bytes, workload.weight_bytes)
-        copy_seconds = max(roofline_seconds, copy_bytes / self._peaks.bytes_per_second)
+        copy_bytes = max(cost.num_bytes, workload.weight_bytes)
+        copy_seconds = max(
+            copy_bytes / self._peaks.bytes_per_second, cost.flops / self._peaks.flops_per_second
+        )
         num_copies = max(1, min(_MAX_COPIES, int(_ROUND_SECONDS / copy_seconds)))
         if num_new := max(0, num_copies - len(self._kernels)):
             # A kernel may widen its weights to float32.

@@ -1,5 +1,6 @@
 """Times work on a device, through torch and the contract alone."""
 
+import math
 import time
 from pathlib import Path
 
@@ -30,6 +31,8 @@ class Clock:
         num_rows = num_bytes // (_BUFFER_WIDTH * setup.dtype.itemsize)
         self.buffer = torch.ones(num_rows, _BUFFER_WIDTH, dtype=setup.dtype, device=device)
         """A matrix that no cache holds."""
+        self.best_sum_seconds = math.inf
+        """The least time that summing it has taken, to empty the caches."""
 
     def seconds(self, call: Call, num_calls: int = 1) -> float:
         """The mean time of calls that follow one another. The device must be idle."""
@@ -44,7 +47,7 @@ class Clock:
         """A call's best time, as the peaks are, with the caches emptied before each round."""
         timings: list[float] = []
         while len(timings) < _MAX_ROUNDS:
-            self.seconds(self.buffer.sum)
+            self.best_sum_seconds = min(self.best_sum_seconds, self.seconds(self.buffer.sum))
             timings.append(self.seconds(call))
             limit = _ENOUGH_SECONDS if len(timings) >= _MIN_ROUNDS else _MAX_SECONDS
             if sum(timings) > limit:

@@ -23,8 +23,26 @@ Probe = Callable[[], float]
 
 
 def measure_peaks(setup: Setup, clock: Clock) -> Peaks:
-    bandwidth, bandwidth_probe = _best_of(_bandwidth_probes(setup, clock))
-    flops, flops_probe = _best_of(_flops_probes(setup, clock))
+    return _peaks_of(_bandwidth_probes(setup, clock), _flops_probes(setup, clock))
+
+
+def raise_peaks(earlier: Peaks, setup: Setup, clock: Clock) -> Peaks:
+    """The best of `earlier`, of the clock's sums since, and of the peak now.
+
+    A device's speed drifts, and a slow moment at the start must not flatter every op.
+    """
+    bandwidth_probes: dict[str, Probe] = {
+        f"{earlier.bandwidth_probe}, at the start": lambda: earlier.bytes_per_second,
+        "torch's sum": lambda: clock.buffer.nbytes / clock.best_sum_seconds,
+    }
+    flops_probes = _flops_probes(setup, clock)
+    flops_probes[f"{earlier.flops_probe}, at the start"] = lambda: earlier.flops_per_second
+    return _peaks_of(bandwidth_probes, flops_probes)
+
+
+def _peaks_of(bandwidth_probes: dict[str, Probe], flops_probes: dict[str, Probe]) -> Peaks:
+    bandwidth, bandwidth_probe = _best_of(bandwidth_probes)
+    flops, flops_probe = _best_of(flops_probes)
     return Peaks(
         bytes_per_second=bandwidth,
         bandwidth_probe=bandwidth_probe,
