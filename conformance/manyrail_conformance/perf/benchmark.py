@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from manyrail import sdk
+from manyrail.worker.kernel_selector import REFERENCE
 from manyrail_conformance.harness.assertions import NotDeclared, expect
 from manyrail_conformance.harness.case import Case
 from manyrail_conformance.harness.context import CaseContext
@@ -82,10 +83,11 @@ class Benchmark:
         """A layer of a real model runs, with finite results, and is timed."""
         if self._under_test.emulate:
             raise NotDeclared("an emulator's times mean nothing")
-        loads_whole_models = type(ctx.platform).load_model is not sdk.Platform.load_model
-        if loads_whole_models and not any(s.kernels for s in ctx.suppliers.sets.values()):
-            raise NotDeclared("the platform runs whole models, and has no kernel to time")
         workload = MODELS[model].layers()[layer].workload
+        loads_whole_models = type(ctx.platform).load_model is not sdk.Platform.load_model
+        op = workload.contract.name
+        if loads_whole_models and ctx.suppliers.first_choices()[op] == REFERENCE:
+            raise NotDeclared(f"the platform runs whole models, and has no {op} kernel to time")
         if workload not in self._by_workload:
             setup = Setup(ctx)
             setup.require_within_limits(workload.sizes)
