@@ -12,9 +12,11 @@ from manyrail_conformance.cases.contract import capabilities as declared
 from manyrail_conformance.cases.contract import limits, plugin_rules
 from manyrail_conformance.cases.engine import checks as engine
 from manyrail_conformance.cases.ops import checks as ops
+from manyrail_conformance.cases.ops.scale import cases as ops_at_scale
 from manyrail_conformance.cases.recurrent import state_cases
 from manyrail_conformance.cases.sampler import checks as sampler
 from manyrail_conformance.cases.sampler import logprobs
+from manyrail_conformance.cases.sampler import scale as sampler_at_scale
 from manyrail_conformance.cases.scheduling import checks as scheduling
 from manyrail_conformance.cases.scheduling import pool_cases
 from manyrail_conformance.harness.case import Case
@@ -27,6 +29,7 @@ def all_cases(capabilities: sdk.Capabilities) -> list[Case]:
         limits,
         plugin_rules,
         ops,
+        ops_at_scale,
         kv_cases,
         variant_cases,
         bidirectional_cases,
@@ -34,6 +37,7 @@ def all_cases(capabilities: sdk.Capabilities) -> list[Case]:
         encoder_cases,
         state_cases,
         sampler,
+        sampler_at_scale,
         logprobs,
         scheduling,
         pool_cases,

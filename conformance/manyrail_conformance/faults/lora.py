@@ -12,7 +12,7 @@ FAULTS: list[Fault] = []
 caught_by = make_caught_by(FAULTS)
 
 
-class _Lora(sdk.Lora):
+class WrappedLora(sdk.Lora):
     def __init__(self, context: sdk.OpContext, spec: sdk.LoraSpec) -> None:
         self._fallback = context.fallback(sdk.Lora, spec)
         self._spec = spec
@@ -27,7 +27,7 @@ class _Lora(sdk.Lora):
 
 
 @caught_by("ops/lora/values/rank5-*/float32")
-class OneSlotPerTile(_Lora):
+class OneSlotPerTile(WrappedLora):
     """Every four tokens take the adapter of the first."""
 
     def __call__(self, x: Tensor, y: Tensor, slots: Tensor) -> Tensor:
@@ -35,7 +35,7 @@ class OneSlotPerTile(_Lora):
 
 
 @caught_by("ops/lora/base_tokens/float32")
-class MasksByProduct(_Lora):
+class MasksByProduct(WrappedLora):
     """A token without an adapter gets the first slot's update times zero."""
 
     def __call__(self, x: Tensor, y: Tensor, slots: Tensor) -> Tensor:
@@ -44,7 +44,7 @@ class MasksByProduct(_Lora):
 
 
 @caught_by("ops/lora/reload/float32")
-class KeepsOldUpdates(_Lora):
+class KeepsOldUpdates(WrappedLora):
     """A projection that a new adapter leaves alone keeps the old one's update."""
 
     def load(self, slot: int, updates: Sequence[sdk.LoraWeights | None]) -> None:
@@ -53,7 +53,7 @@ class KeepsOldUpdates(_Lora):
 
 
 @caught_by("ops/lora/any_slot/float32")
-class RoundsBySlot(_Lora):
+class RoundsBySlot(WrappedLora):
     """It is declared invariant, but the last slot rounds in its own way."""
 
     invariant = True
@@ -76,7 +76,7 @@ class RoundsBySlot(_Lora):
 
 
 @caught_by("engine/adapters/llama/float32")
-class SwapsStackedUpdates(_Lora):
+class SwapsStackedUpdates(WrappedLora):
     """The last two projections of a stack get each other's update, if their shapes allow."""
 
     def load(self, slot: int, updates: Sequence[sdk.LoraWeights | None]) -> None:

@@ -13,7 +13,7 @@ FAULTS: list[Fault] = []
 caught_by = make_caught_by(FAULTS)
 
 
-class _Linear(sdk.Linear):
+class WrappedLinear(sdk.Linear):
     def __init__(self, context: sdk.OpContext, weights: sdk.LinearWeights) -> None:
         self._fallback = context.fallback(sdk.Linear, weights)
 
@@ -22,7 +22,7 @@ class _Linear(sdk.Linear):
 
 
 @caught_by("ops/linear/values/256x128/float32")
-class Tf32(_Linear):
+class Tf32(WrappedLinear):
     """A float32 product keeps only ten bits of its inputs."""
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -30,7 +30,7 @@ class Tf32(_Linear):
 
 
 @caught_by("ops/linear/full_step")
-class ShortGrid(_Linear):
+class ShortGrid(WrappedLinear):
     """Only the first 256 tokens are computed."""
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -52,7 +52,7 @@ class NarrowSums(sdk.Linear):
 
 
 @caught_by("ops/linear/values/131x520-bias/bfloat16")
-class NoBias(_Linear):
+class NoBias(WrappedLinear):
     """The bias is left out."""
 
     def __init__(self, context: sdk.OpContext, weights: sdk.LinearWeights) -> None:
@@ -60,7 +60,7 @@ class NoBias(_Linear):
 
 
 @caught_by("ops/linear/values/256x128/float32")
-class AssumesDense(_Linear):
+class AssumesDense(WrappedLinear):
     """The stride between rows is ignored."""
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -68,7 +68,7 @@ class AssumesDense(_Linear):
 
 
 @caught_by("ops/linear/invariance")
-class SplitsSmallBatches(_Linear):
+class SplitsSmallBatches(WrappedLinear):
     """Declared invariant, but small batches split their sums in two."""
 
     invariant = True
@@ -85,7 +85,7 @@ class SplitsSmallBatches(_Linear):
 
 
 @caught_by("ops/linear/isolation")
-class SpreadsNan(_Linear):
+class SpreadsNan(WrappedLinear):
     """One token's NaN spreads through a scale that the batch shares."""
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -100,7 +100,7 @@ class _WithLinear(correct.Float32Platform):
         return sdk.KernelSet([self.linear])
 
 
-class _AlwaysRounding(_Linear):
+class _AlwaysRounding(WrappedLinear):
     def __init__(self, context: sdk.OpContext, weights: sdk.LinearWeights) -> None:
         super().__init__(context, weights)
         self._input_dtype = weights.weight.dtype
@@ -116,7 +116,7 @@ class RoundsUnasked(_WithLinear):
     linear = _AlwaysRounding
 
 
-class _RoundingResults(_Linear):
+class _RoundingResults(WrappedLinear):
     def __init__(self, context: sdk.OpContext, weights: sdk.LinearWeights) -> None:
         super().__init__(context, weights)
         self._sum_dtype = torch.bfloat16 if context.allow_bfloat16 else context.dtype
@@ -132,7 +132,7 @@ class RoundsSums(_WithLinear):
     linear = _RoundingResults
 
 
-class _WrappingSums(_Linear):
+class _WrappingSums(WrappedLinear):
     """Scales by the largest value, as for int8, and sums a whole row in an int32."""
 
     def __init__(self, context: sdk.OpContext, weights: sdk.LinearWeights) -> None:

@@ -12,50 +12,52 @@ FAULTS: list[Fault] = []
 caught_by = make_caught_by(FAULTS)
 
 
-class _Sampler(sdk.Sampler):
+class WrappedSampler(sdk.Sampler):
     """A fused sampler that changes its batch before it passes it to the fallback."""
 
+    def __init__(self, context: sdk.OpContext) -> None:
+        super().__init__(context)
+        self._fallback = context.fallback(sdk.Sampler)
+
     def __call__(self, logits: Tensor, batch: sdk.SamplingBatch) -> Tensor:
-        return self.context.fallback(sdk.Sampler)(logits, self.corrupt(batch))
+        return self._fallback(logits, self.corrupt(batch))
 
     def corrupt(self, batch: sdk.SamplingBatch) -> sdk.SamplingBatch:
         return batch
 
 
-def _with_stream_word(
-    batch: sdk.SamplingBatch, word: int, value: Tensor | int
-) -> sdk.SamplingBatch:
+def with_stream_word(batch: sdk.SamplingBatch, word: int, value: Tensor | int) -> sdk.SamplingBatch:
     streams = batch.streams.clone()
     streams[:, word] = value
     return replace(batch, streams=streams)
 
 
 @caught_by("sampler/independence")
-class NoiseByRow(_Sampler):
+class NoiseByRow(WrappedSampler):
     """The noise is tied to the batch row."""
 
     def corrupt(self, batch: sdk.SamplingBatch) -> sdk.SamplingBatch:
-        return _with_stream_word(batch, 3, batch.streams[:, 3] + torch.arange(len(batch.streams)))
+        return with_stream_word(batch, 3, batch.streams[:, 3] + torch.arange(len(batch.streams)))
 
 
 @caught_by("sampler/stream/noise")
-class ShortSeed(_Sampler):
+class ShortSeed(WrappedSampler):
     """The seed's high word is dropped."""
 
     def corrupt(self, batch: sdk.SamplingBatch) -> sdk.SamplingBatch:
-        return _with_stream_word(batch, 1, 0)
+        return with_stream_word(batch, 1, 0)
 
 
 @caught_by("sampler/distribution/position")
-class RepeatingNoise(_Sampler):
+class RepeatingNoise(WrappedSampler):
     """The noise repeats every 16 positions."""
 
     def corrupt(self, batch: sdk.SamplingBatch) -> sdk.SamplingBatch:
-        return _with_stream_word(batch, 2, batch.streams[:, 2] % 16)
+        return with_stream_word(batch, 2, batch.streams[:, 2] % 16)
 
 
 @caught_by("sampler/temperature")
-class OneTemperature(_Sampler):
+class OneTemperature(WrappedSampler):
     """Every row takes the first row's temperature."""
 
     def corrupt(self, batch: sdk.SamplingBatch) -> sdk.SamplingBatch:
@@ -63,7 +65,7 @@ class OneTemperature(_Sampler):
 
 
 @caught_by("sampler/top_k")
-class OneMoreInTopK(_Sampler):
+class OneMoreInTopK(WrappedSampler):
     """Top-k keeps one token too many."""
 
     def corrupt(self, batch: sdk.SamplingBatch) -> sdk.SamplingBatch:
@@ -71,7 +73,7 @@ class OneMoreInTopK(_Sampler):
 
 
 @caught_by("sampler/wide_support")
-class ShortList(_Sampler):
+class ShortList(WrappedSampler):
     """The filters consider only the 64 likeliest tokens."""
 
     def corrupt(self, batch: sdk.SamplingBatch) -> sdk.SamplingBatch:
@@ -80,7 +82,7 @@ class ShortList(_Sampler):
 
 
 @caught_by("sampler/masks")
-class LosesSignBit(_Sampler):
+class LosesSignBit(WrappedSampler):
     """The top bit of each mask word is lost."""
 
     def corrupt(self, batch: sdk.SamplingBatch) -> sdk.SamplingBatch:
@@ -89,7 +91,7 @@ class LosesSignBit(_Sampler):
 
 
 @caught_by("sampler/no_token")
-class HidesNan(_Sampler):
+class HidesNan(WrappedSampler):
     """A row of NaN gives token 0."""
 
     def __call__(self, logits: Tensor, batch: sdk.SamplingBatch) -> Tensor:
@@ -97,7 +99,7 @@ class HidesNan(_Sampler):
 
 
 @caught_by("sampler/edits")
-class EditsInPlace(_Sampler):
+class EditsInPlace(WrappedSampler):
     """The edits are made in the caller's logits."""
 
     def __call__(self, logits: Tensor, batch: sdk.SamplingBatch) -> Tensor:

@@ -30,6 +30,8 @@ class GuardedInput:
     def expect_unchanged(self, may_overwrite: bool = False) -> None:
         """If the op `may_overwrite` its input, only the guard columns are checked."""
         actual = self._buffer.cpu()
+        if torch.equal(actual, self._host_copy):  # far cheaper, but false wherever there is NaN
+            return
         if not may_overwrite:
             self._ctx.expect_equal("an input was changed", actual, self._host_copy)
         elif self._strided:

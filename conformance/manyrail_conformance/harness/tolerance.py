@@ -6,6 +6,7 @@ plain torch in the dtype under test. A kernel may make a few times the baseline'
 
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -25,7 +26,9 @@ class Measurement(NamedTuple):
 
 def measure(actual: Tensor, exact: Tensor, baseline: Tensor) -> Measurement:
     errors = _relative_errors(actual, exact)
-    worst_index = tuple(int(index) for index in torch.unravel_index(errors.argmax(), errors.shape))
+    worst_index = tuple(
+        int(index) for index in np.unravel_index(int(errors.argmax()), errors.shape)
+    )
     return Measurement(float(errors.max()), _allowed_error(exact, baseline), worst_index)
 
 

@@ -3,8 +3,11 @@
 import math
 from collections.abc import Callable, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
+
+from manyrail_conformance.oracle.sampling import ranking
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -182,9 +185,14 @@ def lora(
 
 
 def cos_sin_table(num_positions: int, head_size: int, theta: float = 10_000.0) -> Tensor:
-    """A table for `rope`. Angles are float32 by definition, since models are trained so."""
+    """A table for `rope`."""
+    return cos_sin_rows(torch.arange(num_positions), head_size, theta)
+
+
+def cos_sin_rows(positions: Tensor, head_size: int, theta: float) -> Tensor:
+    """Angles are float32 by definition, since models are trained so."""
     inv_freq = 1 / theta ** (torch.arange(head_size // 2, dtype=torch.float32) * 2 / head_size)
-    angles = (torch.arange(num_positions, dtype=torch.float32)[:, None] * inv_freq).double()
+    angles = (positions.float()[:, None] * inv_freq).double()
     return torch.hstack([angles.cos(), angles.sin()]).float()
 
 
@@ -201,6 +209,16 @@ def rope(x: Tensor, table: Tensor, positions: Tensor) -> Tensor:
 def log_softmax(logits: Tensor) -> Tensor:
     shifted = logits - logits.amax(-1, keepdim=True)
     return shifted - shifted.exp().sum(-1, keepdim=True).log()
+
+
+def logprobs(logits: Tensor, token_ids: Tensor, num_top: int) -> tuple[Tensor, ...]:
+    """Each given token's logprob and rank, and the ids and logprobs of the likeliest tokens."""
+    sorted_ids = torch.from_numpy(np.stack([ranking(row) for row in logits.numpy()]))
+    chosen_ids = token_ids[:, None].long()
+    ranks = (sorted_ids == chosen_ids).nonzero()[:, 1] + 1
+    top_ids = sorted_ids[:, :num_top]
+    values = log_softmax(logits)
+    return values.gather(1, chosen_ids)[:, 0], ranks, top_ids, values.gather(1, top_ids)
 
 
 def matmul(left: Tensor, right: Tensor) -> Tensor:

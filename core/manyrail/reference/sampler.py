@@ -22,7 +22,7 @@ class Sampler(sdk.Sampler):
         edited = self._edit_logits(logits.clone(), batch)
         # The raw logits are checked too, since a mask could hide their NaN.
         is_valid = logits.amax(-1).isfinite() & edited.amax(-1).isfinite()
-        edited = edited.masked_fill(~is_valid[:, None], 0.0)
+        edited.masked_fill_(~is_valid[:, None], 0.0)
         filtered = self._filter_logits(edited, batch)
         token_ids = self._draw_tokens(filtered, batch)
         return token_ids.masked_fill(~is_valid, sdk.NO_TOKEN)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any, Literal, get_args
 
 import torch
@@ -48,90 +49,88 @@ def variants(capabilities: sdk.Capabilities) -> dict[type[sdk.Op], list[OpVarian
             _large("70001x100", _embedding, 70_001, 100),
         ],
         sdk.Linear: [
-            _quick("131x520-bias", _linear, 131, 520, bias=True),
-            _quick("256x128", _linear, 256, 128),
-            _quick("13x7", _linear, 13, 7, bias=True),
-            _quick("72x100-transposed", _linear, 72, 100, bias=True, transposed=True),
-            _large("1536x576", _linear, 1536, 576),
-            _large("256x4099", _linear, 256, 4099),
-            _large("64x14336", _linear, 64, 14_336),
+            _quick("131x520-bias", linear, 131, 520, bias=True),
+            _quick("256x128", linear, 256, 128),
+            _quick("13x7", linear, 13, 7, bias=True),
+            _quick("72x100-transposed", linear, 72, 100, bias=True, transposed=True),
+            _large("1536x576", linear, 1536, 576),
+            _large("256x4099", linear, 256, 4099),
+            _large("64x14336", linear, 64, 14_336),
             *(_large(f"{size}x1024", _narrow_linear, size, 1024) for size in (1, 4)),
         ],
         sdk.Norm: [
-            _quick("rms-577", _norm, "rms", 577),
-            _quick("layer-100", _norm, "layer", 100),
-            _quick("rms-heads", _norm, "rms", 3, 64),
-            _large("rms-with-bias", _norm, "rms", 100, bias=True),
-            _large("layer-without-bias", _norm, "layer", 100, bias=False),
-            _large("rms-8192", _norm, "rms", 8192),
-            _large("layer-4096", _norm, "layer", 4096),
+            _quick("rms-577", norm, "rms", 577),
+            _quick("layer-100", norm, "layer", 100),
+            _quick("rms-heads", norm, "rms", 3, 64),
+            _large("rms-with-bias", norm, "rms", 100, bias=True),
+            _large("layer-without-bias", norm, "layer", 100, bias=False),
+            _large("rms-8192", norm, "rms", 8192),
+            _large("layer-4096", norm, "layer", 4096),
         ],
         sdk.GatedNorm: [
-            _gated_norm(3, 40, "silu", norm_before_gate=True).once_in_quick(),
-            _gated_norm(2, 101, "silu", norm_before_gate=False).with_all_checks().once_in_quick(),
-            _gated_norm(5, 7, "sigmoid", norm_before_gate=True),
-            _gated_norm(1, 577, "sigmoid", norm_before_gate=False),
-            _gated_norm(32, 128, "silu", norm_before_gate=True),
-            _gated_norm(1, 8192, "silu", norm_before_gate=False),
+            gated_norm(3, 40, "silu", norm_before_gate=True).once_in_quick(),
+            gated_norm(2, 101, "silu", norm_before_gate=False).with_all_checks().once_in_quick(),
+            gated_norm(5, 7, "sigmoid", norm_before_gate=True),
+            gated_norm(1, 577, "sigmoid", norm_before_gate=False),
+            gated_norm(32, 128, "silu", norm_before_gate=True),
+            gated_norm(1, 8192, "silu", norm_before_gate=False),
         ],
         sdk.Activation: [
-            *(_quick(f"{kind}-gated", _activation, kind, gated=True) for kind in _ACTIVATIONS),
-            *(_quick(kind, _activation, kind, gated=False) for kind in _ACTIVATIONS),
-            _large("silu-gated-14336", _activation, "silu", gated=True, width=14_336),
-            _large("sigmoid", _activation, "sigmoid", gated=False),
+            *(_quick(f"{kind}-gated", activation, kind, gated=True) for kind in _ACTIVATIONS),
+            *(_quick(kind, activation, kind, gated=False) for kind in _ACTIVATIONS),
+            _large("silu-gated-14336", activation, "silu", gated=True, width=14_336),
+            _large("sigmoid", activation, "sigmoid", gated=False),
             *(_large(f"sigmoid-{width}", _narrow_sigmoid, width) for width in (1, 4)),
-            _large("sigmoid-gated", _activation, "sigmoid", gated=True).with_all_checks(),
-            _large(_GPT_OSS, _activation, GPT_OSS_SWIGLU, gated=True).with_all_checks(),
-            _large(_TIGHT, _activation, TIGHT_SWIGLU, gated=True, width=2880),
-            _large(_DEEPSEEK, _activation, DEEPSEEK_SWIGLU, gated=True),
-            _large(_OFFSET, _activation, OFFSET_SWIGLU, gated=True).once_in_quick(),
-            _large(f"{_TIGHT}-nan", _with_nan, _activation, TIGHT_SWIGLU, True),
-            _large("squared_relu", _activation, SQUARED_RELU, False)
+            _large("sigmoid-gated", activation, "sigmoid", gated=True).with_all_checks(),
+            _large(_GPT_OSS, activation, GPT_OSS_SWIGLU, gated=True).with_all_checks(),
+            _large(_TIGHT, activation, TIGHT_SWIGLU, gated=True, width=2880),
+            _large(_DEEPSEEK, activation, DEEPSEEK_SWIGLU, gated=True),
+            _large(_OFFSET, activation, OFFSET_SWIGLU, gated=True).once_in_quick(),
+            _large(f"{_TIGHT}-nan", _with_nan, activation, TIGHT_SWIGLU, True),
+            _large("squared_relu", activation, SQUARED_RELU, False)
             .with_all_checks()
             .once_in_quick(),
-            _large("squared_relu-nan", _with_nan, _activation, SQUARED_RELU, False),
+            _large("squared_relu-nan", _with_nan, activation, SQUARED_RELU, False),
         ],
         sdk.Rope: [_quick(f"head{size}", _rope, size, qk_norm=False) for size in sizes],
         sdk.AddNorm: [
-            _quick("rms-577", _add_norm, "rms", 577),
-            _quick("layer-100", _add_norm, "layer", 100),
-            _large("rms-4096", _add_norm, "rms", 4096),
+            _quick("rms-577", add_norm, "rms", 577),
+            _quick("layer-100", add_norm, "layer", 100),
+            _large("rms-4096", add_norm, "rms", 4096),
         ],
         sdk.QkNormRope: [_quick(f"head{size}", _rope, size, qk_norm=True) for size in sizes],
         sdk.GatedMlp: [
             *(
-                _quick(f"{kind}-72x101", _gated_mlp, kind, 72, 101, bias=True)
+                _quick(f"{kind}-72x101", gated_mlp, kind, 72, 101, bias=True)
                 for kind in _ACTIVATIONS
             ),
-            _large("silu-576x1536", _gated_mlp, "silu", 576, 1536, bias=False),
-            _large("sigmoid-32x24", _gated_mlp, "sigmoid", 32, 24, bias=False).once_in_quick(),
-            _large("sigmoid-72x101", _gated_mlp, "sigmoid", 72, 101, bias=True),
-            _large(f"{_TIGHT}-72x101", _gated_mlp, TIGHT_SWIGLU, 72, 101, True).with_all_checks(),
-            _large(f"{_TIGHT}-64x96-nan", _with_nan, _gated_mlp, TIGHT_SWIGLU, 64, 96, False),
-            _large(f"{_OFFSET}-72x101", _gated_mlp, OFFSET_SWIGLU, 72, 101, True),
-            _large(f"{_DEEPSEEK}-64x96", _gated_mlp, DEEPSEEK_SWIGLU, 64, 96, False),
-            _large("squared_relu-32x24", _gated_mlp, SQUARED_RELU, 32, 24, False).once_in_quick(),
-            _large(
-                "squared_relu-72x101", _gated_mlp, SQUARED_RELU, 72, 101, True
-            ).with_all_checks(),
-            _large("squared_relu-576x1536", _gated_mlp, SQUARED_RELU, 576, 1536, bias=False),
-            _large("squared_relu-64x96-nan", _with_nan, _gated_mlp, SQUARED_RELU, 64, 96, False),
+            _large("silu-576x1536", gated_mlp, "silu", 576, 1536, bias=False),
+            _large("sigmoid-32x24", gated_mlp, "sigmoid", 32, 24, bias=False).once_in_quick(),
+            _large("sigmoid-72x101", gated_mlp, "sigmoid", 72, 101, bias=True),
+            _large(f"{_TIGHT}-72x101", gated_mlp, TIGHT_SWIGLU, 72, 101, True).with_all_checks(),
+            _large(f"{_TIGHT}-64x96-nan", _with_nan, gated_mlp, TIGHT_SWIGLU, 64, 96, False),
+            _large(f"{_OFFSET}-72x101", gated_mlp, OFFSET_SWIGLU, 72, 101, True),
+            _large(f"{_DEEPSEEK}-64x96", gated_mlp, DEEPSEEK_SWIGLU, 64, 96, False),
+            _large("squared_relu-32x24", gated_mlp, SQUARED_RELU, 32, 24, False).once_in_quick(),
+            _large("squared_relu-72x101", gated_mlp, SQUARED_RELU, 72, 101, True).with_all_checks(),
+            _large("squared_relu-576x1536", gated_mlp, SQUARED_RELU, 576, 1536, bias=False),
+            _large("squared_relu-64x96-nan", _with_nan, gated_mlp, SQUARED_RELU, 64, 96, False),
             *(
-                _large(f"ungated_{kind}-72x101", _gated_mlp, sdk.Ungated(kind), 72, 101, True)
+                _large(f"ungated_{kind}-72x101", gated_mlp, sdk.Ungated(kind), 72, 101, True)
                 for kind in get_args(sdk.ActivationKind)
             ),
-            _large("ungated_gelu-32x24", _gated_mlp, UNGATED_GELU, 32, 24, True)
+            _large("ungated_gelu-32x24", gated_mlp, UNGATED_GELU, 32, 24, True)
             .once_in_quick()
             .with_all_checks(),
-            _large("ungated_gelu-384x1536", _gated_mlp, UNGATED_GELU, 384, 1536, bias=True),
+            _large("ungated_gelu-384x1536", gated_mlp, UNGATED_GELU, 384, 1536, bias=True),
         ],
         sdk.BatchedLinear: [
-            _large("3x37x72", _batched_linear, 3, 37, 72).once_in_quick(),
-            _large("1x13x7", _batched_linear, 1, 13, 7),
-            _large("128x24x16", _batched_linear, 128, 24, 16),
+            _large("3x37x72", batched_linear, 3, 37, 72).once_in_quick(),
+            _large("1x13x7", batched_linear, 1, 13, 7),
+            _large("128x24x16", batched_linear, 128, 24, 16),
             # Latent attention's key and value projections.
-            _large("4x512x128-transposed", _batched_linear, 4, 512, 128, transposed=True),
-            _large("5x128x512", _batched_linear, 5, 128, 512),
+            _large("4x512x128-transposed", batched_linear, 4, 512, 128, transposed=True),
+            _large("5x128x512", batched_linear, 5, 128, 512),
         ],
         sdk.TiedEmbedding: [
             _quick("project", _lm_head, 301, 72),
@@ -152,14 +151,14 @@ def int16_variants() -> dict[type[sdk.Op], list[OpVariant]]:
     """The layers for `allow_int16`."""
     return {
         sdk.Linear: [
-            _large("131x520-bias", _linear, 131, 520, bias=True),
-            _large("13x7", _linear, 13, 7, bias=True),
-            _large("384x1536", _linear, 384, 1536, bias=True),
+            _large("131x520-bias", linear, 131, 520, bias=True),
+            _large("13x7", linear, 13, 7, bias=True),
+            _large("384x1536", linear, 384, 1536, bias=True),
             _quick("40x200-extremes", _linear_with_extreme_sums, 40, 200),
         ],
         sdk.GatedMlp: [
-            _large("gelu-72x101", _gated_mlp, "gelu", 72, 101, bias=True),
-            _large("ungated_gelu-384x1536", _gated_mlp, UNGATED_GELU, 384, 1536, bias=True),
+            _large("gelu-72x101", gated_mlp, "gelu", 72, 101, bias=True),
+            _large("ungated_gelu-384x1536", gated_mlp, UNGATED_GELU, 384, 1536, bias=True),
         ],
     }
 
@@ -198,7 +197,7 @@ def _lm_head(factory: TensorFactory, vocab_size: int, hidden_size: int) -> OpSet
     )
 
 
-def _linear(
+def linear(
     factory: TensorFactory,
     out_features: int,
     in_features: int,
@@ -233,7 +232,7 @@ def _linear_with_exact_inputs(
     factory: TensorFactory, out_features: int, in_features: int
 ) -> OpSetup:
     """Rounding to bfloat16 leaves these inputs as they are, so the tolerance stays tight."""
-    setup = _linear(factory, out_features, in_features, bias=True)
+    setup = linear(factory, out_features, in_features, bias=True)
 
     def make_inputs(num_tokens: int) -> list[Tensor]:
         return [x.bfloat16().to(x.dtype) for x in setup.make_inputs(num_tokens)]
@@ -262,7 +261,7 @@ def _linear_with_extreme_sums(
     )
 
 
-def _batched_linear(
+def batched_linear(
     factory: TensorFactory,
     num_heads: int,
     out_features: int,
@@ -298,22 +297,22 @@ def _with_nan(factory: TensorFactory, make_setup: Callable[..., OpSetup], *args:
     return replace(setup, make_inputs=make_inputs)
 
 
-def _norm(factory: TensorFactory, kind: NormKind, *shape: int, bias: bool | None = None) -> OpSetup:
+def norm(factory: TensorFactory, kind: NormKind, *shape: int, bias: bool | None = None) -> OpSetup:
     weights = factory.norm_weights(kind, shape[-1], bias)
 
     def make_inputs(num_tokens: int) -> list[Tensor]:
         return [factory.activations(num_tokens, *shape, scales=NORM_SCALES)]
 
-    return OpSetup([weights], make_inputs, formula=lambda _, x: _norm_formula(x, weights))
+    return OpSetup([weights], make_inputs, lambda _, x: _norm_formula(x, weights))
 
 
-def _gated_norm(
+def gated_norm(
     num_groups: int, group_size: int, kind: Literal["silu", "sigmoid"], norm_before_gate: bool
 ) -> OpVariant:
     width = num_groups * group_size
-    spec = sdk.GatedNormSpec(group_size, 1e-5, kind, norm_before_gate)
 
     def setup(factory: TensorFactory) -> OpSetup:
+        spec = sdk.GatedNormSpec(group_size, factory.eps or 1e-5, kind, norm_before_gate)
         weight = 1 + factory.weights(width, scale=0.5)
 
         def make_inputs(num_tokens: int) -> list[Tensor]:
@@ -337,7 +336,7 @@ def _gated_norm(
     return OpVariant(f"{order}-{num_groups}x{group_size}", setup)
 
 
-def _add_norm(factory: TensorFactory, kind: NormKind, hidden_size: int) -> OpSetup:
+def add_norm(factory: TensorFactory, kind: NormKind, hidden_size: int) -> OpSetup:
     weights = factory.norm_weights(kind, hidden_size)
 
     def make_inputs(num_tokens: int) -> list[Tensor]:
@@ -351,7 +350,7 @@ def _add_norm(factory: TensorFactory, kind: NormKind, hidden_size: int) -> OpSet
     return OpSetup([weights], make_inputs, formula, may_overwrite=True)
 
 
-def _activation(
+def activation(
     factory: TensorFactory, kind: sdk.ActivationSpec, gated: bool, width: int = 203
 ) -> OpSetup:
     input_width = 2 * width if gated else width
@@ -359,16 +358,17 @@ def _activation(
     def make_inputs(num_tokens: int) -> list[Tensor]:
         return [factory.activations(num_tokens, input_width, scales=(1.0, 4.0, 40.0))]
 
-    return OpSetup([kind, gated], make_inputs, lambda _, x: activate(x, kind, gated))
+    sizes = {"in_features": width}
+    return OpSetup([kind, gated], make_inputs, lambda _, x: activate(x, kind, gated), sizes=sizes)
 
 
 def _narrow_sigmoid(factory: TensorFactory, width: int) -> OpSetup:
     """Small inputs: a row that underflows would have no scale to measure errors by."""
-    setup = _activation(factory, "sigmoid", gated=False)
+    setup = activation(factory, "sigmoid", gated=False)
     return replace(setup, make_inputs=lambda num_tokens: [factory.activations(num_tokens, width)])
 
 
-def _gated_mlp(
+def gated_mlp(
     factory: TensorFactory,
     kind: MlpActivation,
     hidden_size: int,
@@ -392,12 +392,26 @@ def _gated_mlp(
 
 def _rope(factory: TensorFactory, head_size: int, qk_norm: bool) -> OpSetup:
     cos_sin = oracle.cos_sin_table(_NUM_POSITIONS, head_size)
+    positions = partial(factory.indices, end=_NUM_POSITIONS)
+    return rope(factory, cos_sin, factory.ctx.to_device(cos_sin), positions, qk_norm)
+
+
+def rope(
+    factory: TensorFactory,
+    cos_sin: Tensor,
+    device_table: Tensor,
+    make_positions: Callable[[int], Tensor],
+    qk_norm: bool,
+    num_heads: int = 6,
+    num_kv_heads: int = 2,
+) -> OpSetup:
+    num_positions, head_size = cos_sin.shape
     norms = [factory.norm_weights("rms", head_size) for _ in range(2)] if qk_norm else []
 
     def make_inputs(num_tokens: int) -> list[Tensor]:
-        query = factory.activations(num_tokens, 6, head_size, scales=NORM_SCALES)
-        key = factory.activations(num_tokens, 2, head_size, scales=NORM_SCALES)
-        return [query, key, factory.indices(num_tokens, _NUM_POSITIONS)]
+        query = factory.activations(num_tokens, num_heads, head_size, scales=NORM_SCALES)
+        key = factory.activations(num_tokens, num_kv_heads, head_size, scales=NORM_SCALES)
+        return [query, key, make_positions(num_tokens)]
 
     def formula(
         _: torch.dtype, query: Tensor, key: Tensor, positions: Tensor
@@ -407,5 +421,5 @@ def _rope(factory: TensorFactory, head_size: int, qk_norm: bool) -> OpSetup:
             key = _norm_formula(key, norms[1])
         return oracle.rope(query, cos_sin, positions), oracle.rope(key, cos_sin, positions)
 
-    init_args = [*norms, factory.ctx.to_device(cos_sin)]
-    return OpSetup(init_args, make_inputs, formula, may_overwrite=True)
+    sizes = {"position": num_positions, "num_heads": num_heads, "num_kv_heads": num_kv_heads}
+    return OpSetup([*norms, device_table], make_inputs, formula, may_overwrite=True, sizes=sizes)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import cycle, islice
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -76,7 +77,7 @@ def _random_projection(
     return _Projection(layer.weights, layer)
 
 
-def _moe(
+def moe(
     num_experts: int,
     top_k: int,
     hidden_size: int,
@@ -87,8 +88,12 @@ def _moe(
     bias: Literal["gate_up", "down", "both"] | None = None,
     active: Sequence[int] = (),
     inputs: InputGenerator = random_inputs,
+    num_distinct: int | None = None,
 ) -> OpVariant:
-    """`quants` are for gate_up and for down. If `active` is given, no other expert gets a token."""
+    """`quants` are for gate_up and for down. If `active` is given, no other expert gets a token.
+
+    With `num_distinct`, the experts take so many different weights in turn.
+    """
     gate_up_quant, down_quant = quants or (None, None)
     gate_up_size = gate_up_features(kind, intermediate_size)
     gate_up_bias = bias in ("gate_up", "both")
@@ -97,12 +102,14 @@ def _moe(
     def setup(factory: TensorFactory) -> OpSetup:
         gate_ups = [
             _random_projection(factory, gate_up_quant, gate_up_size, hidden_size, gate_up_bias)
-            for _ in range(num_experts)
+            for _ in range(num_distinct or num_experts)
         ]
         downs = [
             _random_projection(factory, down_quant, hidden_size, intermediate_size, down_bias)
-            for _ in range(num_experts)
+            for _ in gate_ups
         ]
+        gate_ups = list(islice(cycle(gate_ups), num_experts))
+        downs = list(islice(cycle(downs), num_experts))
         experts = [
             partial(gated_mlp, gate_up=gate_up.formula, down=down.formula, kind=kind)
             for gate_up, down in zip(gate_ups, downs, strict=True)
@@ -120,6 +127,7 @@ def _moe(
             make_inputs=make_inputs,
             formula=lambda _, x, ids, weights: oracle.moe(x, ids, weights, experts),
             contiguous_inputs=(1, 2),
+            sizes={"experts_per_token": top_k},
         )
 
     name = f"{top_k}-of-{num_experts}-{activation_name(kind)}"
@@ -135,26 +143,26 @@ def _moe(
 
 def _dense_variants() -> list[OpVariant]:
     return [
-        _moe(4, 2, 32, 24, active=(0, 2, 3)).with_all_checks().in_quick(),
-        _moe(8, 3, 72, 101).with_all_checks(),
-        _moe(8, 2, 72, 101, kind="gelu_tanh", active=(2, 3, 6)),
-        _moe(8, 1, 72, 101, kind="relu", active=(5,)),
-        _moe(8, 2, 64, 96, kind="gelu", active=(0, 7)),
-        _moe(128, 8, 48, 24),
-        _moe(4, 2, 576, 768),
-        _moe(3, 2, 32, 24, kind=TIGHT_SWIGLU, bias="both").once_in_quick(),
-        _moe(8, 3, 72, 101, kind=GPT_OSS_SWIGLU, bias="both").with_all_checks(),
-        _moe(4, 2, 64, 96, kind=TIGHT_SWIGLU, inputs=inputs_with_nan),
-        _moe(3, 2, 32, 24, kind=OFFSET_SWIGLU).once_in_quick(),
-        _moe(8, 3, 72, 101, kind=DEEPSEEK_SWIGLU),
-        _moe(4, 2, 72, 101, kind="sigmoid"),
-        _moe(8, 2, 72, 101, bias="gate_up", active=(2, 3, 6)),
-        _moe(8, 2, 72, 101, bias="down", active=(2, 3, 6)),
-        _moe(3, 2, 32, 24, kind=SQUARED_RELU).once_in_quick(),
-        _moe(8, 3, 72, 101, kind=SQUARED_RELU, bias="both").with_all_checks(),
-        _moe(4, 2, 64, 96, kind=SQUARED_RELU, inputs=inputs_with_nan),
+        moe(4, 2, 32, 24, active=(0, 2, 3)).with_all_checks().in_quick(),
+        moe(8, 3, 72, 101).with_all_checks(),
+        moe(8, 2, 72, 101, kind="gelu_tanh", active=(2, 3, 6)),
+        moe(8, 1, 72, 101, kind="relu", active=(5,)),
+        moe(8, 2, 64, 96, kind="gelu", active=(0, 7)),
+        moe(128, 8, 48, 24),
+        moe(4, 2, 576, 768),
+        moe(3, 2, 32, 24, kind=TIGHT_SWIGLU, bias="both").once_in_quick(),
+        moe(8, 3, 72, 101, kind=GPT_OSS_SWIGLU, bias="both").with_all_checks(),
+        moe(4, 2, 64, 96, kind=TIGHT_SWIGLU, inputs=inputs_with_nan),
+        moe(3, 2, 32, 24, kind=OFFSET_SWIGLU).once_in_quick(),
+        moe(8, 3, 72, 101, kind=DEEPSEEK_SWIGLU),
+        moe(4, 2, 72, 101, kind="sigmoid"),
+        moe(8, 2, 72, 101, bias="gate_up", active=(2, 3, 6)),
+        moe(8, 2, 72, 101, bias="down", active=(2, 3, 6)),
+        moe(3, 2, 32, 24, kind=SQUARED_RELU).once_in_quick(),
+        moe(8, 3, 72, 101, kind=SQUARED_RELU, bias="both").with_all_checks(),
+        moe(4, 2, 64, 96, kind=SQUARED_RELU, inputs=inputs_with_nan),
         # One shared expert after the routed ones, whose id a byte cannot hold.
-        _moe(257, 9, 16, 8, bias="down"),
+        moe(257, 9, 16, 8, bias="down"),
     ]
 
 
@@ -164,29 +172,29 @@ def _quantized_variants() -> list[OpVariant]:
     rounded = (INT4.rounded, INT8.rounded)
     fp8_groups = replace(FP8, group_size=128)
     return [
-        _moe(4, 2, 32, 32, (INT4, INT8), active=(0, 2, 3)).with_all_checks().in_quick(),
-        _moe(8, 3, 96, 64, rounded).with_all_checks(),
-        _moe(8, 3, 96, 64, (INT8, INT4)).with_all_checks(),
-        _moe(8, 2, 202, 101, (gate_up, down), kind="gelu_tanh", active=(2, 3, 6)),
-        _moe(8, 2, 202, 101, (gate_up.rounded, down.rounded)),
-        _moe(8, 2, 160, 136, (FP8, fp8_groups)),
-        _moe(8, 2, 96, 64, (INT8.rounded, INT4), inputs=exact_inputs),
-        _moe(8, 1, 96, 64, rounded, active=(5,)),
-        _moe(8, 1, 96, 64, (INT8, INT8), active=(7,)),
-        _moe(128, 8, 64, 32, rounded),
-        _moe(4, 2, 512, 256, (Q4_K.rounded, Q6_K.rounded)).with_all_checks(),
-        _moe(4, 2, 288, 96, (Q5_K.rounded, IQ4_XS), inputs=exact_inputs),
-        _moe(4, 2, 96, 288, (INT8, Q4_K)),
-        _moe(4, 2, 256, 96, (replace(Q4_K, streamed=True), replace(INT8, streamed=True))),
-        _moe(4, 2, 512, 256, rounded).with_memory_check(),
-        _moe(4, 2, 96, 64, (INT4, INT8), kind="sigmoid", bias="gate_up"),
-        _moe(4, 2, 96, 64, rounded, kind=TIGHT_SWIGLU, bias="down", inputs=inputs_with_nan),
-        _moe(8, 3, 96, 160, (INT4, INT8), kind=SQUARED_RELU).with_all_checks(),
-        _moe(4, 2, 96, 160, rounded, kind=SQUARED_RELU, inputs=exact_inputs),
-        _moe(4, 2, 80, 101, (NVFP4, FP8), kind=SQUARED_RELU, bias="both"),
-        _moe(3, 2, 32, 32, (MXFP4, NVFP4), bias="both").once_in_quick(),
-        _moe(8, 4, 96, 160, (MXFP4, MXFP4), kind=GPT_OSS_SWIGLU, bias="both").with_all_checks(),
-        _moe(
+        moe(4, 2, 32, 32, (INT4, INT8), active=(0, 2, 3)).with_all_checks().in_quick(),
+        moe(8, 3, 96, 64, rounded).with_all_checks(),
+        moe(8, 3, 96, 64, (INT8, INT4)).with_all_checks(),
+        moe(8, 2, 202, 101, (gate_up, down), kind="gelu_tanh", active=(2, 3, 6)),
+        moe(8, 2, 202, 101, (gate_up.rounded, down.rounded)),
+        moe(8, 2, 160, 136, (FP8, fp8_groups)),
+        moe(8, 2, 96, 64, (INT8.rounded, INT4), inputs=exact_inputs),
+        moe(8, 1, 96, 64, rounded, active=(5,)),
+        moe(8, 1, 96, 64, (INT8, INT8), active=(7,)),
+        moe(128, 8, 64, 32, rounded),
+        moe(4, 2, 512, 256, (Q4_K.rounded, Q6_K.rounded)).with_all_checks(),
+        moe(4, 2, 288, 96, (Q5_K.rounded, IQ4_XS), inputs=exact_inputs),
+        moe(4, 2, 96, 288, (INT8, Q4_K)),
+        moe(4, 2, 256, 96, (replace(Q4_K, streamed=True), replace(INT8, streamed=True))),
+        moe(4, 2, 512, 256, rounded).with_memory_check(),
+        moe(4, 2, 96, 64, (INT4, INT8), kind="sigmoid", bias="gate_up"),
+        moe(4, 2, 96, 64, rounded, kind=TIGHT_SWIGLU, bias="down", inputs=inputs_with_nan),
+        moe(8, 3, 96, 160, (INT4, INT8), kind=SQUARED_RELU).with_all_checks(),
+        moe(4, 2, 96, 160, rounded, kind=SQUARED_RELU, inputs=exact_inputs),
+        moe(4, 2, 80, 101, (NVFP4, FP8), kind=SQUARED_RELU, bias="both"),
+        moe(3, 2, 32, 32, (MXFP4, NVFP4), bias="both").once_in_quick(),
+        moe(8, 4, 96, 160, (MXFP4, MXFP4), kind=GPT_OSS_SWIGLU, bias="both").with_all_checks(),
+        moe(
             8,
             2,
             96,
@@ -196,15 +204,15 @@ def _quantized_variants() -> list[OpVariant]:
             bias="both",
             inputs=exact_inputs,
         ),
-        _moe(8, 3, 80, 48, (NVFP4, NVFP4), active=(1, 2, 5, 7)),
-        _moe(8, 3, 80, 48, (NVFP4.rounded, NVFP4.rounded)).with_all_checks(),
-        _moe(4, 2, 80, 101, (NVFP4, FP8)),
-        _moe(4, 2, 72, 96, (INT8, MXFP4)),
-        _moe(4, 2, 96, 64, rounded, kind=OFFSET_SWIGLU, inputs=exact_inputs),
-        _moe(4, 2, 96, 160, (MXFP4, MXFP4), kind=DEEPSEEK_SWIGLU),
-        _moe(4, 2, 256, 128, (fp8_groups, fp8_groups), kind=DEEPSEEK_SWIGLU),
-        _moe(2, 2, 512, 256, (MXFP4.rounded, MXFP4.rounded)).with_memory_check(),
-        _moe(2, 2, 512, 256, (NVFP4.rounded, NVFP4.rounded)).with_memory_check(),
+        moe(8, 3, 80, 48, (NVFP4, NVFP4), active=(1, 2, 5, 7)),
+        moe(8, 3, 80, 48, (NVFP4.rounded, NVFP4.rounded)).with_all_checks(),
+        moe(4, 2, 80, 101, (NVFP4, FP8)),
+        moe(4, 2, 72, 96, (INT8, MXFP4)),
+        moe(4, 2, 96, 64, rounded, kind=OFFSET_SWIGLU, inputs=exact_inputs),
+        moe(4, 2, 96, 160, (MXFP4, MXFP4), kind=DEEPSEEK_SWIGLU),
+        moe(4, 2, 256, 128, (fp8_groups, fp8_groups), kind=DEEPSEEK_SWIGLU),
+        moe(2, 2, 512, 256, (MXFP4.rounded, MXFP4.rounded)).with_memory_check(),
+        moe(2, 2, 512, 256, (NVFP4.rounded, NVFP4.rounded)).with_memory_check(),
     ]
 
 

@@ -26,7 +26,7 @@ def _init_args(
     return spec, weight, scale, randn(num_logits, dtype=torch.float32)
 
 
-def _read(spec: sdk.HyperConnectionSpec, hidden_size: int, extreme: bool = False) -> OpVariant:
+def read(spec: sdk.HyperConnectionSpec, hidden_size: int, extreme: bool = False) -> OpVariant:
     def setup(factory: TensorFactory) -> OpSetup:
         _, weight, scale, bias = _init_args(factory, spec, hidden_size)
         if extreme:  # but not in a row's first column, so that it has a scale to measure errors by
@@ -49,7 +49,7 @@ def _read(spec: sdk.HyperConnectionSpec, hidden_size: int, extreme: bool = False
     return OpVariant(f"{name}-extreme" if extreme else name, setup)
 
 
-def _write(num_streams: int, hidden_size: int) -> OpVariant:
+def write(num_streams: int, hidden_size: int) -> OpVariant:
     def setup(factory: TensorFactory) -> OpSetup:
         def make_inputs(num_tokens: int) -> list[Tensor]:
             streams = factory.activations(num_tokens, num_streams, hidden_size, scales=(1.0, 30.0))
@@ -72,15 +72,15 @@ def _write(num_streams: int, hidden_size: int) -> OpVariant:
 def variants() -> dict[type[sdk.Op], list[OpVariant]]:
     return {
         sdk.HyperConnection: [
-            _read(_DEEPSEEK_V4, 72).with_all_checks(),
-            _read(_DEEPSEEK_V4, 72, extreme=True),
-            _read(_DEEPSEEK_V4, 4096),
-            _read(_COARSE, 24).once_in_quick(),
-            _read(replace(_COARSE, num_streams=2, num_iterations=1), 13),
-            _read(replace(_COARSE, num_streams=3, num_iterations=3), 203).with_all_checks(),
-            _write(4, 24).once_in_quick(),
-            _write(4, 4096),
-            _write(2, 13),
-            _write(3, 203).with_all_checks(),
+            read(_DEEPSEEK_V4, 72).with_all_checks(),
+            read(_DEEPSEEK_V4, 72, extreme=True),
+            read(_DEEPSEEK_V4, 4096),
+            read(_COARSE, 24).once_in_quick(),
+            read(replace(_COARSE, num_streams=2, num_iterations=1), 13),
+            read(replace(_COARSE, num_streams=3, num_iterations=3), 203).with_all_checks(),
+            write(4, 24).once_in_quick(),
+            write(4, 4096),
+            write(2, 13),
+            write(3, 203).with_all_checks(),
         ]
     }

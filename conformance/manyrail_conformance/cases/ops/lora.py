@@ -15,6 +15,7 @@ from manyrail_conformance.harness.assertions import expect
 from manyrail_conformance.harness.case import Case
 from manyrail_conformance.harness.context import CaseContext, torch_dtype
 from manyrail_conformance.harness.guarded_input import GuardedInput
+from manyrail_conformance.harness.leaks import expect_no_leak
 from manyrail_conformance.oracle import ops as oracle
 
 AdapterWeights = list[sdk.LoraWeights | None]
@@ -29,7 +30,8 @@ def _random_adapter(
     """The projections take the `ranks` in turn. One with a rank of 0 gets no weights."""
 
     def noncontiguous_matrix(num_rows: int, num_columns: int) -> Tensor:
-        return factory.weights(num_columns, num_rows, scale=num_columns**-0.5).float().T
+        matrix = factory.weights(num_columns, num_rows, scale=num_columns**-0.5).float().T
+        return factory.thinned(matrix)
 
     adapter: AdapterWeights = []
     for out_features, rank in zip(spec.outputs, cycle(ranks)):
@@ -62,7 +64,7 @@ def _formula(
     return oracle.lora(x, y, slots, matrices, spec.outputs)
 
 
-def _variant(
+def adapted(
     in_features: int, out_features: tuple[int, ...], max_rank: int, num_slots: int
 ) -> OpVariant:
     spec = sdk.LoraSpec(in_features, out_features, max_rank, num_slots)
@@ -90,12 +92,12 @@ def _variant(
 def variants() -> dict[type[sdk.Op], list[OpVariant]]:
     return {
         sdk.Lora: [
-            _variant(45, (40, 9), max_rank=5, num_slots=2).in_quick(),
-            _variant(576, (576, 192, 192), max_rank=16, num_slots=4).with_all_checks(),
-            _variant(7, (13,), max_rank=1, num_slots=1),
-            _variant(72, (101, 101), max_rank=130, num_slots=3),
-            _variant(64, (64,), max_rank=8, num_slots=33),
-            _variant(14_336, (64,), max_rank=16, num_slots=2),
+            adapted(45, (40, 9), max_rank=5, num_slots=2).in_quick(),
+            adapted(576, (576, 192, 192), max_rank=16, num_slots=4).with_all_checks(),
+            adapted(7, (13,), max_rank=1, num_slots=1),
+            adapted(72, (101, 101), max_rank=130, num_slots=3),
+            adapted(64, (64,), max_rank=8, num_slots=33),
+            adapted(14_336, (64,), max_rank=16, num_slots=2),
         ]
     }
 
@@ -110,6 +112,9 @@ def cases(capabilities: sdk.Capabilities) -> Iterator[Case]:
                 op=sdk.Lora.name,
                 quick=dtype == capabilities.dtypes[0],
             )
+    dtype = capabilities.dtypes[0]
+    check = partial(_many_loads, dtype=torch_dtype(dtype))
+    yield Case(f"ops/lora/scale/loads/{dtype}", check, sdk.Lora.name, large=True)
 
 
 class _LoraRunner:
@@ -176,6 +181,17 @@ def _reload(ctx: CaseContext, dtype: torch.dtype) -> None:
     op.check("after a reload", op.run())
     if replay:
         op.check("replayed after a reload", replay().cpu())
+
+
+def _many_loads(ctx: CaseContext, dtype: torch.dtype) -> None:
+    """Hundreds of adapters pass through the slots. Each is computed right, and none is kept."""
+    op = _LoraRunner(ctx, dtype)
+    for index in range(300):
+        ranks = ctx.rng.integers(_SMALL_SPEC.max_rank + 1, size=2).tolist()
+        op.load(index % _SMALL_SPEC.num_slots, ranks)
+        if index % _SMALL_SPEC.num_slots == 0:
+            op.check(f"after {index + 1} loads", op.run())
+    expect_no_leak(ctx, lambda: op.load(1, ranks=[_SMALL_SPEC.max_rank]))
 
 
 def _any_slot(ctx: CaseContext, dtype: torch.dtype) -> None:

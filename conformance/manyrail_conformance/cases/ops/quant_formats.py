@@ -254,9 +254,9 @@ def exact_inputs(factory: TensorFactory, num_tokens: int, width: int) -> Tensor:
     """
     rng = factory.ctx.rng
     integers = rng.integers(-127, 128, (num_tokens, width))
-    for group in np.split(integers, range(16, width, 16), axis=1):
-        peak_columns = rng.integers(group.shape[1], size=num_tokens)
-        group[np.arange(num_tokens), peak_columns] = rng.choice([-127, 127], num_tokens)
+    starts = np.arange(0, width, 16)
+    peaks = starts + rng.integers(np.minimum(16, width - starts), size=(num_tokens, len(starts)))
+    np.put_along_axis(integers, peaks, rng.choice([-127, 127], peaks.shape), axis=1)
     integers[1::7] = -127
     integers[2::7] = 127
     exponents = rng.integers(-9, -4, (num_tokens, ceil_div(width, 32))).repeat(32, axis=1)

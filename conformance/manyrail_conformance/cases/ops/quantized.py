@@ -39,13 +39,17 @@ from manyrail_conformance.cases.ops.quant_formats import (
     inputs_with_nan,
     random_inputs,
 )
-from manyrail_conformance.cases.ops.variant import OpSetup, OpVariant, TensorFactory
+from manyrail_conformance.cases.ops.variant import (
+    OpSetup,
+    OpVariant,
+    TensorFactory,
+)
 
 _float32_scales = partial(QuantFormat, scale_dtype=torch.float32)
 _streamed = partial(replace, streamed=True)
 
 
-def _linear(
+def linear(
     quant: QuantFormat,
     out_features: int,
     in_features: int,
@@ -67,7 +71,7 @@ def _linear(
 def _lm_head(
     quant: QuantFormat, vocab_size: int, hidden_size: int, inputs: InputGenerator = random_inputs
 ) -> OpVariant:
-    variant = _linear(quant, vocab_size, hidden_size, inputs, method="project")
+    variant = linear(quant, vocab_size, hidden_size, inputs, method="project")
     return replace(variant, name=f"project-{variant.name}")
 
 
@@ -84,7 +88,7 @@ def _embedding(quant: QuantFormat, vocab_size: int, hidden_size: int) -> OpVaria
     return OpVariant(f"embed-{quant}-{vocab_size}x{hidden_size}", setup)
 
 
-def _mlp(
+def mlp(
     gate_up_quant: QuantFormat,
     down_quant: QuantFormat,
     hidden_size: int,
@@ -141,23 +145,23 @@ def _linear_configs() -> list[_LinearConfig]:
 def _linear_variants() -> list[OpVariant]:
     int4_affine = replace(INT4, offsets=True, bias_dtype=torch.bfloat16)
     result = [
-        _linear(int4_affine, 37, 96).with_all_checks().in_quick(),
-        _linear(INT8.rounded, 37, 96, exact_inputs).in_quick(),
-        _linear(FP8, 19, 40).in_quick(),
+        linear(int4_affine, 37, 96).with_all_checks().in_quick(),
+        linear(INT8.rounded, 37, 96, exact_inputs).in_quick(),
+        linear(FP8, 19, 40).in_quick(),
     ]
     for quant in (FP8, INT8, INT8.rounded, int4_affine.rounded):
-        result.append(_linear(quant, 67, 160).with_all_checks())
+        result.append(linear(quant, 67, 160).with_all_checks())
     for quant in (INT8.rounded, INT4.rounded):
-        result.append(_linear(quant, 67, 160, inputs_with_nan))
+        result.append(linear(quant, 67, 160, inputs_with_nan))
     for quant in (INT4, INT8, FP8, INT4.rounded, INT8.rounded):
-        result.append(_linear(quant, 1536, 576).with_memory_check())
+        result.append(linear(quant, 1536, 576).with_memory_check())
 
     configs = _linear_configs()
-    result += [_linear(*config) for config in configs]
+    result += [linear(*config) for config in configs]
     for quant, out_features, in_features in configs:
         if quant.layout != "fp8" or quant.group_size == 32:
-            result.append(_linear(quant.rounded, out_features, in_features, random_inputs))
-            result.append(_linear(quant.rounded, out_features, in_features, exact_inputs))
+            result.append(linear(quant.rounded, out_features, in_features, random_inputs))
+            result.append(linear(quant.rounded, out_features, in_features, exact_inputs))
     return result
 
 
@@ -176,9 +180,9 @@ def _low_bit_variants() -> list[OpVariant]:
         QuantFormat("int8", 64, levels=(-1, 0, 1)),
     ]
     return [
-        *(_linear(quant, 67, 202) for quant in formats),
-        *(_linear(quant.rounded, 131, 544, exact_inputs) for quant in formats),
-        *(_linear(quant.rounded, 67, 202).with_all_checks() for quant in formats[:6:2]),
+        *(linear(quant, 67, 202) for quant in formats),
+        *(linear(quant.rounded, 131, 544, exact_inputs) for quant in formats),
+        *(linear(quant.rounded, 67, 202).with_all_checks() for quant in formats[:6:2]),
     ]
 
 
@@ -190,24 +194,24 @@ def _factored_variants() -> list[OpVariant]:
     full_int4 = _float32_scales("int4", 32, offsets=True, factored=True, code_shift=4)
     others = [Q2_K, Q3_K, full_int8, full_int4]
     return [
-        _linear(Q4_K.rounded, 19, 512, exact_inputs).once_in_quick(),
+        linear(Q4_K.rounded, 19, 512, exact_inputs).once_in_quick(),
         # 544 and 330 inputs end in a short super-block, and 330 also in a short group.
-        *(_linear(quant, 67, 330) for quant in common + others),
-        *(_linear(quant.rounded, 131, 544, exact_inputs) for quant in common + others),
-        *(_linear(quant.rounded, 67, 512).with_all_checks() for quant in common),
-        _linear(Q4_K.rounded, 67, 330, exact_inputs),
-        _linear(Q6_K.rounded, 32, 14_336, exact_inputs),
+        *(linear(quant, 67, 330) for quant in common + others),
+        *(linear(quant.rounded, 131, 544, exact_inputs) for quant in common + others),
+        *(linear(quant.rounded, 67, 512).with_all_checks() for quant in common),
+        linear(Q4_K.rounded, 67, 330, exact_inputs),
+        linear(Q6_K.rounded, 32, 14_336, exact_inputs),
     ]
 
 
 def _streamed_variants() -> list[OpVariant]:
     with_bias = replace(Q4_K, bias_dtype=torch.float32)
     return [
-        *(_linear(_streamed(quant), 67, 330) for quant in (with_bias, Q5_K, Q6_K, IQ4_XS, INT8)),
-        _linear(_streamed(NVFP4), 67, 80),
+        *(linear(_streamed(quant), 67, 330) for quant in (with_bias, Q5_K, Q6_K, IQ4_XS, INT8)),
+        linear(_streamed(NVFP4), 67, 80),
         # Large enough that a kernel would read them in several parts.
-        _linear(_streamed(with_bias.rounded), 150, 14_336, exact_inputs),
-        _linear(_streamed(QuantFormat("int8", None)), 150, 14_336),
+        linear(_streamed(with_bias.rounded), 150, 14_336, exact_inputs),
+        linear(_streamed(QuantFormat("int8", None)), 150, 14_336),
     ]
 
 
@@ -215,19 +219,19 @@ def _fp4_variants(quant: QuantFormat) -> list[OpVariant]:
     with_bias = replace(quant, bias_dtype=torch.bfloat16)
     odd_width = 13 * (quant.group_size or 1)  # an odd number of groups
     return [
-        _linear(quant, 19, 96).once_in_quick(),
-        _linear(with_bias, 67, odd_width).with_all_checks(),
-        _linear(with_bias.rounded, 67, odd_width).with_all_checks(),
-        _linear(quant.rounded, 131, odd_width, exact_inputs),
-        _linear(quant.rounded, 67, 160, inputs_with_nan),
-        _linear(quant, 13, 32),
-        _linear(quant, 32, 14_336),
-        _linear(quant.rounded, 32, 14_336, exact_inputs),
+        linear(quant, 19, 96).once_in_quick(),
+        linear(with_bias, 67, odd_width).with_all_checks(),
+        linear(with_bias.rounded, 67, odd_width).with_all_checks(),
+        linear(quant.rounded, 131, odd_width, exact_inputs),
+        linear(quant.rounded, 67, 160, inputs_with_nan),
+        linear(quant, 13, 32),
+        linear(quant, 32, 14_336),
+        linear(quant.rounded, 32, 14_336, exact_inputs),
         # Scales that float16 cannot hold.
-        _linear(replace(quant, exponent=-40), 24, 64),
-        _linear(replace(quant.rounded, exponent=40), 24, 64, exact_inputs),
-        _linear(quant, 768, 576).with_memory_check(),
-        _linear(quant.rounded, 768, 576).with_memory_check(),
+        linear(replace(quant, exponent=-40), 24, 64),
+        linear(replace(quant.rounded, exponent=40), 24, 64, exact_inputs),
+        linear(quant, 768, 576).with_memory_check(),
+        linear(quant.rounded, 768, 576).with_memory_check(),
     ]
 
 
@@ -235,35 +239,35 @@ def _mlp_variants() -> list[OpVariant]:
     gate_up = QuantFormat("int4", 128, offsets=True, bias_dtype=torch.float32)
     down = _float32_scales("int8", 16, bias_dtype=torch.float32)
     return [
-        _mlp(INT4, INT8, 32, 64).with_all_checks().in_quick(),
-        _mlp(INT4.rounded, INT8.rounded, 96, 160).with_all_checks(),
-        *(_mlp(gate_up, down, 202, 101, kind) for kind in get_args(sdk.ActivationKind)),
-        _mlp(gate_up.rounded, down.rounded, 202, 101, "gelu_tanh"),
-        _mlp(INT8.rounded, INT4, 96, 160, inputs=exact_inputs),
-        _mlp(gate_up.rounded, FP8, 256, 72, inputs=exact_inputs),
-        _mlp(FP8, INT4.rounded, 96, 160),
-        _mlp(FP8, _float32_scales("fp8", 128), 96, 160),
-        _mlp(INT4.rounded, INT4.rounded, 576, 1536).with_memory_check(),
-        _mlp(gate_up, down, 202, 101, TIGHT_SWIGLU),
-        _mlp(gate_up, down, 202, 101, OFFSET_SWIGLU),
-        _mlp(FP8, _float32_scales("fp8", 128), 96, 160, DEEPSEEK_SWIGLU),
-        _mlp(INT4.rounded, INT8.rounded, 96, 160, TIGHT_SWIGLU, inputs_with_nan),
-        _mlp(gate_up, down, 202, 101, SQUARED_RELU).with_all_checks(),
-        _mlp(INT4.rounded, INT8.rounded, 96, 160, SQUARED_RELU, exact_inputs),
-        _mlp(NVFP4, FP8, 80, 112, SQUARED_RELU),
-        _mlp(gate_up, down, 202, 101, UNGATED_GELU).with_all_checks(),
-        _mlp(INT4.rounded, INT8.rounded, 96, 160, sdk.Ungated("gelu_tanh")),
-        _mlp(Q4_K.rounded, Q6_K.rounded, 512, 256).with_all_checks(),
-        _mlp(Q5_K.rounded, IQ4_XS, 288, 330, inputs=exact_inputs),
-        _mlp(Q6_K, Q4_K, 330, 288),
-        _mlp(_streamed(gate_up), _streamed(Q6_K), 8192, 150),
-        _mlp(_streamed(FP8), INT8, 8192, 150),
-        _mlp(MXFP4, MXFP4, 96, 160, GPT_OSS_SWIGLU).with_all_checks(),
-        _mlp(NVFP4, NVFP4, 80, 112),
-        _mlp(NVFP4.rounded, INT8, 80, 101, inputs=exact_inputs),
-        _mlp(FP8, MXFP4.rounded, 72, 96),
-        _mlp(MXFP4.rounded, MXFP4.rounded, 512, 256).with_memory_check(),
-        _mlp(NVFP4.rounded, NVFP4.rounded, 512, 256).with_memory_check(),
+        mlp(INT4, INT8, 32, 64).with_all_checks().in_quick(),
+        mlp(INT4.rounded, INT8.rounded, 96, 160).with_all_checks(),
+        *(mlp(gate_up, down, 202, 101, kind) for kind in get_args(sdk.ActivationKind)),
+        mlp(gate_up.rounded, down.rounded, 202, 101, "gelu_tanh"),
+        mlp(INT8.rounded, INT4, 96, 160, inputs=exact_inputs),
+        mlp(gate_up.rounded, FP8, 256, 72, inputs=exact_inputs),
+        mlp(FP8, INT4.rounded, 96, 160),
+        mlp(FP8, _float32_scales("fp8", 128), 96, 160),
+        mlp(INT4.rounded, INT4.rounded, 576, 1536).with_memory_check(),
+        mlp(gate_up, down, 202, 101, TIGHT_SWIGLU),
+        mlp(gate_up, down, 202, 101, OFFSET_SWIGLU),
+        mlp(FP8, _float32_scales("fp8", 128), 96, 160, DEEPSEEK_SWIGLU),
+        mlp(INT4.rounded, INT8.rounded, 96, 160, TIGHT_SWIGLU, inputs_with_nan),
+        mlp(gate_up, down, 202, 101, SQUARED_RELU).with_all_checks(),
+        mlp(INT4.rounded, INT8.rounded, 96, 160, SQUARED_RELU, exact_inputs),
+        mlp(NVFP4, FP8, 80, 112, SQUARED_RELU),
+        mlp(gate_up, down, 202, 101, UNGATED_GELU).with_all_checks(),
+        mlp(INT4.rounded, INT8.rounded, 96, 160, sdk.Ungated("gelu_tanh")),
+        mlp(Q4_K.rounded, Q6_K.rounded, 512, 256).with_all_checks(),
+        mlp(Q5_K.rounded, IQ4_XS, 288, 330, inputs=exact_inputs),
+        mlp(Q6_K, Q4_K, 330, 288),
+        mlp(_streamed(gate_up), _streamed(Q6_K), 8192, 150),
+        mlp(_streamed(FP8), INT8, 8192, 150),
+        mlp(MXFP4, MXFP4, 96, 160, GPT_OSS_SWIGLU).with_all_checks(),
+        mlp(NVFP4, NVFP4, 80, 112),
+        mlp(NVFP4.rounded, INT8, 80, 101, inputs=exact_inputs),
+        mlp(FP8, MXFP4.rounded, 72, 96),
+        mlp(MXFP4.rounded, MXFP4.rounded, 512, 256).with_memory_check(),
+        mlp(NVFP4.rounded, NVFP4.rounded, 512, 256).with_memory_check(),
     ]
 
 

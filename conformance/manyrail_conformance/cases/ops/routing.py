@@ -31,7 +31,7 @@ _COMMON_GROUPED_ROUTERS = (
 _MIN_SCORE_GAP = 2e-5  # far more than two float32 scores differ by, even with a bias added
 
 
-def _router(num_experts: int, top_k: int, renormalize: bool, ties: bool = False) -> OpVariant:
+def router(num_experts: int, top_k: int, renormalize: bool, ties: bool = False) -> OpVariant:
     def setup(factory: TensorFactory) -> OpSetup:
         def make_inputs(num_tokens: int) -> list[Tensor]:
             # The last scale overflows `exp`.
@@ -46,7 +46,8 @@ def _router(num_experts: int, top_k: int, renormalize: bool, ties: bool = False)
             topk_ids, topk_weights = oracle.route(logits, top_k, renormalize)
             return topk_ids.to(factory.ctx.index_dtype), topk_weights
 
-        return OpSetup([top_k, renormalize], make_inputs, formula)
+        sizes = {"num_experts": num_experts}
+        return OpSetup([top_k, renormalize], make_inputs, formula, sizes=sizes)
 
     name = f"{top_k}-of-{num_experts}"
     if renormalize:
@@ -58,20 +59,20 @@ def _router(num_experts: int, top_k: int, renormalize: bool, ties: bool = False)
 
 def _router_variants() -> list[OpVariant]:
     result = [
-        _router(8, 2, renormalize=True).with_all_checks().in_quick(),
-        _router(128, 8, renormalize=False).with_all_checks(),
-        _router(8, 2, renormalize=False, ties=True).in_quick(),
-        _router(8, 2, renormalize=False),
-        _router(128, 8, renormalize=True),
-        _router(128, 8, renormalize=True, ties=True),
+        router(8, 2, renormalize=True).with_all_checks().in_quick(),
+        router(128, 8, renormalize=False).with_all_checks(),
+        router(8, 2, renormalize=False, ties=True).in_quick(),
+        router(8, 2, renormalize=False),
+        router(128, 8, renormalize=True),
+        router(128, 8, renormalize=True, ties=True),
     ]
     for num_experts, top_k in _UNUSUAL_ROUTERS:
-        result.append(_router(num_experts, top_k, renormalize=False))
-        result.append(_router(num_experts, top_k, renormalize=True))
+        result.append(router(num_experts, top_k, renormalize=False))
+        result.append(router(num_experts, top_k, renormalize=True))
     return result
 
 
-def _grouped_router(
+def grouped_router(
     num_experts: int, spec: sdk.GroupedRouteSpec, mean_bias: float = 0.0, ties: bool = False
 ) -> OpVariant:
     def setup(factory: TensorFactory) -> OpSetup:
@@ -143,24 +144,24 @@ def _has_gap(scores: Tensor, k: int) -> Tensor:
 def _grouped_router_variants() -> list[OpVariant]:
     unnormalized = partial(sdk.GroupedRouteSpec, renormalize=False)
     return [
-        _grouped_router(12, _SMALL).once_in_quick(),
-        _grouped_router(12, _SMALL, ties=True),
-        _grouped_router(256, _DEEPSEEK_V3).with_all_checks(),
-        _grouped_router(256, _DEEPSEEK_V3, ties=True),
+        grouped_router(12, _SMALL).once_in_quick(),
+        grouped_router(12, _SMALL, ties=True),
+        grouped_router(256, _DEEPSEEK_V3).with_all_checks(),
+        grouped_router(256, _DEEPSEEK_V3, ties=True),
         # A trained bias may be far from zero. Below it, a group that is masked with 0 would win.
-        _grouped_router(256, replace(_DEEPSEEK_V3, num_shared_experts=1), mean_bias=-2.0),
-        _grouped_router(160, _ONE_GROUP, mean_bias=6.0),
-        _grouped_router(384, _ONE_GROUP),
-        _grouped_router(384, _ONE_GROUP, ties=True),
-        _grouped_router(160, unnormalized(6, 8, 3, scale=16.0, num_shared_experts=2)),
-        _grouped_router(60, unnormalized(4, num_groups=3, top_groups=3)),
-        _grouped_router(10, sdk.GroupedRouteSpec(4, num_groups=5, top_groups=2)),  # whole groups
-        _grouped_router(3, unnormalized(3)),
-        _grouped_router(5, sdk.GroupedRouteSpec(1)),
-        _grouped_router(6, _DEEPSEEK_V4).once_in_quick(),  # as after hash routing
-        _grouped_router(256, _DEEPSEEK_V4).with_all_checks(),
-        _grouped_router(384, _DEEPSEEK_V4, ties=True),
-        _grouped_router(12, replace(_SMALL, renormalize=False, score="sqrt_softplus")),
+        grouped_router(256, replace(_DEEPSEEK_V3, num_shared_experts=1), mean_bias=-2.0),
+        grouped_router(160, _ONE_GROUP, mean_bias=6.0),
+        grouped_router(384, _ONE_GROUP),
+        grouped_router(384, _ONE_GROUP, ties=True),
+        grouped_router(160, unnormalized(6, 8, 3, scale=16.0, num_shared_experts=2)),
+        grouped_router(60, unnormalized(4, num_groups=3, top_groups=3)),
+        grouped_router(10, sdk.GroupedRouteSpec(4, num_groups=5, top_groups=2)),  # whole groups
+        grouped_router(3, unnormalized(3)),
+        grouped_router(5, sdk.GroupedRouteSpec(1)),
+        grouped_router(6, _DEEPSEEK_V4).once_in_quick(),  # as after hash routing
+        grouped_router(256, _DEEPSEEK_V4).with_all_checks(),
+        grouped_router(384, _DEEPSEEK_V4, ties=True),
+        grouped_router(12, replace(_SMALL, renormalize=False, score="sqrt_softplus")),
     ]
 
 
@@ -193,8 +194,8 @@ def _nan_rows(ctx: CaseContext, dtype: torch.dtype, num_experts: int, top_k: int
     """Rows with NaN or infinities get experts that exist and are distinct."""
     logits = _non_finite_logits(ctx, dtype, num_experts)
     for renormalize in (False, True):
-        router = ctx.build_kernel(dtype, sdk.Route, top_k, renormalize)
-        topk_ids, _ = router(ctx.to_device(logits))
+        kernel = ctx.build_kernel(dtype, sdk.Route, top_k, renormalize)
+        topk_ids, _ = kernel(ctx.to_device(logits))
         topk_ids = ctx.to_host("the ids", topk_ids, ctx.index_dtype, (len(logits), top_k))
         _expect_valid_and_distinct(topk_ids, num_experts)
 
@@ -205,8 +206,8 @@ def _grouped_nan_rows(
     """Rows with NaN or infinities get experts that exist and are distinct, and the shared ones."""
     logits = _non_finite_logits(ctx, dtype, num_experts)
     bias = ctx.randn(num_experts, dtype=torch.float32, scale=0.2)
-    router = ctx.build_kernel(dtype, sdk.GroupedRoute, spec, bias)
-    ids, _ = router(ctx.to_device(logits))
+    kernel = ctx.build_kernel(dtype, sdk.GroupedRoute, spec, bias)
+    ids, _ = kernel(ctx.to_device(logits))
     shape = (len(logits), spec.top_k + spec.num_shared_experts)
     ids = ctx.to_host("the ids", ids, ctx.index_dtype, shape)
     _expect_valid_and_distinct(ids[:, : spec.top_k], num_experts)

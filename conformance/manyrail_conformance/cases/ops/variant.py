@@ -1,9 +1,10 @@
 """How a test of an op is described: its weights, its inputs and its expected result."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,6 +16,9 @@ NormKind = Literal["rms", "layer"]
 
 NORM_SCALES = (1.0, 3e-3, 300.0)
 """Of rows so small that epsilon matters, and so large that their squares overflow float16."""
+
+_MAX_TERMS = 14_336
+"""In one sum. Beyond it, float32 that is added up in order may exceed the tolerance."""
 
 
 @dataclass(frozen=True)
@@ -34,6 +38,13 @@ class OpSetup:
     """The indices of the inputs that are never strided."""
     after_build: Callable[[Any], None] = lambda _: None
     """Called with the kernel, before its first use."""
+    call_args: Sequence[Any] = ()
+    """The arguments that follow the inputs in each call."""
+    sizes: Mapping[str, int] = field(default_factory=dict)
+    """The sizes that `init_args` do not show, by the axes of `sdk.Limits`."""
+
+    def may_be_strided(self, index: int, x: Tensor) -> bool:
+        return x.is_floating_point() and index not in self.contiguous_inputs
 
 
 @dataclass(frozen=True)
@@ -45,6 +56,8 @@ class TensorFactory:
     weight_dtype: torch.dtype
     allow_bfloat16: bool = False
     allow_int16: bool = False
+    eps: float | None = None
+    """Replaces the usual epsilon of every norm."""
 
     def linear_formula(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         """A linear layer. Except in float64, its operands are first rounded as is permitted."""
@@ -56,8 +69,15 @@ class TensorFactory:
     def weights(self, *shape: int, scale: float = 1.0) -> Tensor:
         return self.ctx.randn(*shape, dtype=self.weight_dtype, scale=scale)
 
+    def thinned(self, rows: Tensor) -> Tensor:
+        """Zeroes most of a very long row, so that a sum over it rounds as a shorter one does."""
+        if rows.shape[-1] <= _MAX_TERMS:
+            return rows
+        share = _MAX_TERMS / 2 / rows.shape[-1]
+        return rows * torch.from_numpy(self.ctx.rng.random(rows.shape, np.float32) < share)
+
     def linear_weights(self, out_features: int, in_features: int, bias: bool) -> sdk.LinearWeights:
-        weight = self.weights(out_features, in_features, scale=in_features**-0.5)
+        weight = self.thinned(self.weights(out_features, in_features, scale=in_features**-0.5))
         return sdk.LinearWeights(weight, self.weights(out_features) if bias else None)
 
     def norm_weights(self, kind: NormKind, width: int, bias: bool | None = None) -> sdk.NormWeights:
@@ -65,7 +85,7 @@ class TensorFactory:
         if bias is None:
             bias = kind == "layer"
         bias_values = self.weights(width, scale=0.5) if bias else None
-        eps = 1e-5 if kind == "layer" else 1e-6
+        eps = self.eps or (1e-5 if kind == "layer" else 1e-6)
         return sdk.NormWeights(kind, eps, 1 + self.weights(width, scale=0.5), bias_values)
 
     def activations(self, *shape: int, scales: Sequence[float] = (1.0,)) -> Tensor:

@@ -9,12 +9,18 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import numpy as np
 
 from manyrail import sdk
-from manyrail_conformance.cases.sampler.sampler_runner import SCORE_TOLERANCE, SamplerRunner
+from manyrail_conformance.cases.sampler.rows import (
+    CLEAR_LEAD,
+    min_p_keeping,
+    seeded_row,
+    sorted_probs,
+    top_p_keeping,
+)
+from manyrail_conformance.cases.sampler.sampler_runner import SamplerRunner
 from manyrail_conformance.harness.assertions import expect
 from manyrail_conformance.harness.case import Case
 from manyrail_conformance.harness.context import CaseContext
@@ -23,7 +29,6 @@ from manyrail_conformance.oracle.sampling import LogitEdit, SamplingRow
 
 _VOCAB_SIZES = (301, 4099, 151_936)  # the first two end in mid-vector, and in mid-word of a mask
 _NUM_LIKELY_TOKENS = 24
-_CLEAR_LEAD = 8 * SCORE_TOLERANCE  # a difference in score that rounding cannot explain
 
 
 def cases(_capabilities: sdk.Capabilities) -> Iterator[Case]:
@@ -57,23 +62,13 @@ def cases(_capabilities: sdk.Capabilities) -> Iterator[Case]:
         yield Case(f"sampler/distribution/{varied}", check, sdk.DrawTokens.name)
 
 
-def _row(ctx: CaseContext, logits: np.ndarray, **params: Any) -> SamplingRow:
-    """A row with a random stream, which uses both words of the seed."""
-    seed = int(ctx.rng.integers(2**64, dtype=np.uint64))
-    position, sample_index = ctx.rng.integers([2**20, 1024]).tolist()
-    row = SamplingRow(
-        logits.astype(np.float32), seed=seed, position=position, sample_index=sample_index
-    )
-    return replace(row, **params)
-
-
 def _long_tailed_row(ctx: CaseContext, vocab_size: int, temperature: float = 0.7) -> SamplingRow:
     """A few scattered tokens that fall gently in probability, over a tail with real mass."""
     logits = -math.log(vocab_size) - ctx.rng.random(vocab_size)
     inner_ids = 1 + ctx.rng.choice(vocab_size - 2, _NUM_LIKELY_TOKENS - 2, replace=False)
     likely_ids = ctx.rng.permutation([0, vocab_size - 1, *inner_ids])
     logits[likely_ids] = np.linspace(0, -1.5, _NUM_LIKELY_TOKENS)
-    return _row(ctx, logits * temperature + 3, temperature=temperature)
+    return seeded_row(ctx, logits * temperature + 3, temperature=temperature)
 
 
 def _check_support(sampler: SamplerRunner, label: str, row: SamplingRow) -> None:
@@ -89,23 +84,6 @@ def _check_support(sampler: SamplerRunner, label: str, row: SamplingRow) -> None
     sampler.sample_and_check(label, rows, shared_support=oracle.support(row))
 
 
-def _sorted_probs(row: SamplingRow) -> np.ndarray:
-    """The row's probabilities in descending order, divided by the highest."""
-    logits = np.sort(oracle.edited_logits(row))[::-1]
-    probs: np.ndarray = np.exp((logits - logits[0]) / row.temperature)
-    return probs
-
-
-def _min_p_keeping(probs: np.ndarray, num_kept: int) -> float:
-    return float(np.float32(probs[num_kept - 1 : num_kept + 1].mean()))
-
-
-def _top_p_keeping(probs: np.ndarray, num_kept: int, share_of_last: float = 0.5) -> float:
-    """A top-p that is reached `share_of_last` of the way through the last kept token's mass."""
-    mass = probs[: num_kept - 1].sum() + share_of_last * probs[num_kept - 1]
-    return float(np.float32(mass / probs.sum()))
-
-
 def _greedy(ctx: CaseContext, vocab_size: int) -> None:
     """The highest logit wins, by one bit if need be, and the lowest id among equals."""
     rows = []
@@ -116,8 +94,8 @@ def _greedy(ctx: CaseContext, vocab_size: int) -> None:
             logits[ctx.rng.integers(vocab_size, size=9)] = just_below_top
             tied_ids = ctx.rng.integers(winner, vocab_size, size=9)
             logits[[winner, *tied_ids]] = top
-            rows.append(_row(ctx, logits, temperature=0))
-    rows.append(_row(ctx, np.zeros(vocab_size), temperature=0, top_k=5, top_p=0.5))
+            rows.append(seeded_row(ctx, logits, temperature=0))
+    rows.append(seeded_row(ctx, np.zeros(vocab_size), temperature=0, top_k=5, top_p=0.5))
     sampler = SamplerRunner(ctx)
     sampler.sample_and_check("all greedy", rows)
     random_row = replace(_long_tailed_row(ctx, vocab_size), top_k=3)
@@ -130,8 +108,8 @@ def _temperature(ctx: CaseContext, vocab_size: int) -> None:
     for temperature in (2.0**-16, 0.25, 0.5, 1.0, 2.0, 64.0):
         for offset in (0, 0, 20, -20):
             logits = 3 * ctx.rng.standard_normal(vocab_size) + offset
-            rows.append(_row(ctx, logits, temperature=temperature))
-    rows.append(_row(ctx, np.linspace(-3e4, 3e4, vocab_size), temperature=2.0**-16))
+            rows.append(seeded_row(ctx, logits, temperature=temperature))
+    rows.append(seeded_row(ctx, np.linspace(-3e4, 3e4, vocab_size), temperature=2.0**-16))
     SamplerRunner(ctx).sample_and_check("at random", rows)
 
 
@@ -153,14 +131,14 @@ def _noise(ctx: CaseContext, vocab_size: int) -> None:
     edge_seeds = [0, 1, 2**31, 2**32, 2**64 - 1]
     rows = []
     for index in range(12):
-        row = _row(ctx, np.full(vocab_size, -np.inf))
+        row = seeded_row(ctx, np.full(vocab_size, -np.inf))
         if index < len(edge_seeds):
             row = replace(row, seed=edge_seeds[index])
         # The highest two of several, since the contract is exact only for noise that could win.
         token_ids = ctx.rng.choice(vocab_size, 8, replace=False)
         noise = oracle.gumbel_noise(token_ids, row.seed, row.position, row.sample_index)
         pair = noise.argsort()[-2:]
-        for lead in (-_CLEAR_LEAD, _CLEAR_LEAD):
+        for lead in (-CLEAR_LEAD, CLEAR_LEAD):
             logits = row.logits.copy()
             logits[token_ids[pair]] = [lead, 0] - noise[pair]
             rows.append(replace(row, logits=logits))
@@ -172,7 +150,7 @@ def _distribution(ctx: CaseContext, varied: str) -> None:
     num_samples = 1536
     probs = np.linspace(1, 8, 12)
     probs /= probs.sum()
-    row = _row(ctx, np.log(probs) / 2, temperature=0.5, seed=7)
+    row = seeded_row(ctx, np.log(probs) / 2, temperature=0.5, seed=7)
     rows = [replace(row, **{varied: value}) for value in range(num_samples)]  # type: ignore[arg-type]
     tokens = SamplerRunner(ctx).sample(rows)
     counts = np.array([tokens.count(token) for token in range(len(probs))])
@@ -188,11 +166,11 @@ def _masks(ctx: CaseContext, vocab_size: int) -> None:
     for token in (0, 1, 30, 31, 32, 63, 64, vocab_size - 2, vocab_size - 1):
         logits = ctx.rng.random(vocab_size)
         logits[token] = -5
-        rows.append(_row(ctx, logits, allowed=[token], temperature=token % 2))
-        rows.append(_row(ctx, logits))
+        rows.append(seeded_row(ctx, logits, allowed=[token], temperature=token % 2))
+        rows.append(seeded_row(ctx, logits))
         logits[token] = 50
         others = [other for other in range(token % 32, vocab_size, 3) if other != token]
-        rows.append(_row(ctx, logits, allowed=others, edits={token: LogitEdit(bias=100)}))
+        rows.append(seeded_row(ctx, logits, allowed=others, edits={token: LogitEdit(bias=100)}))
     SamplerRunner(ctx).sample_and_check("masked", rows)
 
 
@@ -211,12 +189,12 @@ def _edits(ctx: CaseContext, vocab_size: int) -> None:
         for logit in (2.0, -2.0):
             token, rival, *others = ctx.rng.choice(vocab_size, 9, replace=False).tolist()
             row_edits = dict.fromkeys(others, LogitEdit(repetition=1.1)) | {token: edit}
-            for lead in (-_CLEAR_LEAD, _CLEAR_LEAD):
+            for lead in (-CLEAR_LEAD, CLEAR_LEAD):
                 logits = np.full(vocab_size, -40.0)
                 logits[token] = logit
                 logits[rival] = max(edit.apply(logit), -20) + lead
-                rows.append(_row(ctx, logits, temperature=0, edits=row_edits))
-        rows.append(_row(ctx, ctx.rng.random(vocab_size), temperature=0))
+                rows.append(seeded_row(ctx, logits, temperature=0, edits=row_edits))
+        rows.append(seeded_row(ctx, ctx.rng.random(vocab_size), temperature=0))
     SamplerRunner(ctx).sample_and_check("against a close rival", rows)
 
 
@@ -232,7 +210,7 @@ def _top_p(ctx: CaseContext, vocab_size: int) -> None:
     sampler = SamplerRunner(ctx)
     for num_kept, share_of_last in ((1, 1e-6), (2, 0.02), (9, 0.98), (20, 0.5)):
         row = _long_tailed_row(ctx, vocab_size)
-        top_p = _top_p_keeping(_sorted_probs(row), num_kept, share_of_last)
+        top_p = top_p_keeping(sorted_probs(row), num_kept, share_of_last)
         _check_support(sampler, f"top-p keeping {num_kept}", replace(row, top_p=top_p))
 
 
@@ -241,7 +219,7 @@ def _min_p(ctx: CaseContext, vocab_size: int) -> None:
     sampler = SamplerRunner(ctx)
     for num_kept, temperature in ((1, 1.0), (6, 0.5), (19, 2.0)):
         row = _long_tailed_row(ctx, vocab_size, temperature)
-        min_p = _min_p_keeping(_sorted_probs(row), num_kept)
+        min_p = min_p_keeping(sorted_probs(row), num_kept)
         _check_support(sampler, f"min-p keeping {num_kept}", replace(row, min_p=min_p))
 
 
@@ -251,9 +229,9 @@ def _filter_order(ctx: CaseContext, vocab_size: int) -> None:
     for num_kept_by_min_p, top_k in ((20, 12), (12, 20)):
         row = _long_tailed_row(ctx, vocab_size)
         row = replace(row, edits={int(row.logits.argmax()): LogitEdit(penalty=0.52)})
-        probs = _sorted_probs(row)
-        min_p = _min_p_keeping(probs, num_kept_by_min_p)
-        top_p = _top_p_keeping(probs[:12], 7)
+        probs = sorted_probs(row)
+        min_p = min_p_keeping(probs, num_kept_by_min_p)
+        top_p = top_p_keeping(probs[:12], 7)
         row = replace(row, min_p=min_p, top_k=top_k, top_p=top_p)
         _check_support(sampler, "all filters, keeping 7", row)
 
@@ -262,7 +240,7 @@ def _filter_ties(ctx: CaseContext, vocab_size: int) -> None:
     """Among equal tokens a filter keeps the lowest ids, and a bound that is met exactly counts."""
     logits = np.full(vocab_size, -np.inf)
     logits[ctx.rng.choice(vocab_size, 16, replace=False)] = 1.25
-    row = _row(ctx, logits)
+    row = seeded_row(ctx, logits)
     sampler = SamplerRunner(ctx)
     _check_support(sampler, "top-k within a tie", replace(row, top_k=5))
     _check_support(sampler, "top-k beyond the finite tokens", replace(row, top_k=20))
@@ -274,16 +252,16 @@ def _filter_ties(ctx: CaseContext, vocab_size: int) -> None:
 def _wide_support(ctx: CaseContext, vocab_size: int) -> None:
     """Each filter can keep a large part of the vocabulary, and no more than it should."""
     logits = ctx.rng.permutation(np.linspace(0, -1, vocab_size))
-    probs = _sorted_probs(_row(ctx, logits))
+    probs = sorted_probs(seeded_row(ctx, logits))
     num_kept = vocab_size // 2
     filters = {
         "top_k": num_kept,
-        "min_p": _min_p_keeping(probs, num_kept),
-        "top_p": _top_p_keeping(probs, num_kept),
+        "min_p": min_p_keeping(probs, num_kept),
+        "top_p": top_p_keeping(probs, num_kept),
     }
     sampler = SamplerRunner(ctx)
     for name, value in filters.items():
-        rows = [_row(ctx, logits, **{name: value}) for _ in range(12)]
+        rows = [seeded_row(ctx, logits, **{name: value}) for _ in range(12)]
         sampler.sample_and_check(f"keeping {num_kept}", rows, oracle.support(rows[0]))
 
 
@@ -295,11 +273,11 @@ def _no_token(ctx: CaseContext, vocab_size: int) -> None:
         for index, value in bad_values:
             logits = ctx.rng.random(vocab_size)
             logits[index] = value
-            rows.append(_row(ctx, logits, **params))
+            rows.append(seeded_row(ctx, logits, **params))
         finite = np.arange(vocab_size) % 7 * 1.0
-        rows.append(_row(ctx, finite, allowed=[], **params))
-        rows.append(_row(ctx, finite, allowed=[3], edits={3: LogitEdit(-math.inf)}, **params))
-        rows.append(_row(ctx, finite, allowed=[3], **params))
+        rows.append(seeded_row(ctx, finite, allowed=[], **params))
+        rows.append(seeded_row(ctx, finite, allowed=[3], edits={3: LogitEdit(-math.inf)}, **params))
+        rows.append(seeded_row(ctx, finite, allowed=[3], **params))
     SamplerRunner(ctx).sample_and_check("unusable rows", rows)
 
 
@@ -308,12 +286,12 @@ def _independence(ctx: CaseContext, vocab_size: int) -> None:
     rows = []
     for _ in range(4):
         row = _long_tailed_row(ctx, vocab_size)
-        probs = _sorted_probs(row)
+        probs = sorted_probs(row)
         rows += [
             replace(row, temperature=0),
             replace(row, top_k=9),
-            replace(row, top_p=_top_p_keeping(probs, 15)),
-            replace(row, min_p=_min_p_keeping(probs, 11)),
+            replace(row, top_p=top_p_keeping(probs, 15)),
+            replace(row, min_p=min_p_keeping(probs, 11)),
             replace(row, edits={int(row.logits.argmin()): LogitEdit(bias=12)}),
             row,
         ]

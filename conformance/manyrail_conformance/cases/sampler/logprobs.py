@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from functools import partial
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -11,8 +10,7 @@ from manyrail import sdk
 from manyrail_conformance.harness.assertions import expect
 from manyrail_conformance.harness.case import Case
 from manyrail_conformance.harness.context import CaseContext, torch_dtype
-from manyrail_conformance.oracle.ops import log_softmax
-from manyrail_conformance.oracle.sampling import ranking
+from manyrail_conformance.oracle.ops import logprobs
 
 
 def cases(_capabilities: sdk.Capabilities) -> Iterator[Case]:
@@ -32,6 +30,7 @@ class _LogprobsRunner:
 
     def __init__(self, ctx: CaseContext, vocab_size: int) -> None:
         self._ctx = ctx
+        ctx.at_scale(vocab_size=vocab_size)
         self._kernel = ctx.build_kernel(torch_dtype(ctx.capabilities.dtypes[0]), sdk.Logprobs)
         num_rows = ctx.valid_num_tokens(9)
         self.logits = ctx.randn(num_rows, vocab_size, dtype=torch.float32, scale=4)
@@ -56,19 +55,18 @@ class _LogprobsRunner:
     def check(self, result: sdk.LogprobRows, rows: slice = slice(None)) -> None:
         ctx = self._ctx
         logits = self.logits[rows]
-        token_ids = self.token_ids[rows, None].long()
-        sorted_ids = torch.from_numpy(np.stack([ranking(row) for row in logits.numpy()]))
-        ranks = (sorted_ids == token_ids).nonzero()[:, 1] + 1
-        top_ids = sorted_ids[:, : result.top_ids.shape[1]]
-        ctx.expect_equal("ranks", result.ranks[rows], ranks)
-        ctx.expect_equal("top_ids", result.top_ids[rows], top_ids)
-
-        reported_ids = torch.hstack([token_ids, top_ids])
-        exact = log_softmax(logits.double()).gather(1, reported_ids)
-        baseline = log_softmax(logits).gather(1, reported_ids)
-        actual = torch.hstack([result.logprobs[rows, None], result.top_logprobs[rows]])
+        arguments = (self.token_ids[rows], result.top_ids.shape[1])
+        exact = sdk.LogprobRows(*logprobs(logits.double(), *arguments))
+        baseline = sdk.LogprobRows(*logprobs(logits, *arguments))
+        actual = sdk.LogprobRows(*(field[rows] for field in result))
+        ctx.expect_equal("ranks", actual.ranks, exact.ranks)
+        ctx.expect_equal("top_ids", actual.top_ids, exact.top_ids)
         # As one row: a logprob near zero is no more exact than the logits that it came from.
-        ctx.expect_close("logprobs", actual.flatten(), exact.flatten(), baseline.flatten())
+        ctx.expect_close("logprobs", *map(_all_logprobs, (actual, exact, baseline)))
+
+
+def _all_logprobs(rows: sdk.LogprobRows) -> Tensor:
+    return torch.cat([rows.logprobs, rows.top_logprobs.flatten()])
 
 
 def _values(ctx: CaseContext, vocab_size: int) -> None:

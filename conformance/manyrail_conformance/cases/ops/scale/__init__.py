@@ -1,0 +1,1 @@
+"""The `scale` cases: every op at the sizes of the largest models and the busiest servers."""
