@@ -2,6 +2,22 @@
 #include "kernels.h"
 
 namespace manyrail {
+namespace {
+
+// One running total would lose the last digits of a wide row whose mean is far from zero.
+float blocked_sum(const float* x, Index width) {
+  constexpr Index kBlockSize = 64 * kLanes;
+  Vec total{};
+  for (Index start = 0; start < width; start += kBlockSize) {
+    const Index end = std::min(width, start + kBlockSize);
+    Vec sum{};
+    for (Index i = start; i < end; i += kLanes) sum += load(x + i, end - i);
+    total += sum;
+  }
+  return sum_of_lanes(total);
+}
+
+}  // namespace
 
 // Mirrored by `_NormLayer` in rowwise.py.
 struct NormLayer {
@@ -12,10 +28,8 @@ struct NormLayer {
 
   // `out` may be `x`.
   void apply(const float* x, Index width, float* out) const {
-    Vec sum{};
+    const float mean = subtract_mean ? blocked_sum(x, width) / width : 0;
     Vec squares{};
-    for (Index i = 0; subtract_mean && i < width; i += kLanes) sum += load(x + i, width - i);
-    const float mean = sum_of_lanes(sum) / width;
     for (Index i = 0; i < width; i += kLanes) {
       const Vec deviation = load(x + i, width - i, mean) - mean;
       squares = fma(deviation, deviation, squares);
