@@ -166,6 +166,21 @@ def test_waiting_for_a_grammar_is_no_stall():
     harness.drain()
 
 
+@pytest.mark.parametrize("limits", [{"max_num_seqs": 1}, {"groups": {None: 3}}])
+def test_a_long_pause_gives_way_to_a_waiting_request(limits, monkeypatch):
+    monkeypatch.setattr("manyrail.scheduling.scheduler._MAX_PAUSE_SECONDS", 0)
+    simulation = Simulation(EngineConfig(**limits), faults.ShortestFirst)
+    paused = simulation.submit(prompt_token_ids=[1] * 9, max_tokens=3)
+    simulation.step()
+    simulation.scheduler.pause(paused)
+    other = simulation.submit(prompt_token_ids=[2], max_tokens=1)
+    for _ in range(2):
+        simulation.step()
+    assert simulation.reasons == {other: "length"}
+    simulation.scheduler.resume(paused)
+    simulation.drain()
+
+
 def test_an_exception_in_add_ends_that_request_alone(tiny, monkeypatch):
     monkeypatch.setattr(Plain, "add", lambda self, sequence: 1 / (sequence.num_tokens - 5))
     with LLM(tiny, scheduler_cls=Plain) as engine:
@@ -180,6 +195,7 @@ def test_an_exception_in_add_ends_that_request_alone(tiny, monkeypatch):
         (faults.LosesABlock, r"counts \d+ free blocks, where \d+ are"),
         (faults.EvictsInUse, "counts|which is in use"),
         (faults.StaleHashes, "under a hash whose content it does not hold"),
+        (faults.ExpiresInFind, r"no longer finds block \d+"),
     ],
 )
 def test_an_engine_stops_at_a_pools_first_wrong_answer(pool_cls, problem):

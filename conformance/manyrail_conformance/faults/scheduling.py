@@ -1,5 +1,6 @@
 """Schedulers and block pools that break a promise."""
 
+from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
@@ -76,6 +77,18 @@ class RemembersSequences(sdk.Scheduler):
         self._seen.append(sequence)
 
 
+@caught_by("scheduling/no_leak/records")
+class RemembersTenants(sdk.Scheduler):
+    """The scheduler keeps a count for every tenant that it has seen."""
+
+    def __init__(self, manager: sdk.SequenceManager) -> None:
+        super().__init__(manager)
+        self._num_requests: Counter[str | None] = Counter()
+
+    def add(self, sequence: sdk.Sequence) -> None:
+        self._num_requests[sequence.request.cache_salt] += 1
+
+
 @caught_by("scheduling/budgets/plain")
 class RaisesTheBudget(_Ordered):
     """The scheduler reaches into the manager, for one token more in each step."""
@@ -127,6 +140,21 @@ class StaleHashes(sdk.LruBlockPool):
         block = super()._allocate_one()
         self._block_of_hash = blocks_by_hash
         return block
+
+
+@caught_by("scheduling/block_pool/random_calls")
+class ExpiresInFind(sdk.LruBlockPool):
+    """The pool lets a free block expire as it is looked up, which may be halfway through a hit."""
+
+    _num_lookups = 0
+
+    def find(self, block_hash: bytes) -> int | None:
+        block = super().find(block_hash)
+        self._num_lookups += 1
+        if block is None or not self.is_free(block) or self._num_lookups % 7:
+            return block
+        self.evict([block])
+        return None
 
 
 @caught_by("scheduling/block_pool/random_calls")

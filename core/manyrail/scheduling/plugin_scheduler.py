@@ -21,7 +21,6 @@ class PluginScheduler(SequenceManager):
     def __init__(self, plugin_cls: type[sdk.Scheduler], *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._name = plugin_cls.__name__
-        self._scheduled = set()
         self._num_empty_steps = 0
         self._num_preemptions_at_output = 0
         self._plugin = self._call("its constructor", plugin_cls, self)
@@ -42,13 +41,7 @@ class PluginScheduler(SequenceManager):
 
     def schedule(self) -> StepPlan | None:
         num_preemptions_before = self._num_preemptions
-        batch = self._open_batch = self._new_batch()
-        try:
-            self._call("`schedule`", self._plugin.schedule)
-        finally:
-            self._open_batch = None
-            self._scheduled.clear()
-        plan = self._submit(batch)
+        plan = self._build_step(lambda: self._call("`schedule`", self._plugin.schedule))
         self._check_progress(has_preempted=self._num_preemptions > num_preemptions_before)
         return plan
 

@@ -1,16 +1,22 @@
 """The default scheduler's parts, offered one by one to a plugin's scheduler."""
 
+from collections.abc import Callable
+from typing import Any
+
 from manyrail import sdk
 from manyrail.scheduling.scheduler import Batch, TokenBudgetScheduler
 from manyrail.scheduling.sequence import Sequence
+from manyrail.sdk.step import StepPlan
 
 
 class SequenceManager(TokenBudgetScheduler, sdk.SequenceManager):
     """Builds a step from a scheduler's calls. It trusts none of their arguments."""
 
-    _open_batch: Batch | None = None
-    _scheduled: set[Sequence]
-    """Those that have a chunk in the open batch."""
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._open_batch: Batch | None = None
+        self._scheduled: set[Sequence] = set()  # those that have a chunk in the open batch
+        self._lacked_room = False  # whether one was turned away from it
 
     @property
     def token_budget(self) -> int:
@@ -36,7 +42,10 @@ class SequenceManager(TokenBudgetScheduler, sdk.SequenceManager):
         if sequence.finished or self._is_running(sequence):
             raise ValueError(f"request {sequence.request.request_id} is not waiting")
         limit = self._limit(max_tokens)
-        if not (limit and sequence in self._waiting and self._has_row_and_lora_slot(sequence)):
+        if not limit or sequence not in self._waiting:
+            return 0
+        if not self._has_row_and_lora_slot(sequence):
+            self._lacked_room = True
             return 0
         hashes = self._kv_cache.prefix_lookup_hashes(sequence)
         num_hits = self._kv_cache.longest_cache_hit(hashes)
@@ -45,6 +54,7 @@ class SequenceManager(TokenBudgetScheduler, sdk.SequenceManager):
         if not self._encoder_cache.can_start(sequence, num_hits * self._kv_cache.block_size, limit):
             return 0
         if not self._kv_cache.admit(sequence, hashes[:num_hits], self._max_num_batched_tokens):
+            self._lacked_room = True
             return 0
         # Any other could yet be preempted, and lose its blocks before they are copied.
         self._start_running(sequence, batch, limit, fork_sources=batch.sequences)
@@ -95,6 +105,19 @@ class SequenceManager(TokenBudgetScheduler, sdk.SequenceManager):
         batch.token_budget = self._limit(max_tokens)
         self._fill(batch)
         self._open_batch = None  # a later preemption could free a block that it has yet to copy
+
+    def _build_step(self, schedule: Callable[[], None]) -> StepPlan | None:
+        """Opens a batch for the calls that `schedule` makes, and puts it in flight."""
+        batch = self._open_batch = self._new_batch()
+        self._lacked_room = False
+        try:
+            schedule()
+        finally:
+            self._open_batch = None
+            self._scheduled.clear()
+        if self._lacked_room:  # only now, so that `running` does not change under the scheduler
+            self._preempt_long_paused()
+        return self._submit(batch)
 
     def _batch(self) -> Batch:
         if self._open_batch is None:

@@ -13,7 +13,8 @@ class BlockPool(ABC):
 
     A block is *held* while it has references, and *free* otherwise. It is *cached* from `cache`
     until it is evicted, whether held or free. A free block that is not cached is *empty*. A block
-    leaves the prefix cache only in `allocate` and `evict`. The pool never sees the contents.
+    leaves the prefix cache only when `allocate` returns it, and in `evict`: never early, as by age.
+    The pool never sees the contents.
 
     An engine makes one for each cache group, and one for recurrent states. It checks a plugin's
     answers, and stops with a `PlatformError` at the first wrong one.

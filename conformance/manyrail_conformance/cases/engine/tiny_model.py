@@ -159,8 +159,10 @@ class TinyCheckpoint:
             "num_kv_blocks": _MAX_NUM_SEQS * self._blocks_per_sequence,
             "num_state_blocks": _NUM_STATE_BLOCKS,
         }
+        model_config = read_model_config(self._source, ctx.under_test.plugins)
+        if not model_config.is_encoder:  # which keeps its own scheduler
+            defaults |= ctx.under_test.scheduling_settings
         settings = EngineSettings.from_values(defaults | overrides)
-        model_config = read_model_config(self._source, self._ctx.under_test.plugins)
         try:
             core = EngineCore(settings, self._source, model_config, ctx.under_test.plugins)
         except (UnsupportedModelError, SchedulerFeatureError) as refusal:

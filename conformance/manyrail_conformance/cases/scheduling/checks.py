@@ -4,6 +4,7 @@ import gc
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
+from types import FunctionType, ModuleType
 from typing import Any
 
 from manyrail import sdk
@@ -11,7 +12,7 @@ from manyrail.scheduling.encoder_cache import ImageLimits
 from manyrail_conformance.cases.engine.tiny_model import ModelVariant, TinyModel, generate
 from manyrail_conformance.cases.scheduling.config import EngineConfig
 from manyrail_conformance.cases.scheduling.simulation import Simulation
-from manyrail_conformance.cases.scheduling.traffic import adapter_of, run_traffic
+from manyrail_conformance.cases.scheduling.traffic import adapter_of, crowd_a_hit, run_traffic
 from manyrail_conformance.harness.assertions import Mismatch, NotDeclared, expect
 from manyrail_conformance.harness.case import Case
 from manyrail_conformance.harness.context import CaseContext
@@ -31,6 +32,7 @@ FEATURES: Mapping[sdk.SchedulerFeature, Mapping[str, Any]] = {
 
 _MAX_WAIT_STEPS = 2000
 _NUM_RIVALS = 12
+_ROUNDS_OF_REQUESTS = (64, 64, 128, 256, 512, 1024, 2048)
 
 
 def cases(_capabilities: sdk.Capabilities) -> Iterator[Case]:
@@ -44,6 +46,7 @@ def cases(_capabilities: sdk.Capabilities) -> Iterator[Case]:
         for variant in ("plain", "combined", *FEATURES):
             is_quick = variant not in FEATURES
             yield scheduling_case(f"{name}/{variant}", check, variant, quick=is_quick)
+    yield scheduling_case("no_leak/records", _no_growing_records)
     yield scheduling_case("same_tokens/engine", _same_tokens_in_an_engine, quick=False)
 
     victims: dict[str, tuple[str, dict[str, Any]]] = {
@@ -115,10 +118,44 @@ def _no_leak(ctx: CaseContext, variant: str) -> None:
     expect(len(sequences) <= max_kept, f"{len(sequences)} sequences are kept after their end")
 
 
+def _no_growing_records(ctx: CaseContext) -> None:
+    """What is remembered of past requests, tenants and block hashes stops growing."""
+    simulation = _simulation(ctx, _config(ctx, "plain"))
+    for num_requests in _ROUNDS_OF_REQUESTS:
+        num_before = _count_references(simulation.scheduler)
+        for _ in range(num_requests):
+            tenant = str(len(simulation.requests))
+            simulation.submit(prompt_token_ids=[0] * 5, max_tokens=1, cache_salt=tenant)
+            simulation.drain()
+        num_added = _count_references(simulation.scheduler) - num_before
+        if num_added < num_requests // 2:
+            return
+    raise Mismatch(
+        f"after {len(simulation.requests):,} requests, the scheduler and the pool still keep "
+        f"{num_added / num_requests:.1f} more references for each"
+    )
+
+
+def _count_references(root: object) -> int:
+    """The references among all that an object holds, other than code."""
+    count = 0
+    seen = {id(root)}
+    pending = [root]
+    while pending:
+        for held in gc.get_referents(pending.pop()):
+            count += 1
+            if id(held) not in seen and not isinstance(held, type | ModuleType | FunctionType):
+                seen.add(id(held))
+                pending.append(held)
+    return count
+
+
 def _no_double_use(ctx: CaseContext, variant: str) -> None:
     """Every slot that a step reads holds that sequence's prefix, while blocks are evicted."""
     config = replace(_config(ctx, variant), policy="priority")
     simulation = _simulation(ctx, config)
+    if not config.is_pooling:
+        crowd_a_hit(simulation)
     for _ in range(16):  # each round starts with hits on blocks that nobody holds
         run_traffic(simulation, _seed(ctx), num_prompts=6, abort_odds=0.1)
 
@@ -148,10 +185,9 @@ def _same_tokens_in_an_engine(ctx: CaseContext) -> None:
         requests = model.make_requests([2 * size - 1, 2 * size, 3, 2 * size - 1], max_tokens=6)
         requests = [replace(request, cache_salt="") for request in requests]
         engine = partial(model.engine, max_model_len=3 * size + 6, host_cache_bytes=0)
-        with engine() as core:
+        with engine(scheduler_cls="default", block_pool_cls="default") as core:
             default = generate(core, requests)
-        num_blocks = 4 + 6 // size
-        with engine(num_kv_blocks=num_blocks, **ctx.under_test.scheduling_settings) as core:
+        with engine(num_kv_blocks=4 + 6 // size) as core:
             model.check_equivalent(chosen=generate(core, requests), default=default)
 
 

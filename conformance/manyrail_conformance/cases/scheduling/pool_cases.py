@@ -41,8 +41,6 @@ class _RandomCaller:
 
     def check(self) -> None:
         pool = self._pool
-        for block, block_hash in self._hashes.items():
-            expect(pool.find(block_hash) == block, f"cached block {block} is no longer found")
         for number in range(20):
             pool.find(b"%d" % number)
         free = [block for block in range(pool.num_blocks) if pool.is_free(block)]

@@ -92,6 +92,16 @@ def run_traffic(simulation: Simulation, seed: int, num_prompts: int, abort_odds:
     simulation.drain()
 
 
+def crowd_a_hit(simulation: Simulation) -> None:
+    """Overflows the cache while a request reads a hit on the blocks that were freed first."""
+    prompt = [1] * 13
+    simulation.submit(prompt_token_ids=prompt, max_tokens=1)
+    simulation.drain()
+    simulation.submit(prompt_token_ids=prompt, max_tokens=20)
+    simulation.submit(prompt_token_ids=[2] * 40, max_tokens=20)
+    simulation.drain()
+
+
 def _pause_for_a_step(simulation: Simulation, request_id: int) -> None:
     simulation.scheduler.pause(request_id)
     simulation.start()

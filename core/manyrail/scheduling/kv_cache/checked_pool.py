@@ -19,7 +19,8 @@ class CheckedBlockPool(BlockPool):
         super().__init__(num_blocks, before_eviction)
         self._name = pool_cls.__name__
         self._ref_counts: Counter[int] = Counter()  # of the held blocks alone
-        self._content: dict[int, bytes] = {}  # what a block may be found by
+        self._hash_of_block: dict[int, bytes] = {}
+        self._block_of_hash: dict[bytes, int] = {}
         try:
             self._pool = pool_cls(num_blocks, self._pass_on_queue if before_eviction else None)
         except Exception as error:
@@ -55,7 +56,7 @@ class CheckedBlockPool(BlockPool):
             if block in self._ref_counts:
                 raise self._error(f"allocated block {block}, which is in use")
             self._ref_counts[block] = 1
-            self._content.pop(block, None)
+            self._forget(block)
         return blocks
 
     def acquire(self, blocks: Iterable[int]) -> None:
@@ -72,27 +73,24 @@ class CheckedBlockPool(BlockPool):
         self._pool.release(blocks)
 
     def cache(self, block: int, block_hash: bytes) -> None:
-        holder = self.find(block_hash)
-        if holder is None:
-            holder = block
-            self._content[block] = block_hash
+        if block_hash not in self._block_of_hash:
+            self._block_of_hash[block_hash] = block
+            self._hash_of_block[block] = block_hash
         self._pool.cache(block, block_hash)
-        if self._pool.find(block_hash) != holder:
-            raise self._error(f"does not find block {holder} by the hash that it was cached under")
 
     def find(self, block_hash: bytes) -> int | None:
         block = self._pool.find(block_hash)
         if block is not None:
             self._check_content(block, block_hash)
+        elif block_hash in self._block_of_hash:  # a hit is looked up again as its table is built
+            lost = self._block_of_hash[block_hash]
+            raise self._error(f"no longer finds block {lost}, which was neither reused nor evicted")
         return block
 
     def evict(self, blocks: Iterable[int] | None = None) -> None:
-        if blocks is None:
-            self._content.clear()
-        else:
-            blocks = list(blocks)
-            for block in blocks:
-                self._content.pop(block, None)
+        blocks = None if blocks is None else list(blocks)
+        for block in list(self._hash_of_block) if blocks is None else blocks:
+            self._forget(block)
         self._pool.evict(blocks)
 
     def eviction_queue(self) -> EvictionQueue:
@@ -103,6 +101,10 @@ class CheckedBlockPool(BlockPool):
 
     def demote(self, blocks: Iterable[int]) -> None:
         self._pool.demote(blocks)
+
+    def _forget(self, block: int) -> None:
+        if block in self._hash_of_block:
+            del self._block_of_hash[self._hash_of_block.pop(block)]
 
     def _pass_on_queue(self, queue: EvictionQueue) -> None:
         assert self.before_eviction
@@ -116,7 +118,7 @@ class CheckedBlockPool(BlockPool):
             yield block, block_hash
 
     def _check_content(self, block: int, block_hash: bytes) -> None:
-        if self._content.get(block) != block_hash:
+        if self._hash_of_block.get(block) != block_hash:
             raise self._error(f"has block {block} under a hash whose content it does not hold")
 
     def _error(self, problem: str) -> PlatformError:
