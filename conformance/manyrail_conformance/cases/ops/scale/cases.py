@@ -152,10 +152,11 @@ def _large_matrices() -> Iterator[ScaleVariant]:
     quantized = partial(_variant, sdk.QuantizedLinear, "{}-{}x{}", setups.linear)
     yield quantized(_AFFINE, _TALL, 32)
     for quant in _FORMATS[1:]:
-        yield quantized(quant, _outputs(66_000), 32)
+        yield quantized(quant, _outputs(66_000), 32).slow()
     for quant in (*_FORMATS, Q4_K.rounded, Q6_K):
         long = setups.long_quantized_linear
-        yield _variant(sdk.QuantizedLinear, "{}-16x{}", long, quant, _INTERMEDIATE)
+        variant = _variant(sdk.QuantizedLinear, "{}-16x{}", long, quant, _INTERMEDIATE)
+        yield replace(variant, quick=quant == _AFFINE)
     yield quantized(Q4_K.rounded, _outputs(4128), _inputs(4096)).crossed(130).slow()
     yield quantized(INT8.rounded, _outputs(16_416), 32).crossed(1030).slow()
 
@@ -240,9 +241,10 @@ def _many_experts() -> Iterator[ScaleVariant]:
     for contract, quant in _MOES:
         moe = partial(_variant, contract, "{2}-of-{1}-{3}x{4}", setups.moe, quant)
         width = 32 if quant else 8
-        yield moe(_experts(540 if quant else 1100), _top_k(40), width, width).at(19)
+        many = moe(_experts(540 if quant else 1100), _top_k(40), width, width).at(19)
+        yield replace(many, quick=quant is None)
         yield moe(2, 2, _HIDDEN, width)
-        yield moe(2, 2, width, _WIDE)
+        yield moe(2, 2, width, _WIDE).slow()
         yield moe(_experts(260), _top_k(22), width, width).crossed(3000, distinct=37).slow()
         one_busy = partial(setups.moe, active=(1,))
         yield _variant(contract, "all-to-one", one_busy, quant, 3, 1, width, width).busy()
