@@ -5,6 +5,6 @@ source "$(dirname "$0")/common.sh"
 
 install_plugin fair_share
 conform fair-share --platform cpu --scheduler-cls fair_share --block-pool-cls frequency \
-    --case scheduling --case contract/imports
+    --case scheduling --case 'engine/*/llama/float32' --case contract/imports
 require fair-share --passes 'scheduling/no_double_use/speculation' 'scheduling/same_tokens/engine'
 "$python" -m pytest plugins/fair_share/tests

@@ -9,6 +9,6 @@ install_plugin openvino
     --target "$scratch/site" openvino
 scope=(--quick)
 [[ -z ${FULL:-} ]] || scope=()
-conform openvino --platform openvino --case contract --case engine "${scope[@]}" "$@"
+conform openvino --platform openvino --case contract --case sampler --case engine "${scope[@]}" "$@"
 require openvino --passes 'engine/'{oracle,batched,chunked,cached,preempted}'/*'
 "$python" -m pytest plugins/openvino/tests

@@ -63,7 +63,8 @@ def test_a_system_prompt_outlasts_a_scan_but_not_for_ever(new_pool, num_scans, n
     assert ask([0] * 16 + [4]) == num_cached
 
 
-def test_an_engine_process_gives_the_defaults_logprobs(tmp_path):
+@pytest.mark.parametrize("num_replicas", [1, 2])
+def test_engine_processes_give_the_defaults_logprobs(tmp_path, num_replicas):
     (tmp_path / "config.json").write_text(json.dumps(CONFIG))
     model = {"model": tmp_path, "load_format": "dummy", "skip_tokenizer_init": True}
     params = SamplingParams(max_tokens=30, seed=1, logprobs=0, detokenize=False)
@@ -73,7 +74,8 @@ def test_an_engine_process_gives_the_defaults_logprobs(tmp_path):
 
     async def generate():
         chosen = {"scheduler_cls": "fair_share", "block_pool_cls": "frequency"}
-        async with AsyncLLM(**model, num_kv_blocks=8, **chosen) as engine:
+        sizes = {"num_kv_blocks": 8, "data_parallel_size": num_replicas}
+        async with AsyncLLM(**model, **sizes, **chosen) as engine:
 
             async def one(prompt):
                 outputs = [output async for output in engine.generate(prompt, params)]

@@ -37,7 +37,9 @@ class DecoderWeights:
 
     def __init__(self, checkpoint: sdk.Checkpoint) -> None:
         network = checkpoint.network
-        if not isinstance(network, layers.Decoder):
+        # A plugin's family may have one of these `model_type`s, and compute something else.
+        is_built_in = type(network).__module__.startswith("manyrail.")
+        if not (is_built_in and isinstance(network, layers.Decoder)):
             raise sdk.Unsupported("it compiles only decoders that Manyrail itself implements")
         if checkpoint.family not in FAMILIES:
             raise sdk.Unsupported(

@@ -10,6 +10,7 @@ import torch
 from manyrail import SamplingParams
 from manyrail.config.engine import EngineSettings
 from manyrail.discovery import discover
+from manyrail.models.llama import Llama
 from manyrail.sdk.errors import ManyrailError
 from manyrail.server.check import check_start
 from tests.models.support import CACHEABLE, PROMPTS, SCORED, engine
@@ -87,6 +88,16 @@ def test_blocks_come_back_from_the_host_cache(tmp_path):
     assert_same_sample(swapped.outputs[0], cold.outputs[0])
 
 
+@pytest.mark.parametrize("quantization", ["int8", "int4"])
+def test_a_model_that_is_quantized_on_load_matches_the_reference(tmp_path, quantization):
+    folder = write_checkpoint(tmp_path, "llama-biased-tied")
+    settings = {"quantization": quantization, "dtype": "float32"}
+    with openvino(folder, **settings) as llm, engine(folder, platform="reference", **settings) as r:
+        ours, theirs = (run(each, PROMPTS, CACHEABLE) for each in (llm, r))
+    for one, other in zip(ours, theirs, strict=True):
+        assert_same_sample(one.outputs[0], other.outputs[0])
+
+
 def test_samples_share_their_prompts_last_block(tiny):
     params = SamplingParams(n=3, seed=1, max_tokens=6, logprobs=0, ignore_eos=True)
     with openvino(tiny) as llm, engine(tiny) as on_cpu:
@@ -126,6 +137,19 @@ def test_refusals_name_their_cause(tmp_path, variant, settings, message):
     given = {"model": write_checkpoint(tmp_path, variant), "platform": "openvino"} | settings
     with pytest.raises(ManyrailError, match=message):
         check_start(EngineSettings.from_values(given))
+
+
+def test_a_plugins_variation_on_a_family_is_refused(tmp_path, monkeypatch):
+    class Scaled(Llama):
+        architectures = ("ScaledForCausalLM",)
+        embedding_scale = 8.0
+
+    plugins = discover()
+    plugins.models.append(Scaled)
+    monkeypatch.setattr("manyrail.frontend.llm.discover", lambda: plugins)
+    folder = write_checkpoint(tmp_path, "llama")
+    with pytest.raises(ManyrailError, match="only decoders that Manyrail itself"):
+        openvino(folder, hf_overrides={"architectures": list(Scaled.architectures)})
 
 
 def test_it_is_chosen_only_by_name():
