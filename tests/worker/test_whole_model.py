@@ -1,5 +1,6 @@
 """A platform that supplies the whole model, under the ordinary engine."""
 
+import logging
 from dataclasses import replace
 
 import pytest
@@ -66,6 +67,18 @@ def test_a_model_that_declares_pooling_gives_the_usual_vectors(tiny, monkeypatch
     monkeypatch.undo()
     for ours, usual in zip(whole, embed(), strict=True):
         assert ours == pytest.approx(usual, abs=1e-5)
+
+
+def test_its_caches_are_held_against_the_platforms_limits(tiny, monkeypatch, caplog):
+    limits = sdk.Limits(num_kv_heads=1, cache_bytes=1000)
+    monkeypatch.setattr(
+        CpuPlatform, "capabilities", replace(CpuPlatform.capabilities, limits=limits)
+    )
+    monkeypatch.setattr(logging.getLogger("manyrail"), "propagate", True)
+    engine(tiny, num_kv_blocks=9, block_size=16, kv_cache_dtype="float32").close()
+    layer_bytes = 9 * 16 * 2 * 2 * 12 * 4  # blocks, tokens, K and V, heads, features, float32
+    assert f"cache_bytes can reach {layer_bytes:,}, but the cpu platform" in caplog.text
+    assert "num_kv_heads can reach 2, but the cpu platform" in caplog.text
 
 
 def test_a_check_plans_alike_and_compiles_nothing(tiny, monkeypatch):

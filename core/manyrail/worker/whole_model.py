@@ -15,11 +15,13 @@ from manyrail.config.engine import EngineSettings
 from manyrail.layers.decoder import Decoder
 from manyrail.layers.runtime.builder import LayerBuilder
 from manyrail.layers.runtime.rope_table import build_cos_sin_cache
+from manyrail.planning.limits import KernelUse
 from manyrail.sdk.errors import UnsupportedModelError
 from manyrail.sdk.model import Network
 from manyrail.sdk.op import BuiltKernel
 from manyrail.sdk.quantized import Layout
 from manyrail.worker.kernel_selector import KernelBuilder
+from manyrail.worker.layer_sizes import layer_sizes
 from manyrail.worker.model_loader import LoadedModel
 
 
@@ -60,6 +62,7 @@ class WholeModelLoader:
         logprobs = build(sdk.Logprobs)
         if pooling_head is None:  # pooling never samples
             kernels |= build.built
+        uses = [self._use_of(model, cache) for cache in model.caches]
         kernels.add(BuiltKernel(model.name, self._platform_name, model.invariant, False))
         return LoadedModel(
             vocab_size=model_config.vocab_size,
@@ -71,7 +74,7 @@ class WholeModelLoader:
             states=None,
             last_layer_reads_every_token=False,  # nothing is known of its layers
             sampler=sampler,
-            kernel_uses=[] if pooling_head else build.uses,
+            kernel_uses=uses if pooling_head else uses + build.uses,
             logprobs=logprobs,
             capture=None,
             kernels=sorted(kernels),
@@ -80,6 +83,16 @@ class WholeModelLoader:
             loras=None,
             pooling_head=pooling_head,
             no_images_reason=f"the {self._platform_name} platform runs only its language model",
+        )
+
+    def _use_of(self, model: sdk.WholeModel, cache: sdk.PagedCache) -> KernelUse:
+        """What a cache tells of its layers' sizes, to hold against the platform's limits."""
+        return KernelUse(
+            op=model.name,
+            supplier=self._platform_name,
+            limits=sdk.Limits(),
+            sizes=layer_sizes(sdk.Attention, [cache.spec]),
+            block_bytes=cache.bytes_per_block // cache.spec.num_layers,
         )
 
     def _check_settings(self, model: sdk.WholeModel, quantization: str | None) -> None:
