@@ -1,5 +1,6 @@
 """Bugs in the ops that attend, which show only in long contexts, large steps or large caches."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -15,6 +16,7 @@ from manyrail.reference.indexer import BlockIndexer, TokenIndexer
 from manyrail.reference.latent_attention import LatentAttention
 from manyrail.reference.multi_query_attention import MultiQueryAttention
 from manyrail.reference.paged_cache import QueryTile, TorchCache
+from manyrail.utils.numbers import ceil_div
 from manyrail_conformance.faults.fault import Fault, make_caught_by
 
 FAULTS: list[Fault] = []
@@ -23,6 +25,14 @@ caught_by = make_caught_by(FAULTS)
 HostBatch = sdk.AttentionBatch[np.ndarray]
 
 _CASES = "attention/large"
+
+
+def _only_keys(tile: QueryTile, keys: slice) -> QueryTile:
+    return tile._replace(
+        key_positions=tile.key_positions[keys],
+        key_slots=tile.key_slots[keys],
+        is_masked=tile.is_masked[:, keys],
+    )
 
 
 class _EditsBatch(TorchCache):
@@ -167,6 +177,66 @@ class SplitsOnlySmallBatches(Attention):
         return super().attend(layer, query) * (1 + is_split * 2**-23)
 
 
+@caught_by(f"{_CASES}/context/1M/bfloat16")
+class PartitionScratchFills(Attention):
+    """A step's decodes share 1,024 partitions of 256 keys, and the rest keep only their last."""
+
+    def plan(self, host: HostBatch, device: sdk.AttentionBatch[Tensor]) -> None:
+        super().plan(host, device)
+        num_free = 1024
+        for index, tile in enumerate(self._tiles):
+            if len(tile.query_positions) == 1:
+                num_partitions = ceil_div(len(tile.key_slots), 256)
+                num_lost = max(0, num_partitions - max(1, num_free))
+                num_free -= num_partitions
+                self._tiles[index] = _only_keys(tile, slice(num_lost * 256, None))
+
+
+@caught_by("attention/sinks/large/context/chunks/bfloat16")
+class SinkInEveryDecodeSplit(Attention):
+    """A decode is split every 4,096 keys, and each split adds the sink to the softmax."""
+
+    def _attend_tile(self, layer: int, query: Tensor, tile: QueryTile, is_masked: Tensor) -> Tensor:
+        if not self.spec.has_sinks or len(tile.query_positions) > 1:
+            return super()._attend_tile(layer, query, tile, is_masked)
+        sinks = self._sinks[layer]
+        self._sinks[layer] = sinks + math.log(ceil_div(len(tile.key_slots), 4096))
+        output = super()._attend_tile(layer, query, tile, is_masked)
+        self._sinks[layer] = sinks
+        return output
+
+
+@caught_by(f"{_CASES}/window/4096/bfloat16")
+class WindowAndChunkOverflow(Attention):
+    """A windowed prefill stages 3,072 keys, and the chunk's own push out the oldest cached ones."""
+
+    def plan(self, host: HostBatch, device: sdk.AttentionBatch[Tensor]) -> None:
+        super().plan(host, device)
+        if self.spec.sliding_window is None:
+            return
+        for index, tile in enumerate(self._tiles):
+            row = int(np.searchsorted(host.query_starts, tile.tokens.start, side="right")) - 1
+            num_queries = int(host.query_starts[row + 1] - host.query_starts[row])
+            oldest = int(host.sequence_lengths[row]) - max(3072, num_queries)
+            if num_queries > 1:
+                is_masked = tile.is_masked | (tile.key_positions < oldest)
+                self._tiles[index] = tile._replace(is_masked=is_masked)
+
+
+@caught_by("attention/latent/large/context/1M/bfloat16")
+class PassesMergeByLength(LatentAttention):
+    """A decode takes 32,768 keys a pass, and weighs the passes by length, not by softmax mass."""
+
+    def _attend_tile(self, layer: int, query: Tensor, tile: QueryTile, is_masked: Tensor) -> Tensor:
+        attend = super()._attend_tile
+        num_keys = len(tile.key_slots)
+        if num_keys <= 32768 or len(tile.query_positions) > 1 or self.spec.is_sparse:
+            return attend(layer, query, tile, is_masked)
+        passes = [_only_keys(tile, slice(at, at + 32768)) for at in range(0, num_keys, 32768)]
+        outputs = [attend(layer, query, one, one.is_masked) * len(one.key_slots) for one in passes]
+        return torch.stack(outputs).sum(0) / num_keys
+
+
 # Block ids and offsets
 
 
@@ -259,6 +329,16 @@ class CopiesOneBufferful(Attention):
         super().copy_blocks(sources[:4096], targets[:4096])
 
 
+@caught_by(f"{_CASES}/offsets/8GiB/bfloat16")
+class ByteOffsetWraps(Attention):
+    """Reads address a layer's cache by an unsigned 32-bit byte offset, which wraps at 4 GiB."""
+
+    def _gather(self, slots: Tensor, tile: QueryTile) -> Tensor:
+        slot_bytes = 2 * slots.stride(0) * slots.element_size()  # a key and a value
+        wrapped = tile.key_slots * slot_bytes % 2**32 // slot_bytes
+        return super()._gather(slots, tile._replace(key_slots=wrapped))
+
+
 # Steps and heads
 
 
@@ -312,6 +392,19 @@ class WritesAtMost32Heads(Attention):
 
     def _store(self, slots: Tensor, rows: Tensor) -> None:
         super()._store(slots[:, :32], rows[:, :32])
+
+
+@caught_by(f"{_CASES}/heads/96-over-8x*/bfloat16")
+class HeadTileTail(Attention):
+    """A decode takes a KV head's query heads in tiles of 8, and drops a partial tile after one."""
+
+    def _attend_tile(self, layer: int, query: Tensor, tile: QueryTile, is_masked: Tensor) -> Tensor:
+        output = super()._attend_tile(layer, query, tile, is_masked)
+        if len(output) > 1:
+            return output
+        heads = output.unflatten(1, (self.spec.num_kv_heads, -1, self.spec.head_size))
+        heads[:, :, max(1, heads.shape[2] // 8) * 8 :] = 0
+        return output
 
 
 # Many steps
@@ -389,6 +482,43 @@ class CapturesItsSplits(_HidesKeys):
         return tile.key_positions >= self._max_keys
 
 
+@caught_by(f"{_CASES}/handovers/full/float32-bfloat16")
+class StaleLongBlockTable(Attention):
+    """A row's first 128 block ids are not uploaded again while its first block stays the same."""
+
+    def allocate(self, num_blocks: int) -> None:
+        super().allocate(num_blocks)
+        self._uploaded: dict[int, tuple[int, Tensor]] = {}  # by row: the first id, and all 128
+
+    def plan(self, host: HostBatch, device: sdk.AttentionBatch[Tensor]) -> None:
+        tables = device.block_tables.clone()
+        previous, self._uploaded = self._uploaded, {}
+        for row, length in enumerate(host.sequence_lengths.tolist()):
+            if length > 128 * self.spec.block_size and self.spec.sliding_window is None:
+                first = int(host.block_tables[row, 0])
+                if row in previous and previous[row][0] == first:
+                    tables[row, :128] = previous[row][1]
+                self._uploaded[row] = first, tables[row, :128]
+        super().plan(host, device._replace(block_tables=tables))
+
+
+@caught_by("attention/latent/large/handovers/float32-bfloat16")
+class ComparesTheEndsOfTables(_EditsBatch, LatentAttention):
+    """A long block table is not uploaded again while its first and last 8 ids stay the same."""
+
+    _uploaded: Sequence[np.ndarray] = ()
+
+    def edit_batch(self, batch: HostBatch) -> HostBatch:
+        rows = zip(batch.block_tables, batch.sequence_lengths.tolist(), strict=True)
+        tables = [table[: ceil_div(length, self._block_size)] for table, length in rows]
+        ends = np.arange(-8, 8)
+        for table, old in zip(tables, self._uploaded, strict=False):
+            if len(table) == len(old) > 128 and np.array_equal(table[ends], old[ends]):
+                table[:] = old
+        self._uploaded = tables
+        return batch
+
+
 # The other ops
 
 
@@ -410,6 +540,21 @@ class SelectionsOf16Bits(LatentAttention):
         self, layer: int, query: Tensor, rope_query: Tensor, positions: Tensor
     ) -> Tensor:
         return super().attend_sparse(layer, query, rope_query, positions.fmod(2**16))
+
+
+@caught_by("attention/sparse_latent/large/clusters/top2048/float32-bfloat16")
+class FewSelectedKeysPerSplit(LatentAttention):
+    """A selection is sorted into splits of 4,096 keys, each of which has room for 1,536."""
+
+    features = frozenset({"sparse"})
+
+    def attend_sparse(
+        self, layer: int, query: Tensor, rope_query: Tensor, positions: Tensor
+    ) -> Tensor:
+        splits = positions // 4096
+        kept = positions.clone()
+        kept[:, 1536:].masked_fill_(splits[:, 1536:] == splits[:, :-1536], -1)
+        return super().attend_sparse(layer, query, rope_query, kept)
 
 
 @caught_by("attention/bidirectional/large/spans/2300/bfloat16")
@@ -435,6 +580,33 @@ class LaterPartWinsTies(TokenIndexer):
     def _choose(self, scores: Tensor, last_choice: Tensor) -> Tensor:
         parts = torch.arange(scores.shape[-1]) // 8192
         return super()._choose(scores.double() + 1e-12 * parts, last_choice)
+
+
+@caught_by("attention/token_indexer/large/clusters/top2048/float32-bfloat16")
+class FewCandidatesPerPart(TokenIndexer):
+    """A long row is ranked in parts of 8,192 keys, each of which nominates only its best 1,024."""
+
+    def _choose(self, scores: Tensor, last_choice: Tensor) -> Tensor:
+        if scores.shape[-1] <= 8192 or self.spec.top_k <= 1024:
+            return super()._choose(scores, last_choice)
+        is_future = torch.arange(scores.shape[-1], device=scores.device) > last_choice
+        scores = scores.masked_fill(is_future, -torch.inf)
+        for part in scores.split(8192, dim=-1):
+            cutoff = part.topk(min(1024, part.shape[-1])).values[:, -1:]
+            part.masked_fill_(part < cutoff, torch.finfo(part.dtype).min)
+        return super()._choose(scores, last_choice)
+
+
+@caught_by("attention/block_indexer/large/clusters/top16/float32-bfloat16")
+class FewSpansPerPart(BlockIndexer):
+    """Each 64 spans of a long row nominate only their best 12."""
+
+    def _choose(self, scores: Tensor, last_choice: Tensor) -> Tensor:
+        scores = scores.clone()
+        for part in scores.split(64, dim=-1) if scores.shape[-1] > 64 else ():
+            cutoff = part.topk(min(12, part.shape[-1])).values[..., -1:]
+            part.masked_fill_(part < cutoff, torch.finfo(part.dtype).min)
+        return super()._choose(scores, last_choice)
 
 
 @caught_by("attention/block_indexer/large/context/chunks/bfloat16")

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -20,6 +21,27 @@ class LoadsAtMost1024States(DeltaRuleKernel):
 
     def edit_batch(self, batch: HostBatch) -> None:
         batch.sources[1024:] = NO_STATE
+
+
+@caught_by("recurrent/gated_delta_rule/busy_targets/grouped-270")
+class SnapshotQueueFills(DeltaRuleKernel):
+    """A step stores at most 256 states from mid-sequence, and leaves later targets as they were."""
+
+    def edit_batch(self, batch: HostBatch) -> None:
+        stored = np.flatnonzero(batch.targets != NO_STATE)
+        snapshots = np.setdiff1d(stored, batch.query_starts - 1)
+        batch.targets[snapshots[256:]] = NO_STATE
+
+
+@caught_by("recurrent/causal_conv/busy_targets/4-silu-270")
+class RestoreQueueFills(ConvKernel):
+    """A step restores at most 256 states, and later sequences start from their targets."""
+
+    def edit_batch(self, batch: HostBatch) -> None:
+        targets = batch.targets[batch.query_starts[1:] - 1]
+        is_moved = (batch.sources != targets) & (np.minimum(batch.sources, targets) >= 0)
+        late = np.flatnonzero(is_moved)[256:]
+        batch.sources[late] = targets[late]
 
 
 @caught_by("recurrent/causal_conv/long_chunk")

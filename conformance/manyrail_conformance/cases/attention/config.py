@@ -127,6 +127,10 @@ class CacheConfig(ABC):
     def sparsity(self) -> Sparsity | None:
         return None
 
+    def choices(self) -> Sparsity | None:
+        """What a query selects, be it as an indexer or to attend to."""
+        return self.sparsity()
+
     def output_dtype(self, ctx: CaseContext) -> torch.dtype:
         return torch_dtype(self.dtype)
 

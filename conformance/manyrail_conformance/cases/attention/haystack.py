@@ -42,7 +42,7 @@ _USUAL_BYTES_IF_UNKNOWN = 2**25
 _NUM_LOW_BLOCKS = 4
 
 
-class _Probe(NamedTuple):
+class Probe(NamedTuple):
     """A sampled token, and the entries that its heads favour."""
 
     token: int
@@ -108,17 +108,19 @@ class Haystack:
 
     def run(self, lengths: Lengths, shared_tokens: int = 0) -> SampledStep:
         """Runs and checks a step of new sequences, whose first `shared_tokens` share blocks."""
+        return self._run_rows([self._new_row(*sequence) for sequence in lengths], shared_tokens)
+
+    def _run_rows(self, rows: Sequence[Row], shared_tokens: int = 0) -> SampledStep:
         ctx = self._ctx
         config = self._config
-        rows = [self._new_row(*sequence) for sequence in lengths]
         positions = np.concatenate([np.arange(row.start, row.end) for row in rows])
         key_ends = self._key_ends(rows)
         ends = positions + 1 if key_ends is None else key_ends
         probes = self._choose_probes(rows, positions, ends)
         for probe in probes:
             self._plant_needles(rows[probe.sequence], probe.foci)
-        _share_prefix(rows, shared_tokens // config.block_size)
-        selection = self._selection(ends, probes)
+        share_prefix(rows, shared_tokens // config.block_size)
+        selection = self._selection(rows, ends, probes)
 
         new_rows = self._random_rows(len(positions))
         is_entry = (positions + 1) % config.tokens_per_entry == 0
@@ -242,7 +244,7 @@ class Haystack:
 
     def _choose_probes(
         self, rows: Sequence[Row], positions: np.ndarray, ends: np.ndarray
-    ) -> list[_Probe]:
+    ) -> list[Probe]:
         """Samples the step's tokens, its sequences, and the tokens of its longest chunk."""
         ctx = self._ctx
         starts = np.cumsum([0, *(row.end - row.start for row in rows)])
@@ -258,7 +260,7 @@ class Haystack:
             sequence = int(starts.searchsorted(token, side="right")) - 1
             first = max(0, positions[token] + 1 - self._window) if self._window else 0
             visible = range(first, ends[token] // self._config.tokens_per_entry)
-            probes.append(_Probe(token, sequence, visible, self._foci(rows[sequence], visible)))
+            probes.append(Probe(token, sequence, visible, self._foci(rows[sequence], visible)))
         return probes
 
     def _foci(self, row: Row, visible: range) -> np.ndarray:
@@ -272,15 +274,24 @@ class Haystack:
         others = np.concatenate([places, hidden.repeat(1 + len(places) // 6)])
         return np.stack([np.resize(rng.permutation(x), config.num_heads) for x in (places, others)])
 
-    def _plant_needles(self, row: Row, foci: np.ndarray) -> None:
+    def _foci_among(self, row: Row, entries: np.ndarray) -> np.ndarray:
+        foci: np.ndarray = entries[self._foci(row, range(len(entries))).clip(max=len(entries) - 1)]
+        return foci
+
+    def _columns(self, entries: np.ndarray) -> np.ndarray:
+        """Where a block table has the blocks of these entries."""
         config = self._config
-        blocks = np.unique(((foci + 1) * config.tokens_per_entry - 1) // config.block_size)
+        columns: np.ndarray = ((entries + 1) * config.tokens_per_entry - 1) // config.block_size
+        return columns
+
+    def _plant_needles(self, row: Row, foci: np.ndarray) -> None:
+        blocks = np.unique(self._columns(foci))
         blocks = blocks[row.block_table[blocks] < _NUM_HAY_BLOCKS]
         row.block_table[blocks] = np.resize(
             self._ctx.rng.permutation(self.needle_blocks), len(blocks)
         )
 
-    def _queries(self, rows: Sequence[Row], probes: Sequence[_Probe], num_tokens: int) -> Tensor:
+    def _queries(self, rows: Sequence[Row], probes: Sequence[Probe], num_tokens: int) -> Tensor:
         """`[layers, tokens, heads, features of a key]`"""
         config = self._config
         num_kv_heads, size = config.key_shape()
@@ -298,7 +309,9 @@ class Haystack:
         queries[..., 0] = _HAY_QUERY * size**0.5
         return queries.to(self._dtype)
 
-    def _selection(self, ends: np.ndarray, probes: Sequence[_Probe]) -> np.ndarray | None:
+    def _selection(
+        self, rows: Sequence[Row], ends: np.ndarray, probes: Sequence[Probe]
+    ) -> np.ndarray | None:
         """`[tokens, KV heads, top_k]`. A sampled token's has the first of each head's foci."""
         config = self._config
         sparsity = config.sparsity()
@@ -318,7 +331,7 @@ class Haystack:
         return by_token.expand(self._config.num_layers, *by_token.shape)
 
     def _sample(
-        self, row: Row, probe: _Probe, queries: Sequence[Tensor], selection: np.ndarray | None
+        self, row: Row, probe: Probe, queries: Sequence[Tensor], selection: np.ndarray | None
     ) -> Sample:
         config = self._config
         visible = probe.visible
@@ -352,11 +365,11 @@ class FlatHaystack(Haystack):
     def _hay_rows(self, count: int) -> Tensor:
         return self._random_rows(count)
 
-    def _queries(self, rows: Sequence[Row], probes: Sequence[_Probe], num_tokens: int) -> Tensor:
+    def _queries(self, rows: Sequence[Row], probes: Sequence[Probe], num_tokens: int) -> Tensor:
         return super()._queries(rows, [], num_tokens).zero_()
 
 
-def _share_prefix(rows: Sequence[Row], num_blocks: int) -> None:
+def share_prefix(rows: Sequence[Row], num_blocks: int) -> None:
     """Makes the rows begin with the same blocks, which keep a needle wherever any row had one."""
     if num_blocks:
         prefix = np.max([row.block_table[:num_blocks] for row in rows], axis=0)

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from manyrail import sdk
-from manyrail_conformance.cases.attention.config import CacheConfig, LayerInputs, Sample
+from manyrail_conformance.cases.attention.config import CacheConfig, LayerInputs, Sample, Sparsity
 from manyrail_conformance.cases.attention.sequences import Chunk, TokenSequence, focused_queries
 from manyrail_conformance.harness.assertions import Mismatch
 from manyrail_conformance.harness.context import CaseContext, torch_dtype
@@ -133,6 +133,8 @@ class TokenIndexerConfig(IndexerConfig):
 
     group: str = "attention/token_indexer"
     top_k: int = 12
+    signed_weights: bool = True
+    """Otherwise no weight is negative, and so nearly every random key scores above zero."""
 
     def spec(self) -> sdk.IndexerSpec:
         return sdk.IndexerSpec(
@@ -145,7 +147,11 @@ class TokenIndexerConfig(IndexerConfig):
         )
 
     def query_arguments(self, ctx: CaseContext, query: Tensor) -> tuple[Tensor, ...]:
-        return (query, self._random(ctx, *query.shape[1:3]))  # weights of either sign
+        weights = self._random(ctx, *query.shape[1:3])
+        return (query, weights if self.signed_weights else weights.abs())
+
+    def choices(self) -> Sparsity:
+        return Sparsity(self.output_shape())
 
     def output_shape(self) -> tuple[int, ...]:
         return (self.top_k,)
@@ -211,6 +217,9 @@ class BlockIndexerConfig(IndexerConfig):
 
     def output_shape(self) -> tuple[int, ...]:
         return (self.num_heads, self.top_k)
+
+    def choices(self) -> Sparsity:
+        return Sparsity(self.output_shape(), self.span)
 
     def _scores(self, chunk: Chunk, queries: Sequence[Tensor], key: Tensor) -> Tensor:
         (query,) = queries

@@ -73,6 +73,9 @@ def cases(capabilities: sdk.Capabilities) -> Iterator[Case]:
         )
         for case in (case for family in families for case in family):
             yield replace(case, quick=case.quick and dtype == capabilities.dtypes[0])
+        if dtype == capabilities.dtypes[0]:  # tables and selections are the same in any
+            yield from _handover_cases(common, narrow)
+            yield from _cluster_cases(common, narrow)
 
 
 def _head_size(capabilities: sdk.Capabilities, wanted: int) -> int:
@@ -289,3 +292,49 @@ def _indexer_cases(common: dict[str, Any]) -> Iterator[Case]:
     yield _steps("heads/64x128", replace(tokens, num_heads=64, head_size=128), _MIXED)
     pooled = PooledIndexerConfig(top_k=1024, **common)
     yield _steps("context/1M", pooled, _LONG_DECODES, quick=True)
+
+
+def _handover_cases(common: dict[str, Any], narrow: dict[str, Any]) -> Iterator[Case]:
+    lengths = [_beyond(2**12), _beyond(2**14), _beyond(2**12 + 2**10)]
+    plain = AttentionConfig(**narrow)
+    others = (
+        SparseConfig(top_k=16, span=128, **narrow),
+        LatentConfig(latent_size=32, rope_size=8, **common),
+        _sparse_latent(common),
+        MultiQueryConfig(group="attention/multi_query/window", head_size=32, window=4096, **common),
+        _sparse_pooled(common),
+        TokenIndexerConfig(top_k=2048, **common),
+        PooledIndexerConfig(top_k=512, **common),
+        BlockIndexerConfig(top_k=16, span=128, **common),
+    )
+    check = large_checks.check_handovers
+    yield _case("handovers/full", check, plain, quick=True, lengths=lengths)
+    yield _case("handovers/window", check, replace(plain, window=4096), lengths=lengths)
+    for config in others:
+        yield _case("handovers", check, config, lengths=lengths)
+
+
+def _cluster_cases(common: dict[str, Any], narrow: dict[str, Any]) -> Iterator[Case]:
+    configs = (
+        ("top16", SparseConfig(top_k=16, span=128, **narrow)),
+        ("top2048", SparseConfig(top_k=2048, span=4, **narrow)),
+        ("top2048", _sparse_latent(common)),
+        ("top1024", _sparse_pooled(common)),
+        ("top2048", TokenIndexerConfig(top_k=2048, signed_weights=False, **common)),
+        ("top1024", PooledIndexerConfig(top_k=1024, signed_weights=False, **common)),
+        ("top16", BlockIndexerConfig(top_k=16, span=128, **common)),
+        ("top2048", BlockIndexerConfig(top_k=2048, span=4, **common)),
+    )
+    lengths = [_beyond(2**14, 2), _beyond(2**15)]
+    for name, config in configs:
+        yield _case(f"clusters/{name}", large_checks.check_clusters, config, lengths=lengths)
+
+
+def _sparse_latent(common: dict[str, Any]) -> LatentConfig:
+    group = "attention/sparse_latent"
+    return LatentConfig(group=group, latent_size=32, rope_size=8, top_k=2048, **common)
+
+
+def _sparse_pooled(common: dict[str, Any]) -> MultiQueryConfig:
+    group = "attention/multi_query/sparse_pooled"
+    return MultiQueryConfig(group=group, head_size=32, tokens_per_entry=4, top_k=1024, **common)

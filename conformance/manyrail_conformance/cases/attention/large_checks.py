@@ -4,7 +4,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
+from manyrail_conformance.cases.attention.clusters import LAYOUTS, ClusteredHaystack
 from manyrail_conformance.cases.attention.config import CacheConfig
+from manyrail_conformance.cases.attention.handovers import HandoverHaystack
 from manyrail_conformance.cases.attention.haystack import FlatHaystack, Haystack
 from manyrail_conformance.cases.attention.paged_cache import Lengths
 from manyrail_conformance.cases.large_caches import (
@@ -88,6 +90,20 @@ def check_serving(ctx: CaseContext, config: CacheConfig, num_steps: int, num_rep
     replays = [haystack.replay(haystack.run(lengths)) for lengths in steps[-_NUM_REPLAYED_STEPS:]]
     check_replays(ctx, replays, num_replays)
     haystack.contents.check("the cache after the steps")
+
+
+def check_handovers(ctx: CaseContext, config: CacheConfig, lengths: Lengths) -> None:
+    """Long block tables pass to sequences with their prefix, change in part, move or shrink."""
+    HandoverHaystack(ctx, _fit_window(ctx, config), fit_lengths(ctx, lengths)).run_handovers()
+
+
+def check_clusters(ctx: CaseContext, config: CacheConfig, lengths: Lengths) -> None:
+    """A query's best keys all lie together, at either end or between, or at a regular stride."""
+    lengths = fit_lengths(ctx, lengths)
+    haystack = ClusteredHaystack(ctx, config, lengths)
+    for layout in LAYOUTS:
+        haystack.layout = layout
+        haystack.run(lengths)
 
 
 def check_long_capture(ctx: CaseContext, config: CacheConfig) -> None:

@@ -1,5 +1,9 @@
 """The large checks of an op with a state cache. Each docstring describes its cases in reports."""
 
+from collections.abc import Sequence
+
+import torch
+
 from manyrail.sdk import NO_STATE
 from manyrail_conformance.cases.large_caches import (
     NUM_FAR_ROWS,
@@ -9,10 +13,12 @@ from manyrail_conformance.cases.large_caches import (
     sample_indices,
 )
 from manyrail_conformance.cases.recurrent.config import StateConfig
-from manyrail_conformance.cases.recurrent.state_cache import StatesUnderTest
+from manyrail_conformance.cases.recurrent.state_cache import Chunk, StatesUnderTest
+from manyrail_conformance.harness.assertions import expect
 from manyrail_conformance.harness.context import CaseContext
 
 _NUM_SPARE_BLOCKS = 4
+_DRAFT_LENGTH = 5
 
 
 def _fit(ctx: CaseContext, lengths: list[int]) -> list[int]:
@@ -21,6 +27,15 @@ def _fit(ctx: CaseContext, lengths: list[int]) -> list[int]:
 
 def _make_cache(ctx: CaseContext, config: StateConfig, num_blocks: int) -> StatesUnderTest:
     return StatesUnderTest(ctx, config, range(num_blocks + _NUM_SPARE_BLOCKS))
+
+
+def _run_busy(ctx: CaseContext, cache: StatesUnderTest, chunks: Sequence[Chunk]) -> None:
+    """The oracle checks a sample of the sequences. Every target must at least have changed."""
+    checked = set(sample_indices(ctx, len(chunks), num_random=12).tolist())
+    before = {block: cache.expected[block] for x in chunks for block in x.targets.values()}
+    cache.run([x if i in checked else x._replace(excerpts=()) for i, x in enumerate(chunks)])
+    for block, state in before.items():
+        expect(not torch.equal(cache.expected[block], state), f"block {block} was not written")
 
 
 def check_extent(ctx: CaseContext, config: StateConfig) -> None:
@@ -36,12 +51,45 @@ def check_busy(ctx: CaseContext, config: StateConfig, num_seqs: int) -> None:
     blocks = cache.new_states(num_seqs)
     for longest in (1, 3):
         lengths = _fit(ctx, [longest if index % 5 == 4 else 1 for index in range(num_seqs)])
-        checked = set(sample_indices(ctx, len(lengths), num_random=12).tolist())
-        chunks = []
-        for index, (length, block) in enumerate(zip(lengths, blocks, strict=False)):
-            chunk = cache.chunk(length, NO_STATE if index % 10 == 4 else block, {-1: block})
-            chunks.append(chunk if index in checked else chunk._replace(excerpts=()))
-        cache.run(chunks)
+        chunks = [
+            cache.chunk(length, NO_STATE if index % 10 == 4 else block, {-1: block})
+            for index, (length, block) in enumerate(zip(lengths, blocks, strict=False))
+        ]
+        _run_busy(ctx, cache, chunks)
+
+
+def check_busy_targets(ctx: CaseContext, config: StateConfig, num_seqs: int) -> None:
+    """Hundreds of sequences store each token of a draft, fork from those, and take snapshots."""
+    max_seqs = (ctx.fit("num_state_slots", 2**31) - _NUM_SPARE_BLOCKS) // _DRAFT_LENGTH
+    num_seqs = max(1, min(num_seqs, max_seqs))
+    cache = _make_cache(ctx, config, num_seqs * _DRAFT_LENGTH)
+    owned = [[cache.new_block() for _ in range(_DRAFT_LENGTH)] for _ in range(num_seqs)]
+    cache.write(dict(zip((x[-1] for x in owned), cache.random_state(num_seqs), strict=True)))
+
+    drafts = [
+        cache.chunk(length, blocks[-1], dict(enumerate(blocks[-length:])))
+        for length, blocks in zip(_fit(ctx, [_DRAFT_LENGTH] * num_seqs), owned, strict=False)
+    ]
+    _run_busy(ctx, cache, drafts)
+
+    # Two sequences go on from each draft's first token, and some store nothing.
+    forks = [
+        cache.chunk(1, draft.targets[0], {0: target} if ctx.rng.integers(8) else {})
+        for draft, blocks in zip(drafts, owned, strict=False)
+        for target in [block for block in blocks if block != draft.targets[0]][:2]
+    ]
+    _run_busy(ctx, cache, forks[: len(_fit(ctx, [1] * len(forks)))])
+
+    # Prefills store only a state from their middle, and the last one stores all of its states.
+    *lengths, longest = _fit(ctx, [*[2] * (num_seqs - 1), num_seqs])
+    prefills = [
+        cache.chunk(length, NO_STATE, {0: blocks[0]})
+        for length, blocks in zip(lengths, owned, strict=False)
+    ]
+    snapshots = {index: blocks[1] for index, blocks in enumerate(owned[:longest])}
+    last = cache.chunk(longest, NO_STATE, snapshots)
+    last = cache.sampled(last, sample_indices(ctx, longest, num_random=2).tolist())
+    _run_busy(ctx, cache, [*prefills, last])
 
 
 def check_long_chunk(ctx: CaseContext, config: StateConfig, num_tokens: int) -> None:

@@ -192,6 +192,9 @@ def _large_cases(op: _Variants, dtype: str) -> Iterator[Case]:
         quick.append(_case(large_checks.check_extent, variant, wide))
     yield from (replace(case, quick=True) for case in quick)
 
+    for variant, main_spec in op.main.items():
+        main = op.config_class(replace(main_spec, num_layers=1), dtype)
+        yield _case(large_checks.check_busy_targets, f"{variant}-270", main, num_seqs=270)
     yield _case(large_checks.check_serving, f"{name}-1100", config, num_replays=1100)
     yield _case(large_checks.check_far_rows, name, config)
     longest = op.longest_chunk
