@@ -443,3 +443,11 @@ class DropsLastTokens(sdk.TiedEmbedding):
         logits = self._fallback.project(x)
         logits[:, logits.shape[1] // 4 * 4 :] = 0
         return logits
+
+
+@caught_by("ops/linear/values/256x128/float32")
+class ColumnMajorResult(WrappedLinear):
+    """A linear layer returns a transposed view, whose rows are not contiguous."""
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self._fallback(x).T.contiguous().T

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from manyrail import sdk
+from manyrail.utils.numbers import ceil_div
 from manyrail_conformance.faults.fault import Fault, make_caught_by
 from manyrail_conformance.faults.lora import WrappedLora
 from manyrail_conformance.faults.ops import WrappedLinear
@@ -82,7 +83,7 @@ class TokensOnSecondAxis(_Norm):
         return _keep_first(self._fallback(x), 65_535, dim=0)
 
 
-@caught_by("ops/linear/scale/values/33000x16-1030-tokens/float32")
+@caught_by("ops/linear/scale/values/33000x16-bias-1030-tokens/float32")
 class SmallWorkspace(WrappedLinear):
     """A product has room for 2^24 outputs, which neither its tokens nor its width exceed alone."""
 
@@ -135,10 +136,12 @@ class FewChoices(_Experts):
 class ExpertCapacity(_Experts):
     """An expert takes at most 65,536 tokens."""
 
+    capacity = 2**16
+
     def __call__(self, x: Tensor, ids: Tensor, weights: Tensor) -> Any:
         is_chosen = torch.nn.functional.one_hot(ids)
         places = (is_chosen.sum(1).cumsum(0)[:, None] * is_chosen).sum(-1)
-        return self._fallback(x, ids, weights * (places <= 2**16))
+        return self._fallback(x, ids, weights * (places <= self.capacity))
 
 
 @caught_by("ops/lora/scale/values/rank520-*/bfloat16")
@@ -150,7 +153,83 @@ class LowRanks(WrappedLora):
         super().load(slot, cut)
 
 
+@caught_by("ops/linear/scale/values/24x33024-bias/float32")
+class BiasInEverySplit(_Wrapped, sdk.Linear):
+    """Up to 16 tokens split the sum every 4,096 inputs, and each split adds the bias."""
+
+    contract = sdk.Linear
+
+    def __call__(self, x: Tensor) -> Any:
+        (weights,) = self._args
+        y = self._fallback(x)
+        num_splits = ceil_div(x.shape[1], 4096) if len(x) <= 16 else 1
+        return y if weights.bias is None else y + (num_splits - 1) * weights.bias
+
+
+@caught_by("ops/quantized_linear/scale/values/int4-group32-offsets-bias-16x66048/float32")
+class ScaleIndexWraps(_QuantizedLinear):
+    """A row's scales are staged in 1,024 entries, and later groups reuse the first ones."""
+
+    def __init__(self, context: sdk.OpContext, weights: sdk.QuantizedWeights) -> None:
+        staged = torch.arange(weights.scales.shape[1]) % 1024
+        super().__init__(context, replace(weights, scales=weights.scales[:, staged]))
+
+
+@caught_by("ops/norm/scale/values/rms-260x16-260-tokens/float32")
+class GridOfRowsIsCapped(_Norm):
+    """Of a step's tokens times its heads, rows past 65,535 pass through without a norm."""
+
+    def __call__(self, x: Tensor) -> Any:
+        y = self._fallback(x).flatten(0, -2)
+        y[65_535:] = x.flatten(0, -2)[65_535:]
+        return y.view(x.shape)
+
+
+@caught_by("ops/grouped_route/scale/values/40-of-2200-in-1/float32")
+class SumsSixteenWeights(_Wrapped, sdk.GroupedRoute):
+    """A router renormalizes by the sum of its first 16 weights."""
+
+    contract = sdk.GroupedRoute
+
+    def __call__(self, logits: Tensor) -> Any:
+        spec, _ = self._args
+        ids, weights = self._fallback(logits)
+        if spec.renormalize and spec.top_k > 16:
+            weights[:, : spec.top_k] *= spec.scale / (weights[:, :16].sum(-1, keepdim=True) + 1e-20)
+        return ids, weights
+
+
+@caught_by("ops/experts/scale/values/2-of-3-70001-tokens/float32")
+class ExpertListFills(ExpertCapacity):
+    """An expert's list holds 1,024 tokens, and later ones go without that expert."""
+
+    capacity = 1024
+
+
 # Integer widths
+
+
+@caught_by("ops/activation/scale/values/silu-14336-1200-tokens/float32")
+class RowByFloatDivision(_Wrapped, sdk.Activation):
+    """Rows are found by a float32 division, so past 2^24 elements each may lose its last."""
+
+    contract = sdk.Activation
+
+    def __call__(self, x: Tensor) -> Any:
+        y = self._fallback(x)
+        width = y.shape[-1]
+        rows = torch.arange(len(y))
+        computed_rows = ((rows * width + width - 1).float() / width).long()
+        y[..., -1].masked_fill_(computed_rows != rows, 0)
+        return y
+
+
+@caught_by("ops/rope/scale/values/1048646-positions-*/float32")
+class BuiltInMaxPosition(_Rope):
+    """Positions are clamped to a built-in context length of 131,072."""
+
+    def __call__(self, query: Tensor, key: Tensor, positions: Tensor) -> Any:
+        return self._fallback(query, key, positions.clamp(max=131_071))
 
 
 @caught_by("ops/lora/scale/values/*-260-slots/float32")
@@ -347,6 +426,33 @@ class KeepsWorkspaces(_Experts):
     def __call__(self, x: Tensor, ids: Tensor, weights: Tensor) -> Any:
         self._workspaces += (torch.empty_like(x),)
         return self._fallback(x, ids, weights)
+
+
+@caught_by("ops/lora/scale/handovers")
+class SlotStampWraps(WrappedLora):
+    """A row's adapter expires by an 8-bit step stamp, and so comes back every 256 steps."""
+
+    _stamp = 0
+    _stamps = torch.tensor(-1)
+    _slots = torch.tensor(-1)
+
+    def __call__(self, x: Tensor, y: Tensor, slots: Tensor) -> Tensor:
+        self._stamp = (self._stamp + 1) % 256
+        self._stamps = self._stamps.where(slots < 0, self._stamp)
+        self._slots = self._slots.where(slots < 0, slots)
+        return self._fallback(x, y, self._slots.where(self._stamps == self._stamp, -1))
+
+
+@caught_by("ops/lora/scale/loads")
+class LoadsLeakHandles(WrappedLora):
+    """Each load leaks one of 256 transfer handles, and without one a slot keeps its old adapter."""
+
+    _num_free_handles = 256
+
+    def load(self, slot: int, updates: Sequence[sdk.LoraWeights | None]) -> None:
+        if self._num_free_handles:
+            self._num_free_handles -= 1
+            super().load(slot, updates)
 
 
 @caught_by("ops/lora/scale/loads")

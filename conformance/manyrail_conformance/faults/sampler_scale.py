@@ -50,6 +50,34 @@ class LargestTopK(WrappedSampler):
         return replace(batch, top_k=batch.top_k.clamp(max=2**18))
 
 
+@caught_by("sampler/scale/large_supports")
+class NucleusOfFewCandidates(sdk.FilterLogits):
+    """A row that is filtered keeps at most 2,048 tokens."""
+
+    def __call__(self, logits: Tensor, batch: sdk.SamplingBatch) -> Tensor:
+        logits = self.context.fallback(sdk.FilterLogits)(logits, batch)
+        is_filtered = (batch.top_p < 1) | (batch.top_k > 0) | (batch.min_p > 0)
+        cutoff = logits.topk(min(2048, logits.shape[1])).values[:, -1:]
+        return logits.masked_fill(is_filtered[:, None] & (logits < cutoff), -torch.inf)
+
+
+@caught_by("sampler/scale/busy_server/draws")
+class NoiseScratchIsReused(sdk.DrawTokens):
+    """The noise fills a scratch of 2^24 values once, so later rows take earlier rows' noise."""
+
+    def __call__(self, logits: Tensor, batch: sdk.SamplingBatch) -> Tensor:
+        draw = self.context.fallback(sdk.DrawTokens)
+        streams = batch.streams[torch.arange(len(logits)) % max(1, 2**24 // logits.shape[1])]
+        tokens = [  # row by row, which is far faster since it stays in the cache
+            draw(
+                logits[row],
+                replace(batch, temperature=batch.temperature[row], streams=streams[row]),
+            )
+            for row in torch.arange(len(logits)).split(1)
+        ]
+        return torch.cat(tokens)
+
+
 @caught_by("sampler/scale/long_history")
 class FewEditsPerRow(WrappedSampler):
     """A row's edits are counted in 16 bits."""
@@ -105,6 +133,31 @@ class RemembersMasks(WrappedSampler):
             self._source = batch.masks.bits
             self._bits = batch.masks.bits.clone()
         return replace(batch, masks=batch.masks._replace(bits=self._bits))
+
+
+@caught_by("sampler/scale/handovers")
+class StepStampWraps(sdk.EditLogits):
+    """A row's edits expire by an 8-bit step stamp, and so come back every 256 steps."""
+
+    def __init__(self, context: sdk.OpContext) -> None:
+        super().__init__(context)
+        self._fallback = context.fallback(sdk.EditLogits)
+        self._stamp = 0
+        self._kept: dict[int, tuple[int, sdk.LogitEdits]] = {}  # by row: a stamp, and its edits
+
+    def __call__(self, logits: Tensor, batch: sdk.SamplingBatch) -> Tensor:
+        self._stamp = (self._stamp + 1) % 256
+        fresh = {}
+        if batch.edits is not None:
+            copy = sdk.LogitEdits(*(field.clone() for field in batch.edits))
+            fresh = dict.fromkeys(copy.rows.unique().tolist(), (self._stamp, copy))
+        for row, (stamp, edits) in self._kept.items():
+            if stamp == self._stamp and row not in fresh and row < len(logits):
+                is_own = (edits.rows == row) & (edits.token_ids < logits.shape[1])
+                stale = _keep_edits(replace(batch, masks=None, edits=edits), is_own)
+                logits = self._fallback(logits, stale)
+        self._kept.update(fresh)
+        return self._fallback(logits, batch)
 
 
 @caught_by("sampler/logprobs/scale/values/top20-of-270001")

@@ -16,9 +16,9 @@ Unless an op says otherwise:
 - A call's tensors are on `OpContext.device`. Those in the activation dtype may be views into wider
   rows: each token's values are contiguous, heads included, but `stride(0)` may be larger, and
   differs from argument to argument. The others are contiguous.
-- A call leaves its inputs as they are. Its results are new contiguous tensors on the device, which
-  no later call changes. Where an op may overwrite an input, it may also return that tensor, but
-  must not write between its rows.
+- A call leaves its inputs as they are. Its results are new tensors on the device, which no later
+  call changes, and in which each token's values are contiguous. Where an op may overwrite an input,
+  it may also return that tensor, but must not write between its rows.
 - A step's tokens lie end to end along `tokens`. Padding tokens may follow them. NaN in one token,
   padding or not, must not reach the result of another that does not depend on it.
 - A formula gives the exact result. The conformance suite's tolerances say how near a kernel must

@@ -105,7 +105,7 @@ class Sampler(Op):
         is not finite after the mask and edits.
 
         Args:
-            logits: `[rows, vocab_size]`, in float32. Its row stride may be larger.
+            logits: Contiguous `[rows, vocab_size]`, in float32.
 
         Returns:
             `[rows]` token ids, in the index dtype.
@@ -231,7 +231,7 @@ class Logprobs(Op):
         """Reads them from `log_softmax(logits)`, with no temperature.
 
         Args:
-            logits: `[rows, vocab_size]`, in float32. Its row stride may be larger.
+            logits: Contiguous `[rows, vocab_size]`, in float32.
             token_ids: `[rows]`, in the index dtype. It never holds `NO_TOKEN`.
             num_top: How many top logprobs to return, which may be 0.
         """

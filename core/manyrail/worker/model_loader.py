@@ -87,7 +87,7 @@ class LoadedModel:
         )
 
     def compute_logits(self, hidden: Tensor) -> Tensor:
-        logits = self.decoder.compute_logits(hidden)
+        logits = self.decoder.compute_logits(hidden).contiguous()
         return logits if logits.dtype is torch.float32 else logits.float()  # a call costs more
 
     def last_token_hidden_states(self, hidden: Tensor, last_token_indices: Tensor) -> Tensor:

@@ -129,10 +129,14 @@ class OpRunner:
             len(results) == len(examples), f"there are {len(results)} results, not {len(examples)}"
         )
         num_tokens = len(inputs[0])
-        return [
+        on_host = [
             self._ctx.to_host("the result", result, example.dtype, (num_tokens, *example.shape[1:]))
             for result, example in zip(results, examples, strict=True)
         ]
+        for result in results:  # the next kernel gets it as it is
+            label = f"a token's values are not contiguous in a result of strides {result.stride()}"
+            expect(result[:1].is_contiguous(), label)
+        return on_host
 
     def _formula(self, inputs: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor]:
         converted = [x.to(dtype) if x.is_floating_point() else x for x in inputs]

@@ -17,6 +17,7 @@ from manyrail_conformance.cases.ops.scale.sizes import (
     edge_indices,
     require_huge_copy,
     require_own_kernel,
+    skip_host_reference,
 )
 from manyrail_conformance.cases.sampler.rows import (
     CLEAR_LEAD,
@@ -37,9 +38,11 @@ from manyrail_conformance.harness.memory import device_zeros
 from manyrail_conformance.oracle import sampling as oracle
 from manyrail_conformance.oracle.sampling import LogitEdit, SamplingRow
 
+_CONTRACTS = (sdk.Sampler, sdk.EditLogits, sdk.FilterLogits, sdk.DrawTokens)
 _VOCAB_SIZE = 270_001
 _NUM_RIVALS = 64
 _NUM_CALLS = 1100
+_LONG_STAY = 520
 _MASS_SLACK = 1e-3  # the share of a nucleus's tokens that rounding may move across its edge
 
 
@@ -57,6 +60,9 @@ def cases(_capabilities: sdk.Capabilities) -> Iterator[Case]:
     }
     slow: dict[str, tuple[type[sdk.Op], Callable[[CaseContext], None]]] = {
         "rows/1030x4100": (sdk.Sampler, partial(_many_rows, num_rows=1030, vocab_size=4100)),
+        "busy_server/draws": (sdk.DrawTokens, partial(_busy_server, filtered=False)),
+        "busy_server/filters": (sdk.FilterLogits, partial(_busy_server, filtered=True)),
+        "handovers": (sdk.Sampler, _handovers),
         "gigabytes": (sdk.Sampler, _gigabytes),
     }
     for name, (contract, check) in (quick | slow).items():
@@ -67,11 +73,12 @@ def _noise_of(row: SamplingRow) -> np.ndarray:
     return oracle.gumbel_noise(np.arange(len(row.logits)), row.seed, row.position, row.sample_index)
 
 
-def _mixed_rows(ctx: CaseContext, vocab_size: int, count: int) -> list[SamplingRow]:
+def _mixed_rows(ctx: CaseContext, descending: np.ndarray, count: int) -> list[SamplingRow]:
     """Rows with every kind of setting, each of which changes the likely winners."""
+    vocab_size = len(descending)
     rows = []
     for index in range(count):
-        logits = ctx.rng.permutation(np.linspace(0, -3, vocab_size))
+        logits = ctx.rng.permutation(descending)
         row = seeded_row(ctx, logits, temperature=(0, 0.5, 1, 2, 1.5)[index % 5])
         if index % 3:
             row = replace(row, allowed=ctx.rng.permutation(vocab_size)[: vocab_size // 2].tolist())
@@ -191,14 +198,26 @@ def _many_edits(ctx: CaseContext) -> None:
 def _many_rows(ctx: CaseContext, num_rows: int, vocab_size: int) -> None:
     """Each row of a large step is sampled by its own settings, mask, edits and stream."""
     sampler = SamplerRunner(ctx)
-    rows = _mixed_rows(ctx, vocab_size, 41)
+    rows = _mixed_rows(ctx, np.linspace(0, -3, vocab_size), 41)
     for count in (3, min(num_rows, ctx.fit("num_edits", 3 * num_rows) // 3), 5):
         sampler.sample_and_check_copies(f"about {count} rows", rows, count)
 
 
+def _busy_server(ctx: CaseContext, filtered: bool) -> None:
+    """Rows past 2^24 logits of a real vocabulary have their own noise, masks, edits and filters."""
+    skip_host_reference(ctx, *_CONTRACTS)
+    vocab_size = ctx.fit("vocab_size", 151_936)
+    # A few tokens stand out, so that rounding cannot move the edge of a filter.
+    descending = np.interp(np.arange(vocab_size), [0, 99, 100], [0, -3, -10])
+    rows = _mixed_rows(ctx, descending, 7)
+    if not filtered:
+        rows = [replace(row, top_k=0, top_p=1, min_p=0) for row in rows]
+    SamplerRunner(ctx).sample_and_check_copies("a busy step", rows, 124)
+
+
 def _gigabytes(ctx: CaseContext) -> None:
     """The last rows of a step's logits lie beyond 2 GiB."""
-    require_own_kernel(ctx, sdk.Sampler, sdk.EditLogits, sdk.FilterLogits, sdk.DrawTokens)
+    require_own_kernel(ctx, *_CONTRACTS)
     sampler = SamplerRunner(ctx)
     vocab_size = ctx.fit("vocab_size", _VOCAB_SIZE)
     num_rows = len(sampler.pick(1, 1992))
@@ -224,14 +243,21 @@ class _Step:
     """A batch on the device, and the tokens that each of its runs returned."""
 
     def __init__(
-        self, ctx: CaseContext, sampler: SamplerRunner, rows: Sequence[SamplingRow], count: int
+        self,
+        ctx: CaseContext,
+        sampler: SamplerRunner,
+        rows: Sequence[SamplingRow],
+        picks: np.ndarray,
     ) -> None:
         self.sampler = sampler
         self._rows = rows
-        self._picks = sampler.pick(len(rows), count)
+        self._picks = picks
         self.logits = ctx.to_device(host_logits(rows, self._picks))
         self.batch = sampler.build_batch(rows, self._picks)
         self.results: list[Tensor] = []
+
+    def run(self) -> None:
+        self.results.append(self.sampler.run(self.logits, self.batch))
 
     def tensors(self) -> list[Tensor]:
         batch = self.batch
@@ -247,13 +273,46 @@ class _Step:
 def _changing_steps(ctx: CaseContext) -> None:
     """Two samplers take turns at steps of changing shapes. No call changes an earlier result."""
     samplers = [SamplerRunner(ctx), SamplerRunner(ctx)]
-    pools = [_mixed_rows(ctx, vocab_size, 13) for vocab_size in (40, 70)]
-    steps = [_Step(ctx, *shape) for shape in product(samplers, pools, (1, 1, 1, 2, 5, 5, 33))]
+    pools = [_mixed_rows(ctx, np.linspace(0, -3, vocab_size), 13) for vocab_size in (40, 70)]
+    steps = [
+        _Step(ctx, sampler, rows, sampler.pick(len(rows), count))
+        for sampler, rows, count in product(samplers, pools, (1, 1, 1, 2, 5, 5, 33))
+    ]
     for index in ctx.rng.permutation(6 * len(steps)) % len(steps):
-        step = steps[index]
-        step.results.append(step.sampler.run(step.logits, step.batch))
+        steps[index].run()
     for step in steps:
         step.check("results that were kept during later calls")
+
+
+def _handovers(ctx: CaseContext) -> None:
+    """A finished request's mask, edits and filters never come back to the row that it left."""
+    sampler = SamplerRunner(ctx)
+    logits = np.linspace(0, -1, 40)
+    # Any one of these settings would give a later request another token.
+    finished = seeded_row(ctx, logits, temperature=0.01, top_k=1, top_p=0.01, min_p=1)
+    finished = replace(finished, allowed=[39], edits={39: LogitEdit(bias=50)})
+    greedy = seeded_row(ctx, logits, temperature=0)
+    drawn = seeded_row(ctx, logits)
+    while oracle.gumbel_scores(drawn).argmax() in (0, 39):
+        drawn = seeded_row(ctx, logits)
+    each_setting = [
+        drawn,
+        greedy,
+        replace(drawn, allowed=range(39)),
+        replace(drawn, edits={0: LogitEdit(penalty=1)}),
+        replace(drawn, top_k=39),
+        replace(drawn, top_p=0.99),
+        replace(drawn, min_p=0.01),
+    ]
+    places = np.arange(len(sampler.pick(1, len(each_setting))))
+    # A step in which no row has a setting may take another path than one in which some do.
+    for successors in ([greedy], each_setting):
+        before = _Step(ctx, sampler, [finished], np.zeros_like(places))
+        after = _Step(ctx, sampler, successors, places % len(successors))
+        for step in (before, *[after] * _LONG_STAY, before):
+            step.run()
+        after.check(f"{_LONG_STAY} calls after rows changed hands")
+        before.check("when rows changed hands again")
 
 
 def _repeats(ctx: CaseContext) -> None:
@@ -263,7 +322,7 @@ def _repeats(ctx: CaseContext) -> None:
         replace(row, temperature=1, top_k=9, allowed=range(index % 3, 40, 3))
         for index, row in enumerate(_penalized_row(ctx, 40, 5) for _ in range(13))
     ]
-    buffers, *steps = [_Step(ctx, sampler, rows, 2) for _ in range(8)]
+    buffers, *steps = [_Step(ctx, sampler, rows, sampler.pick(len(rows), 2)) for _ in range(8)]
     for index in ctx.rng.integers(len(steps), size=_NUM_CALLS):
         for buffer, values in zip(buffers.tensors(), steps[index].tensors(), strict=True):
             buffer.copy_(values)
@@ -272,7 +331,6 @@ def _repeats(ctx: CaseContext) -> None:
         step.check(f"{_NUM_CALLS} calls on the same buffers")
 
     def run_new_step() -> None:
-        step = _Step(ctx, sampler, rows, 33)
-        sampler.run(step.logits, step.batch)
+        _Step(ctx, sampler, rows, sampler.pick(len(rows), 33)).run()
 
     expect_no_leak(ctx, run_new_step)

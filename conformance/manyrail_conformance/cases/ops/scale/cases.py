@@ -14,7 +14,13 @@ import torch
 from manyrail import sdk
 from manyrail.planning.resolve import widens_bfloat16
 from manyrail_conformance.cases.ops import dense
-from manyrail_conformance.cases.ops.activations import SQUARED_RELU, activation_name
+from manyrail_conformance.cases.ops.activations import (
+    OFFSET_SWIGLU,
+    SQUARED_RELU,
+    UNGATED_GELU,
+    activation_name,
+    is_gated,
+)
 from manyrail_conformance.cases.ops.quant_formats import (
     FP8,
     INT4,
@@ -50,6 +56,10 @@ _NGRAM_VOCAB = Size("vocab_size", 2**24 + 70)  # more ids than float32 can tell 
 
 _AFFINE = replace(INT4, offsets=True, bias_dtype=torch.bfloat16)
 _FORMATS = (_AFFINE, INT4.rounded, INT8.rounded, FP8, MXFP4, NVFP4)
+_BIASED_FORMATS = [
+    replace(quant, bias_dtype=torch.bfloat16)
+    for quant in (_AFFINE.rounded, replace(INT8, offsets=True), FP8, MXFP4, NVFP4, Q4_K.rounded)
+]
 _ROPES = ((sdk.Rope, False), (sdk.QkNormRope, True))
 _MOES = ((sdk.Experts, None), (sdk.QuantizedExperts, INT4.rounded))
 _LOOKUPS = (setups.embedding, setups.table)
@@ -77,6 +87,9 @@ def cases(capabilities: sdk.Capabilities) -> Iterator[Case]:
     for variant in _logprobs():
         yield variant.steps_case(variant.config(default_dtype), quick=True)
     yield from _thin_cases(_THIN_LOGPROBS, default_dtype)
+    for variant in (*_options(), *_full_steps()):
+        costly = replace(variant, on_host_reference=False)
+        yield costly.steps_case(costly.config(default_dtype), quick=False)
     for variant in _huge_weights():
         yield variant.steps_case(variant.config(default_dtype), quick=False)
     if "float32" in capabilities.dtypes:
@@ -92,6 +105,8 @@ def _thin_cases(variant: ScaleVariant, dtype: str) -> Iterator[Case]:
     yield scale_case("repeats", repeats, config, quick=True)
     if variant.layer not in (*_LOOKUPS, setups.read_streams, setups.write_streams, setups.logprobs):
         yield scale_case("far_rows", checks.far_rows, config, quick=True)
+    if variant.contract in (sdk.Lora, sdk.Experts, sdk.QuantizedExperts):
+        yield scale_case("handovers", checks.handovers, config, quick=False)
     if variant.contract in (sdk.Linear, sdk.QuantizedLinear, sdk.Norm):
         yield scale_case("layers", checks.layers, config, quick=False)
 
@@ -142,9 +157,10 @@ def _thin_layers() -> list[ScaleVariant]:
 
 
 def _large_matrices() -> Iterator[ScaleVariant]:
-    linear = partial(_variant, sdk.Linear, "{1}x{2}", setups.linear, None)
+    linear = partial(_variant, sdk.Linear, "{}x{}-bias", setups.biased_linear)
     yield _variant(sdk.Linear, "{}x{}-bias", dense.linear, _TALL, 8, True)
     yield _variant(sdk.Linear, "{}x{}", dense.linear, 24, _INTERMEDIATE).at(1, 19, 70)
+    yield _variant(sdk.Linear, "{}x{}-bias", dense.linear, 24, _WIDE, True).at(1, 5, 19, 70)
     yield linear(_outputs(4128), _inputs(4128)).crossed(130).slow()
     yield linear(_outputs(33_000), 16).crossed(1030).slow()
     yield linear(16, _HIDDEN).crossed(1030).slow()
@@ -162,7 +178,7 @@ def _large_matrices() -> Iterator[ScaleVariant]:
 
     yield _variant(sdk.GatedMlp, "{}x{}", setups.gated_mlp, 8, _INTERMEDIATE)
     yield _variant(sdk.GatedMlp, "{}x{}", setups.gated_mlp, _WIDE, 8)
-    yield _variant(sdk.GatedMlp, "{}x{}", setups.gated_mlp, 16, _inputs(8224)).crossed(1030).slow()
+    yield _variant(sdk.GatedMlp, "{}x{}", setups.gated_mlp, 16, _inputs(8224)).crossed(2060).slow()
     mlp = partial(_variant, sdk.QuantizedGatedMlp, "{}-{}x{}", setups.quantized_mlp, INT4.rounded)
     yield mlp(32, _inputs(53_280))
     yield mlp(_HIDDEN, 32)
@@ -171,7 +187,7 @@ def _large_matrices() -> Iterator[ScaleVariant]:
     yield batched(_heads(260), 8, 16)
     yield batched(2, _outputs(2080), 16)
     yield batched(2, 16, _inputs(8224))
-    yield batched(_heads(130), 16, 16).crossed(2060).slow()
+    yield batched(_heads(130), 16, 16).crossed(8200).slow()
 
     embedding = partial(_variant, sdk.Embedding, "{}x{}", setups.embedding)
     yield embedding(_NGRAM_VOCAB, 4).at_every_edge()
@@ -190,6 +206,93 @@ def _large_tables() -> Iterator[ScaleVariant]:
         yield lm_head(Size("vocab_size", 66_000), 32).crossed(260).slow()
 
 
+def _options() -> Iterator[ScaleVariant]:
+    """Biases, offsets, clamps and the like along each large axis, where kernels split work."""
+    yield from _matrix_options()
+    yield from _row_options()
+    yield from _expert_options()
+
+
+def _matrix_options() -> Iterator[ScaleVariant]:
+    quantized = partial(_variant, sdk.QuantizedLinear, "{}-{}x{}", setups.linear)
+    for quant in _BIASED_FORMATS:
+        long = setups.long_quantized_linear
+        yield _variant(sdk.QuantizedLinear, "{}-16x{}", long, quant, _WIDE).at(1, 5, 19, distinct=4)
+        yield quantized(quant, _outputs(66_000), 32)
+        yield quantized(quant, 16, 32).busy()
+
+    for kind in (OFFSET_SWIGLU, SQUARED_RELU, UNGATED_GELU):
+        name = activation_name(kind)
+        mlp = partial(_variant, sdk.GatedMlp, name + "-{1}x{2}", dense.gated_mlp, kind)
+        yield mlp(8, _WIDE, True)
+        yield mlp(_HIDDEN, 8, True)
+        yield mlp(16, 16, True).busy()
+    name = activation_name(OFFSET_SWIGLU) + "-{}-{}x{}"
+    mlp = partial(_variant, sdk.QuantizedGatedMlp, name, setups.quantized_mlp, _AFFINE)
+    yield mlp(32, _HIDDEN, OFFSET_SWIGLU)
+    yield mlp(_HIDDEN, 32, OFFSET_SWIGLU)
+    yield mlp(32, 32, OFFSET_SWIGLU).busy()
+
+    for name, layer in (("embed-{}-{}x{}", setups.table), ("project-{}-{}x{}", setups.lm_head)):
+        table = partial(_variant, sdk.QuantizedTable, name, layer, Q4_K)
+        yield table(_VOCAB, 32)
+        yield table(40, _HIDDEN)
+
+
+def _row_options() -> Iterator[ScaleVariant]:
+    for name, kind, bias in (("rms-with-bias", "rms", True), ("layer-no-bias", "layer", False)):
+        norm = partial(_variant, sdk.Norm, name + "-{1}", partial(dense.norm, bias=bias), kind)
+        yield norm(_WIDE)
+        yield norm(24).busy()
+    yield _variant(sdk.Norm, "{}-{}", dense.norm, "layer", 24).busy()
+    yield _variant(sdk.AddNorm, "{}-{}", dense.add_norm, "rms", 24).busy()
+    gated = partial(_variant, sdk.GatedNorm, "sigmoid-norm-{}x{}", setups.gate_then_norm)
+    yield from (gated(1, _HIDDEN), gated(260, 128), gated(2, 8).busy())
+    for spec in (OFFSET_SWIGLU, SQUARED_RELU):
+        name = activation_name(spec) + "-{2}"
+        activation = partial(_variant, sdk.Activation, name, dense.activation, spec, is_gated(spec))
+        yield activation(_INTERMEDIATE)
+        yield activation(16).busy()
+
+
+def _expert_options() -> Iterator[ScaleVariant]:
+    router = partial(_variant, sdk.Route, "{1}-of-{0}-renormalized", setups.router)
+    yield router(_experts(2200), _top_k(40), True).at(1, 19)
+    yield router(8, 2, True).busy()
+    softplus = partial(setups.grouped_router, renormalize=False, score="sqrt_softplus")
+    grouped = partial(_variant, sdk.GroupedRoute, "{1}-of-{0}-in-{2}-sqrt_softplus", softplus)
+    yield grouped(_experts(2200), _top_k(40), 1, 1).at(1, 19)
+    yield grouped(8, 2, 2, 1).busy()
+
+    clamped = partial(setups.moe, kind=OFFSET_SWIGLU, bias="both")
+    name = "{2}-of-{1}-{3}x{4}-clamped-bias"
+    for contract, quant, width in ((sdk.Experts, None, 8), (sdk.QuantizedExperts, MXFP4, 32)):
+        moe = partial(_variant, contract, name, clamped, quant)
+        yield moe(_experts(260), _top_k(22), width, width).at(19, distinct=4)
+        yield moe(2, 2, _HIDDEN, width)
+        yield moe(2, 2, width, _HIDDEN)
+        yield moe(3, 2, width, width).busy()
+
+
+def _full_steps() -> Iterator[ScaleVariant]:
+    """Past 2^24 values, which float32 cannot count, for the ops with no such crossing above."""
+    real = _inputs(7168)
+    for variant in (
+        _variant(sdk.GatedNorm, "{}x{}", setups.gated_norm, 56, 128),
+        _variant(sdk.QuantizedLinear, "{}-{}x{}", setups.linear, _AFFINE.rounded, 16, real),
+        _variant(sdk.QuantizedGatedMlp, "{}-{}x{}", setups.quantized_mlp, INT4.rounded, 32, real),
+        _variant(sdk.TiedEmbedding, "embed-{1}x{2}", setups.table, None, 40, real),
+        _variant(sdk.QuantizedTable, "embed-{1}x{2}", setups.table, INT4, 40, real),
+        _variant(sdk.Lora, "rank{2}-{1}x{0}", setups.adapted, real, _outputs(7168), 4, 2),
+        *(_variant(op, "{3}x{4}", setups.moe, quant, 2, 1, real, 32) for op, quant in _MOES),
+        *(
+            _variant(op, "{3}-heads", setups.rope, norm, 4100, 10**4, _heads(56), 2, 128)
+            for op, norm in _ROPES
+        ),
+    ):
+        yield variant.crossed(2400)
+
+
 def _huge_weights() -> Iterator[ScaleVariant]:
     for lookup in (
         _variant(sdk.Embedding, "gigabytes", setups.huge_embedding),
@@ -205,7 +308,7 @@ def _wide_rows() -> Iterator[ScaleVariant]:
         norm = partial(_variant, contract, "{1}-{2}", setups.with_outliers, layer)
         yield norm("rms", _WIDE)
         yield norm("layer", _HIDDEN)
-        yield norm("rms", _inputs(4128)).crossed(2060).slow()
+        yield norm("rms", _inputs(4128)).crossed(4100).slow()
     yield _variant(sdk.Norm, "{}-{}x{}", dense.norm, "rms", _heads(260), 16).crossed(260)
     gated = partial(_variant, sdk.GatedNorm, "{1}x{2}", setups.with_outliers, setups.gated_norm)
     yield gated(1, _HIDDEN)
@@ -213,10 +316,10 @@ def _wide_rows() -> Iterator[ScaleVariant]:
     yield gated(130, 8).crossed(1030)
     yield _variant(sdk.Activation, "silu-{}", setups.swiglu, _INTERMEDIATE)
     yield _variant(sdk.Activation, "{0}-{2}", dense.activation, "gelu", False, _INTERMEDIATE)
-    yield _variant(sdk.Activation, "silu-{}", setups.swiglu, _inputs(8224)).crossed(1030).slow()
+    yield _variant(sdk.Activation, "silu-{}", setups.swiglu, _inputs(14_336)).crossed(1200).slow()
     for name, method in (("read-{}", setups.read_streams), ("write-{}", setups.write_streams)):
         yield _variant(sdk.HyperConnection, name, method, _HIDDEN)
-        yield _variant(sdk.HyperConnection, name, method, 1024).crossed(1030).slow()
+        yield _variant(sdk.HyperConnection, name, method, 1040).crossed(4100).slow()
 
 
 def _long_contexts() -> Iterator[ScaleVariant]:

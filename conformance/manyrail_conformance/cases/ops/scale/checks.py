@@ -18,6 +18,7 @@ _NUM_FAR_ROWS = 8300
 _FAR_ROW_STRIDE = 2**18 + 64
 _MAX_CHANGING_TOKENS = 70
 _NUM_LAYERS = 520
+_LONG_STAY = 520
 
 
 def steps(
@@ -63,6 +64,16 @@ def repeats(ctx: CaseContext, config: OpConfig, num_calls: int) -> None:
         old.copy_(new)
     second.op.build(old_args)
     second.run_and_check("with new weights where the old ones were, ", 5)
+
+
+def handovers(ctx: CaseContext, config: OpConfig) -> None:
+    """A row's earlier adapter or experts do not come back while its next request stays on."""
+    pool = TokenPool(ctx, config)
+    before = torch.arange(len(pool.pick(4))) % 4
+    after = (before + 1) % 4
+    picks = [before, *[after] * _LONG_STAY, before]
+    results = [pool.op.forward(*pool.device_inputs(step)) for step in picks]
+    pool.check_calls(f"{_LONG_STAY} calls after rows changed hands", picks, results)
 
 
 def layers(ctx: CaseContext, config: OpConfig) -> None:

@@ -33,7 +33,12 @@ class LargeMatrix:
     """
 
     def __init__(
-        self, factory: TensorFactory, quant: QuantFormat | None, num_rows: int, width: int
+        self,
+        factory: TensorFactory,
+        quant: QuantFormat | None,
+        num_rows: int,
+        width: int,
+        bias: bool = False,
     ) -> None:
         self._factory = factory
         self._quant = quant
@@ -42,9 +47,9 @@ class LargeMatrix:
         self._multiply: Callable[[Tensor], Tensor]
         small: sdk.LinearWeights | sdk.QuantizedWeights
         if quant is None:
-            small = factory.linear_weights(_NUM_DISTINCT_ROWS, width, bias=False)
+            small = factory.linear_weights(_NUM_DISTINCT_ROWS, width, bias)
             self._values = small.weight
-            self._multiply = partial(factory.linear_formula, weight=small.weight)
+            self._multiply = partial(factory.linear_formula, weight=small.weight, bias=small.bias)
         else:
             layer = quant.random_layer(factory, _NUM_DISTINCT_ROWS, width)
             assert isinstance(layer.weights, sdk.QuantizedWeights)

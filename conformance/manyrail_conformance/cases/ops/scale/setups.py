@@ -18,7 +18,8 @@ from manyrail_conformance.cases.ops import (
     quantized,
     routing,
 )
-from manyrail_conformance.cases.ops.quant_formats import QuantFormat, exact_inputs
+from manyrail_conformance.cases.ops.activations import MlpActivation
+from manyrail_conformance.cases.ops.quant_formats import QuantFormat, exact_inputs, random_inputs
 from manyrail_conformance.cases.ops.scale.matrices import LargeMatrix, huge_int4_matrix, huge_matrix
 from manyrail_conformance.cases.ops.scale.sizes import (
     claim_huge_tensor,
@@ -41,6 +42,10 @@ _NUM_DISTINCT_EXPERTS = 13
 
 def linear(factory: TensorFactory, quant: Quant, out_features: int, in_features: int) -> OpSetup:
     return LargeMatrix(factory, quant, out_features, in_features).as_linear()
+
+
+def biased_linear(factory: TensorFactory, out_features: int, in_features: int) -> OpSetup:
+    return LargeMatrix(factory, None, out_features, in_features, bias=True).as_linear()
 
 
 def lm_head(factory: TensorFactory, quant: Quant, vocab_size: int, width: int) -> OpSetup:
@@ -72,14 +77,20 @@ def huge_table(factory: TensorFactory) -> OpSetup:
 
 
 def long_quantized_linear(factory: TensorFactory, quant: QuantFormat, in_features: int) -> OpSetup:
-    setup = quantized.linear(quant, 16, in_features, exact_inputs).setup(factory)
+    # A long sum of equal terms rounds with a bias, so only kernels that quantize inputs get one.
+    inputs = exact_inputs if quant.round_inputs else random_inputs
+    setup = quantized.linear(quant, 16, in_features, inputs).setup(factory)
     return with_inputs(setup, lambda x: [factory.thinned(x)])
 
 
 def quantized_mlp(
-    factory: TensorFactory, quant: QuantFormat, hidden_size: int, intermediate_size: int
+    factory: TensorFactory,
+    quant: QuantFormat,
+    hidden_size: int,
+    intermediate_size: int,
+    kind: MlpActivation = "silu",
 ) -> OpSetup:
-    return quantized.mlp(quant, quant, hidden_size, intermediate_size).setup(factory)
+    return quantized.mlp(quant, quant, hidden_size, intermediate_size, kind).setup(factory)
 
 
 def gated_mlp(factory: TensorFactory, hidden_size: int, intermediate_size: int) -> OpSetup:
@@ -88,6 +99,11 @@ def gated_mlp(factory: TensorFactory, hidden_size: int, intermediate_size: int) 
 
 def gated_norm(factory: TensorFactory, num_groups: int, group_size: int) -> OpSetup:
     return dense.gated_norm(num_groups, group_size, "silu", norm_before_gate=True).setup(factory)
+
+
+def gate_then_norm(factory: TensorFactory, num_groups: int, group_size: int) -> OpSetup:
+    variant = dense.gated_norm(num_groups, group_size, "sigmoid", norm_before_gate=False)
+    return variant.setup(factory)
 
 
 def swiglu(factory: TensorFactory, width: int) -> OpSetup:
@@ -135,10 +151,15 @@ def router(
 
 
 def grouped_router(
-    factory: TensorFactory, num_experts: int, top_k: int, num_groups: int, top_groups: int
+    factory: TensorFactory,
+    num_experts: int,
+    top_k: int,
+    num_groups: int,
+    top_groups: int,
+    **options: Any,
 ) -> OpSetup:
     spec = sdk.GroupedRouteSpec(top_k, num_groups, top_groups, scale=2.5, num_shared_experts=1)
-    return routing.grouped_router(num_experts, spec).setup(factory)
+    return routing.grouped_router(num_experts, replace(spec, **options)).setup(factory)
 
 
 def moe(

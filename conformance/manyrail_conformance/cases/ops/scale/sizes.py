@@ -34,10 +34,16 @@ def has_own_memory(ctx: CaseContext) -> bool:
 
 
 def require_own_kernel(ctx: CaseContext, *contracts: type[sdk.Op]) -> None:
-    """Skips a case that would spend gigabytes to test only torch's 64-bit indexing."""
+    """Skips a case that would spend gigabytes or seconds to test only torch."""
     suppliers = ctx.suppliers.first_choices()
     if all(suppliers[contract.name] == REFERENCE for contract in contracts):
         raise NotDeclared(f"only the reference supplies {contracts[0].name}")
+
+
+def skip_host_reference(ctx: CaseContext, *contracts: type[sdk.Op]) -> None:
+    """Like `require_own_kernel`, but an accelerator's port of torch is worth testing."""
+    if ctx.platform.device.type == "cpu":
+        require_own_kernel(ctx, *contracts)
 
 
 def claim_huge_tensor(ctx: CaseContext, num_elements: int, itemsize: int) -> None:

@@ -9,7 +9,7 @@ from manyrail import sdk
 from manyrail_conformance.cases.ops.op_runner import OpConfig
 from manyrail_conformance.cases.ops.scale import checks
 from manyrail_conformance.cases.ops.scale.setups import Layer, with_magnitude
-from manyrail_conformance.cases.ops.scale.sizes import MAX_EDGES, Size
+from manyrail_conformance.cases.ops.scale.sizes import MAX_EDGES, Size, skip_host_reference
 from manyrail_conformance.cases.ops.variant import OpSetup, OpVariant, TensorFactory
 from manyrail_conformance.harness.case import Case
 
@@ -31,6 +31,7 @@ class ScaleVariant:
     """The tokens of which each step is made."""
     quick: bool = True
     magnitude: float | None = None
+    on_host_reference: bool = True
 
     def at(self, *token_counts: int, distinct: int = 13) -> "ScaleVariant":
         return replace(self, token_counts=token_counts, num_distinct=distinct)
@@ -55,6 +56,8 @@ class ScaleVariant:
         return replace(self, quick=False)
 
     def setup(self, factory: TensorFactory) -> OpSetup:
+        if not self.on_host_reference:
+            skip_host_reference(factory.ctx, self.contract)
         args = [factory.ctx.fit(*arg) if isinstance(arg, Size) else arg for arg in self.args]
         setup = self.layer(factory, *args)
         return with_magnitude(setup, self.magnitude) if self.magnitude else setup
