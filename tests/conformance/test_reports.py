@@ -3,7 +3,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-ACTIVATIONS = ("--platform", "acme", "--quick", "--case", "ops/activation")
+ACTIVATIONS = ("--platform", "acme", "--quick", "--no-large", "--case", "ops/activation")
 FORMAT_1 = {
     "format": 1,
     "platform": "old",

@@ -75,7 +75,7 @@ def test_a_platform_that_fails_to_start_does_not_fall_back(tiny, monkeypatch):
         ({"platform_options": {"cpu.threads": 0}}, "cpu.threads must be from 1"),
         ({"platform_options": {"cpu.isa": "z80"}}, "'z80', but this machine runs"),
         ({"platform_options": {"threads": 1}}, "unknown plugin"),
-        ({"attention_backend": "FLASH_ATTN"}, "this platform has cpu, reference"),
+        ({"attention_backend": "abacus"}, "this platform has cpu, reference"),
         ({"scheduling_policy": "priorty"}, "did you mean 'priority'"),
     ],
 )
