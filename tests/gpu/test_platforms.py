@@ -178,7 +178,7 @@ def test_a_wrong_torch_is_named_with_its_remedy(machine, build, monkeypatch):
 
 @each_vendor
 def test_the_remedy_uses_the_index_of_the_manual(name):
-    manual = (Path(__file__).parents[2] / "docs" / "install.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs" / "gpus.md").read_text()
     assert f"pip install torch --index-url {VENDORS[name].torch_index}\n" in manual
 
 
