@@ -25,7 +25,7 @@ def batch_arguments(batch: sdk.AttentionBatch[Tensor]) -> tuple[object, ...]:
     return (
         batch.query_starts,
         batch.sequence_lengths,
-        len(batch.sequence_lengths),
+        batch.sequence_lengths.shape[0],
         batch.block_tables,
         batch.block_tables.shape[1],
     )
@@ -67,12 +67,14 @@ class PagedAttention(sdk.Attention):
         queries_per_kv = spec.num_heads // spec.num_kv_heads
         self.tiling = Tiling(config, spec.num_kv_heads, queries_per_kv, spec.sliding_window)
         self._storage_dtype = storage_dtype(spec.cache_dtype)
-        self._cache_constants = {
+        cache_constants = {
             "NUM_KV_HEADS": spec.num_kv_heads,
             "HEAD_SIZE": spec.head_size,
             "BLOCK_SIZE": spec.block_size,
         }
-        self.constants: dict[str, Any] = self._cache_constants | {
+        write_config = table.whole_row_config(spec.head_size)
+        self._write_kernel = self.launcher.bind(write_cache, write_config, **cache_constants)
+        self.constants: dict[str, Any] = cache_constants | {
             "HEAD_SIZE_PADDED": pad_head_size(spec.head_size),
             "SOFT_CAP": spec.soft_cap,
             "SPAN": spec.sparse_span,
@@ -106,12 +108,9 @@ class PagedAttention(sdk.Attention):
         self.batch = device
 
     def write(self, layer: int, key: Tensor, value: Tensor) -> None:
-        config = self.launcher.table.whole_row_config(self.spec.head_size)
-        num_rows = len(key) * self.spec.num_kv_heads
-        self.launcher.launch(
-            write_cache,
-            (ceil_div(num_rows, config.block_m),),
-            config,
+        num_rows = key.shape[0] * self.spec.num_kv_heads
+        self._write_kernel.launch(
+            (ceil_div(num_rows, self._write_kernel.block_m),),
             key,
             key.stride(0),
             value,
@@ -119,7 +118,6 @@ class PagedAttention(sdk.Attention):
             *self.layers[layer],
             self.batch.slots,
             num_rows,
-            **self._cache_constants,
         )
 
     def attend(self, layer: int, query: Tensor) -> Tensor:

@@ -4,11 +4,16 @@ A config depends on the model and the GPU, never on the batch. That keeps each s
 and means that no kernel is recompiled as lengths change.
 """
 
-from collections.abc import Mapping
+import functools
+import inspect
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from manyrail.sdk import OpContext
+
+if TYPE_CHECKING:
+    from manyrail_kernels_triton.bound_kernel import BoundKernel
 
 _PROGRAMS_PER_COMPUTE_UNIT = 4
 
@@ -91,10 +96,26 @@ class LaunchTable:
 
 
 class Launcher:
-    """Launches kernels with one architecture's configs. All of an engine's kernels share one."""
+    """Launches kernels with one architecture's configs. All of an engine's kernels share one.
+
+    A kernel takes its run-time arguments first and then its constants, among which is the tile's
+    shape, as `BLOCK_M` and `BLOCK_N`.
+    """
 
     def __init__(self, table: LaunchTable) -> None:
         self.table = table
+        self._bound_kernels: dict[object, BoundKernel] = {}
+
+    def bind(self, kernel: Any, config: LaunchConfig, **constants: object) -> "BoundKernel":
+        """Fixes a kernel's config and constants. An op that keeps the result launches faster."""
+        key = (kernel.fn, config, *constants.items())  # the kernel itself is slow to hash
+        bound = self._bound_kernels.get(key)
+        if bound is None:
+            # The platform imports this module before it knows whether Triton is to interpret.
+            from manyrail_kernels_triton.bound_kernel import BoundKernel
+
+            bound = self._bound_kernels[key] = BoundKernel(self, kernel, config, constants)
+        return bound
 
     def launch(
         self,
@@ -102,10 +123,23 @@ class Launcher:
         grid: tuple[int, ...],
         config: LaunchConfig,
         *args: object,
-        **constants: object,
+        **keywords: object,
     ) -> None:
-        """Launches `kernel`, which must take the tile's shape as `BLOCK_M` and `BLOCK_N`."""
-        tile_shape = {"BLOCK_M": config.block_m, "BLOCK_N": config.block_n}
+        """Binds and launches. `keywords` has the constants, and any arguments after `args`."""
+        for name in argument_names(kernel.fn)[len(args) :]:
+            args += (keywords.pop(name),)
+        self.bind(kernel, config, **keywords).launch(grid, *args)
+
+    def run(
+        self, kernel: Any, grid: tuple[int, ...], args: tuple[object, ...], keywords: dict[str, Any]
+    ) -> Any:
+        """A launch through Triton's JIT, which returns the binary for later launches to reuse.
+
+        The interpreter returns None, so it gets every launch. So does an override that records.
+        """
+        return kernel[grid](*args, **keywords)
+
+    def compiler_options(self, config: LaunchConfig) -> dict[str, Any]:
         options = {
             "num_warps": config.num_warps,
             "num_stages": config.num_stages,
@@ -113,13 +147,18 @@ class Launcher:
         }
         if config.max_registers:
             options["maxnreg"] = config.max_registers
-        self.run(kernel, grid, args, tile_shape | constants | options)
+        return options
 
-    def run(
-        self, kernel: Any, grid: tuple[int, ...], args: tuple[object, ...], keywords: dict[str, Any]
-    ) -> None:
-        """The launch itself. The compile lane overrides this to record launches."""
-        kernel[grid](*args, **keywords)
+
+@functools.cache
+def argument_names(function: Callable[..., None]) -> tuple[str, ...]:
+    """The parameters of a kernel before its first `tl.constexpr`."""
+    names = []
+    for name, parameter in inspect.signature(function).parameters.items():
+        if "constexpr" in str(parameter.annotation):
+            break
+        names.append(name)
+    return tuple(names)
 
 
 def get_launcher(context: OpContext) -> Launcher:

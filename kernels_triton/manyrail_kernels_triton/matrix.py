@@ -9,6 +9,7 @@ from torch import Tensor
 
 from manyrail import sdk
 from manyrail_kernels_triton import matmul_kernels as kernels
+from manyrail_kernels_triton.bound_kernel import BoundKernel
 from manyrail_kernels_triton.launch import ceil_div, get_launcher
 from manyrail_kernels_triton.quantization import storage_dtype
 from manyrail_kernels_triton.rowwise import copy_to_device
@@ -54,6 +55,7 @@ class WeightMatrix:
         if 0 < len(biases) < len(layers):
             raise sdk.Unsupported("only some of the experts have a bias")
         self._bias = copy_to_device(torch.stack(biases), context) if biases else None
+        self._dense_kernel = self._bind_matmul(num_experts=1, pairs_per_row=1)
 
     def multiply(self, x: Tensor, assignment: ExpertAssignment | None = None) -> Tensor:
         """x @ weights.T + bias.
@@ -61,21 +63,21 @@ class WeightMatrix:
         With an assignment, the result has a row for each (token, expert) pair, and `x` has a row
         for each pair or for each token.
         """
-        config = self._config
         if assignment is None:
+            kernel = self._dense_kernel
             expert_rows = counts = None
-            num_rows = num_tokens = len(x)
-            num_experts = 1
+            num_rows = num_tokens = x.shape[0]
+            num_tiles = ceil_div(num_rows, kernel.block_m)
         else:
             expert_rows, counts, num_rows = assignment
             num_experts, num_tokens = expert_rows.shape
+            kernel = self._bind_matmul(num_experts, pairs_per_row=num_rows // x.shape[0])
+            block_m = kernel.block_m
+            # A bound from shapes alone, for graph capture: each expert may have a partial tile.
+            num_tiles = min(num_rows, (num_rows + num_experts * (block_m - 1)) // block_m)
         out = x.new_empty(num_rows, self._out_features)
-        # An upper bound from shapes alone, for graph capture: each expert may have a partial tile.
-        num_tiles = min(num_rows, (num_rows + num_experts * (config.block_m - 1)) // config.block_m)
-        self._launcher.launch(
-            kernels.matmul,
-            (num_tiles, ceil_div(self._out_features, config.block_n)),
-            config,
+        kernel.launch(
+            (num_tiles, ceil_div(self._out_features, kernel.block_n)),
             x,
             x.stride(0),
             *self._weight_tensors,
@@ -84,11 +86,6 @@ class WeightMatrix:
             expert_rows,
             counts,
             num_tokens,
-            PAIRS_PER_ROW=num_rows // len(x),
-            NUM_EXPERTS=num_experts,
-            OUT_FEATURES=self._out_features,
-            BLOCK_K=config.block_k,
-            **self._constants(config.block_k),
         )
         return out
 
@@ -107,6 +104,18 @@ class WeightMatrix:
             **self._constants(config.block_n),
         )
         return out
+
+    def _bind_matmul(self, num_experts: int, pairs_per_row: int) -> BoundKernel:
+        config = self._config
+        return self._launcher.bind(
+            kernels.matmul,
+            config,
+            PAIRS_PER_ROW=pairs_per_row,
+            NUM_EXPERTS=num_experts,
+            OUT_FEATURES=self._out_features,
+            BLOCK_K=config.block_k,
+            **self._constants(config.block_k),
+        )
 
     def _constants(self, block_k: int) -> dict[str, object]:
         is_per_channel = self._group_size >= self._in_features

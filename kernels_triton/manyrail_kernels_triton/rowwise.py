@@ -1,10 +1,13 @@
 """Norms, activations and RoPE."""
 
+from functools import cache
+
 import torch
 from torch import Tensor
 
 from manyrail import sdk
 from manyrail_kernels_triton import rowwise_kernels as kernels
+from manyrail_kernels_triton.bound_kernel import BoundKernel
 from manyrail_kernels_triton.launch import ceil_div, get_launcher
 
 
@@ -15,25 +18,36 @@ def copy_to_device(
     return tensor.to(context.device, dtype, copy=True, memory_format=torch.contiguous_format)
 
 
+def new_output(x: Tensor) -> Tensor:
+    """A contiguous tensor like `x`. This takes half the host time of `x.new_empty(x.shape)`."""
+    return torch.empty_like(x, memory_format=torch.contiguous_format)
+
+
 class _NormKernel:
     """RMSNorm or LayerNorm, with an optional fused residual add."""
 
     def __init__(self, context: sdk.OpContext, weights: sdk.NormWeights) -> None:
-        self._launcher = get_launcher(context)
-        self._width = len(weights.weight)
-        self._config = self._launcher.table.whole_row_config(self._width)
+        launcher = get_launcher(context)
+        width = len(weights.weight)
+        config = launcher.table.whole_row_config(width)
+        constants = {"WIDTH": width, "SUBTRACT_MEAN": weights.kind == "layer"}
+
+        @cache
+        def kernel_for(num_heads: int) -> BoundKernel:
+            return launcher.bind(kernels.norm, config, NUM_HEADS=num_heads, **constants)
+
+        self._kernel_for = kernel_for
+        self._width = width
         self._weight = copy_to_device(weights.weight, context)
         self._bias = None if weights.bias is None else copy_to_device(weights.bias, context)
         self._eps = weights.eps
-        self._subtract_mean = weights.kind == "layer"
 
     def apply(self, x: Tensor, residual: Tensor | None) -> Tensor:
-        out = x.new_empty(x.shape)
+        out = new_output(x)
         num_rows = x.numel() // self._width
-        self._launcher.launch(
-            kernels.norm,
-            (ceil_div(num_rows, self._config.block_m),),
-            self._config,
+        kernel = self._kernel_for(num_rows // x.shape[0])
+        kernel.launch(
+            (ceil_div(num_rows, kernel.block_m),),
             x,
             x.stride(0),
             residual,
@@ -43,9 +57,6 @@ class _NormKernel:
             out,
             num_rows,
             self._eps,
-            NUM_HEADS=num_rows // len(x),
-            WIDTH=self._width,
-            SUBTRACT_MEAN=self._subtract_mean,
         )
         return out
 
@@ -56,29 +67,35 @@ class _RopeKernel:
     def __init__(self, context: sdk.OpContext, table: Tensor, norm: sdk.NormWeights | None) -> None:
         if norm is not None and (norm.kind != "rms" or norm.bias is not None):
             raise sdk.Unsupported("only an RMS norm without a bias is fused with RoPE")
-        self._launcher = get_launcher(context)
+        launcher = get_launcher(context)
+        config = launcher.table.whole_row_config(table.shape[1] // 2)
+
+        @cache
+        def kernel_for(num_heads: int, head_size: int) -> BoundKernel:
+            return launcher.bind(
+                kernels.rope, config, NUM_HEADS=num_heads, HALF_HEAD_SIZE=head_size // 2
+            )
+
+        self._kernel_for = kernel_for
         self._cos_sin_table = table
-        self._config = self._launcher.table.whole_row_config(table.shape[1] // 2)
         self._weight = copy_to_device(norm.weight, context) if norm else None
         self._eps = norm.eps if norm else 0.0
 
     def apply(self, x: Tensor, positions: Tensor) -> Tensor:
         num_tokens, num_heads, head_size = x.shape
-        out = x.new_empty(x.shape)
-        self._launcher.launch(
-            kernels.rope,
-            (ceil_div(num_tokens * num_heads, self._config.block_m),),
-            self._config,
+        num_rows = num_tokens * num_heads
+        out = new_output(x)
+        kernel = self._kernel_for(num_heads, head_size)
+        kernel.launch(
+            (ceil_div(num_rows, kernel.block_m),),
             x,
             x.stride(0),
             positions,
             self._cos_sin_table,
             self._weight,
             out,
-            num_tokens * num_heads,
+            num_rows,
             self._eps,
-            NUM_HEADS=num_heads,
-            HALF_HEAD_SIZE=head_size // 2,
         )
         return out
 
@@ -120,7 +137,7 @@ class GatedNorm(sdk.GatedNorm):
 
     def __call__(self, x: Tensor, gate: Tensor) -> Tensor:
         spec = self._spec
-        out = x.new_empty(x.shape)
+        out = new_output(x)
         num_groups = len(self._weight) // spec.group_size
         num_rows = len(x) * num_groups
         self._launcher.launch(
@@ -150,38 +167,37 @@ class Activation(sdk.Activation):
     features = frozenset({"sigmoid", "clamped_swiglu", "squared_relu", "up_offset"})
 
     def __init__(self, context: sdk.OpContext, kind: sdk.ActivationSpec, gated: bool) -> None:
-        self._launcher = get_launcher(context)
+        launcher = get_launcher(context)
+        constants = _activation_constants(kind)
+
+        @cache
+        def kernel_for(width: int) -> BoundKernel:
+            config = launcher.table.chunked_row_config(width, num_warps=4)
+            return launcher.bind(kernels.activation, config, WIDTH=width, GATED=gated, **constants)
+
+        self._kernel_for = kernel_for
         self._gated = gated
-        self._function: dict[str, object] = dict.fromkeys(("ALPHA", "LIMIT", "UP_OFFSET"))
-        if isinstance(kind, sdk.ClampedSwiglu):
-            self._function = {
-                "KIND": "clamped_swiglu",
-                "ALPHA": kind.alpha,
-                "LIMIT": kind.limit,
-                "UP_OFFSET": kind.up_offset,
-            }
-        elif isinstance(kind, sdk.SquaredRelu):
-            self._function["KIND"] = "squared_relu"
-        else:
-            self._function["KIND"] = kind
 
     def __call__(self, x: Tensor) -> Tensor:
-        width = x.shape[1] // 2 if self._gated else x.shape[1]
-        out = x.new_empty(len(x), width)
-        config = self._launcher.table.chunked_row_config(width, num_warps=4)
-        self._launcher.launch(
-            kernels.activation,
-            (ceil_div(len(x), config.block_m), ceil_div(width, config.block_n)),
-            config,
-            x,
-            x.stride(0),
-            out,
-            len(x),
-            WIDTH=width,
-            GATED=self._gated,
-            **self._function,
-        )
+        num_rows, input_width = x.shape
+        width = input_width // 2 if self._gated else input_width
+        out = x.new_empty(num_rows, width)
+        kernel = self._kernel_for(width)
+        grid = (ceil_div(num_rows, kernel.block_m), ceil_div(width, kernel.block_n))
+        kernel.launch(grid, x, x.stride(0), out, num_rows)
         return out
+
+
+def _activation_constants(kind: sdk.ActivationSpec) -> dict[str, object]:
+    if isinstance(kind, sdk.ClampedSwiglu):
+        return {
+            "KIND": "clamped_swiglu",
+            "ALPHA": kind.alpha,
+            "LIMIT": kind.limit,
+            "UP_OFFSET": kind.up_offset,
+        }
+    name = "squared_relu" if isinstance(kind, sdk.SquaredRelu) else kind
+    return {"KIND": name, "ALPHA": None, "LIMIT": None, "UP_OFFSET": None}
 
 
 class Rope(sdk.Rope):

@@ -1,0 +1,95 @@
+"""A kernel with fixed constants, which is launched without Triton's JIT once it is compiled.
+
+On every launch, the JIT binds all of a kernel's parameters by name, and builds a key from them and
+from the compiler's options. That is most of a launch's host time. Once the constants and options
+are fixed, only the run-time arguments can choose between binaries.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import triton
+from triton.compiler import make_backend
+
+from manyrail_kernels_triton.launch import LaunchConfig, Launcher, argument_names
+
+# What the JIT calls on each argument, from Triton 3.6 on. Without it, every launch takes the JIT.
+_specialize: Any = getattr(triton.runtime.jit, "native_specialize_impl", None)
+
+
+class _Binary(NamedTuple):
+    """What the JIT takes from a `CompiledKernel` in order to launch it."""
+
+    run: Callable[..., None]
+    function: object
+    metadata: object
+
+    @classmethod
+    def of(cls, compiled: Any) -> "_Binary":
+        return cls(compiled.run, compiled.function, compiled.packed_metadata)
+
+
+class BoundKernel:
+    """Keeps each binary that the JIT has launched, by device and specialization.
+
+    The specialization is Triton's own, so it follows each backend's rules: types, None, alignment,
+    integers that are 1 or multiples of 16, and on AMD whether a storage lies within 2 GiB. It is
+    taken of every argument, even under `do_not_specialize`. Several keys may thus lead to one
+    binary, but no key stands for two.
+    """
+
+    def __init__(
+        self, launcher: Launcher, kernel: Any, config: LaunchConfig, constants: dict[str, object]
+    ) -> None:
+        self.block_m = config.block_m
+        self.block_n = config.block_n
+        self._launcher = launcher
+        self._kernel = kernel
+        self._keywords = {
+            "BLOCK_M": config.block_m,
+            "BLOCK_N": config.block_n,
+            **constants,
+            **launcher.compiler_options(config),
+        }
+        self._constants: tuple[object, ...] | None = None  # in order, for direct launches
+        self._binaries: dict[object, _Binary] = {}
+
+    def launch(self, grid: tuple[int, ...], *args: object) -> None:
+        """Launches on the current device and stream. `args` are all the run-time arguments."""
+        if self._constants is None or self._launch_hooks:
+            self._launch_through_jit(grid, args)
+            return
+        device = self._driver.get_current_device()
+        # The flags: no pointer is const, and both values and alignments count.
+        key = (device, _specialize(self._backend, args, False, True, True))
+        binary = self._binaries.get(key)
+        if binary is None:
+            if compiled := self._launch_through_jit(grid, args):
+                self._binaries[key] = _Binary.of(compiled)
+            return
+        run, function, metadata = binary
+        x, y, z = (*grid, 1, 1)[:3]
+        stream = self._driver.get_current_stream(device)
+        # The Nones stand for what hooks would be told, and for the two hooks.
+        run(x, y, z, stream, function, metadata, None, None, None, *args, *self._constants)
+
+    def _launch_through_jit(self, grid: tuple[int, ...], args: tuple[object, ...]) -> Any:
+        num_arguments = len(argument_names(self._kernel.fn))
+        if len(args) != num_arguments:  # a constant among them would be missing from the key
+            raise TypeError(
+                f"{self._kernel.fn.__name__} has {num_arguments} arguments before its constants, "
+                f"but got {len(args)}"
+            )
+        compiled = self._launcher.run(self._kernel, grid, args, self._keywords)
+        if compiled is not None and _specialize is not None and self._constants is None:
+            self._prepare_direct_launches(num_arguments)
+        return compiled
+
+    def _prepare_direct_launches(self, num_arguments: int) -> None:
+        """Not before the JIT has returned a binary, since the interpreter has no driver."""
+        self._driver = triton.runtime.driver.active
+        self._backend = make_backend(self._driver.get_current_target())
+        hook = triton.knobs.runtime.launch_enter_hook
+        self._launch_hooks = getattr(hook, "calls", hook)  # a profiler adds itself to this list
+        parameters = self._kernel.params[num_arguments:]
+        self._constants = tuple(self._keywords.get(each.name, each.default) for each in parameters)
