@@ -9,7 +9,7 @@ A token cache has one key for every `TOKENS_PER_KEY` tokens, laid out as `sdk.po
 import triton
 import triton.language as tl
 
-from manyrail_kernels_triton.quantization import decode_fp8, encode_fp8, encode_int8
+from manyrail_kernels_triton.quantization import encode_fp8, encode_int8, widen_fp8
 from manyrail_kernels_triton.rowwise_kernels import row_indices
 from manyrail_kernels_triton.tiles import locate_tokens
 
@@ -18,16 +18,16 @@ from manyrail_kernels_triton.tiles import locate_tokens
 def load_floats(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
     """Loads from a cache of floats. Masked elements are zeros."""
     x = tl.load(pointers, mask, 0.0)
-    if x.dtype == tl.uint8:
-        x = tl.where(x & 0x7F == 0x7F, float("nan"), decode_fp8(x))
+    if x.dtype.primitive_bitwidth == 8:
+        x = widen_fp8(x)
     return x
 
 
 @triton.jit
 def _store_floats(pointers: tl.tensor, x: tl.tensor, mask: tl.tensor) -> None:
     x = x.to(tl.float32)
-    if pointers.dtype.element_ty == tl.uint8:
-        x = encode_fp8(x)
+    if pointers.dtype.element_ty.primitive_bitwidth == 8:
+        x = encode_fp8(x).to(pointers.dtype.element_ty, bitcast=True)
     elif pointers.dtype.element_ty == tl.float16:  # saturate: one infinite key would give NaN
         x = tl.where(x > 65504, 65504.0, tl.where(x < -65504, -65504.0, x))
     tl.store(pointers, x, mask)

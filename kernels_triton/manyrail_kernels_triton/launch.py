@@ -10,6 +10,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import torch
+
 from manyrail.sdk import OpContext
 
 if TYPE_CHECKING:
@@ -63,6 +65,8 @@ class LaunchTable:
     """For kernels that loop over a whole vocabulary."""
     compute_units: int
     """SMs, or their equivalent. Fewer programs than this leave the device partly idle."""
+    fp8_dtype: torch.dtype = torch.uint8
+    """The form of FP8 that Triton converts with this GPU's own instructions, or uint8 for none."""
     options: Mapping[str, Any] = field(default_factory=dict)
     """Extra options for Triton's compiler."""
 

@@ -11,7 +11,7 @@ from manyrail import sdk
 from manyrail_kernels_triton import matmul_kernels as kernels
 from manyrail_kernels_triton.bound_kernel import BoundKernel
 from manyrail_kernels_triton.launch import ceil_div, get_launcher
-from manyrail_kernels_triton.quantization import storage_dtype
+from manyrail_kernels_triton.quantization import prepare_fp8_weights, storage_dtype
 from manyrail_kernels_triton.rowwise import copy_to_device
 
 Weights = sdk.LinearWeights | sdk.QuantizedWeights
@@ -50,7 +50,10 @@ class WeightMatrix:
         table = self._launcher.table
         configs = table.quantized_matmul if self._layout else table.matmul
         self._config = configs[context.dtype.itemsize]
-        self._weight_tensors = _stack(context, layers)
+        codes, *scales_and_offsets = _stack(context, layers)
+        if codes is not None and self._layout == "fp8":
+            codes = prepare_fp8_weights(codes, table)
+        self._weight_tensors = (codes, *scales_and_offsets)
         biases = [layer.bias for layer in layers if layer.bias is not None]
         if 0 < len(biases) < len(layers):
             raise sdk.Unsupported("only some of the experts have a bias")
