@@ -74,6 +74,7 @@ endif
 
 bench: bench-peers
 	$(BIN)/python -m benchmarks.versus $(BENCH_MODEL) $(PEERS) --page docs/performance.md $(MODEL_FLAGS) $(BENCH_FLAGS)
+	$(BIN)/python -m benchmarks.host_time
 
 bench-peers: install $(filter $(PEERS)/%,$(BENCH_MODEL))
 	PYTHON=$(BIN)/python benchmarks/build_llama_cpp.sh $(PEERS)/llama.cpp $(BENCH_MODEL)

@@ -1,0 +1,1 @@
+"""The host's time for one decode step, on a GPU that does nothing."""
