@@ -15,12 +15,19 @@ from manyrail.cli.flags import given_flags
 from manyrail.sdk.errors import SettingsError
 from manyrail.utils.files import reporting_write_errors
 from manyrail_conformance.report import Report, read_report
+from manyrail_conformance.runner.shards import WHOLE, Shard, merge_reports
 
 app = typer.Typer()
 
 
 def _report_option(flag: str, text: str) -> object:
     return Option(flag, metavar="FILE", dir_okay=False, help=text)
+
+
+JsonFile = Annotated[Path | None, _report_option("--json", "Every result, as JSON.")]
+JunitFile = Annotated[Path | None, _report_option("--junit", "JUnit XML, for CI.")]
+HtmlFile = Annotated[Path | None, _report_option("--html", "One self-contained page.")]
+ReportFiles = Annotated[list[Path], Argument(metavar="REPORT...", help="Files from --json.")]
 
 
 @app.callback(invoke_without_command=True)
@@ -52,9 +59,10 @@ def conformance(
         bool, Option("--emulate", help="Run the platform's kernels without its hardware.")
     ] = False,
     quick: Annotated[bool, Option("--quick", help="Run a subset of the cases.")] = False,
-    no_large: Annotated[
-        bool, Option("--no-large", help="Leave out the cases of scale, as --emulate does.")
-    ] = False,
+    no_large: Annotated[bool, Option("--no-large", help="Leave out the cases of scale.")] = False,
+    shard: Annotated[
+        str | None, Option(metavar="I/N", help="Run the Ith of N parts, for `merge` to join.")
+    ] = None,
     perf: Annotated[
         bool, Option("--perf", help="Also time each op, against the device's bandwidth and peak.")
     ] = False,
@@ -67,9 +75,9 @@ def conformance(
     self_test: Annotated[
         bool, Option("--self-test", help="Check that the suite catches broken plugins.")
     ] = False,
-    json_file: Annotated[Path | None, _report_option("--json", "Every result, as JSON.")] = None,
-    junit_file: Annotated[Path | None, _report_option("--junit", "JUnit XML, for CI.")] = None,
-    html_file: Annotated[Path | None, _report_option("--html", "One self-contained page.")] = None,
+    json_file: JsonFile = None,
+    junit_file: JunitFile = None,
+    html_file: HtmlFile = None,
 ) -> None:
     """Check a platform against the plugin contract. Exits with 1 if any case fails."""
     given = {name for name, value in context.params.items() if value}
@@ -85,11 +93,12 @@ def conformance(
         raise typer.Exit(0 if run_self_test(seed) else 1)
 
     platform_options = given_flags({"platform_options": platform_option}).get("platform_options")
+    part = WHOLE if shard is None else Shard.parse(shard)
     _check_outputs([path for path in (json_file, junit_file, html_file) if path], waivers)
     writers = _report_writers(json_file, html_file, junit_file)
 
     from manyrail_conformance.harness.platform import PlatformUnderTest
-    from manyrail_conformance.reporting.terminal import print_report, progress_bar
+    from manyrail_conformance.reporting.terminal import progress_bar
     from manyrail_conformance.runner.suite import RunOptions, Suite
 
     under_test = PlatformUnderTest(
@@ -101,7 +110,13 @@ def conformance(
         block_pool_cls=block_pool_cls,
     )
     options = RunOptions(
-        patterns=case or [], quick=quick, no_large=no_large, timed=perf, seed=seed, waivers=waivers
+        patterns=case or [],
+        quick=quick,
+        no_large=no_large,
+        shard=part,
+        timed=perf,
+        seed=seed,
+        waivers=waivers,
     )
     suite = Suite(under_test, options)
     if only_list:
@@ -111,21 +126,38 @@ def conformance(
 
     with progress_bar(len(suite.cases), verbose) as on_case_start:
         report = suite.run(on_case_start)
+    _conclude(report, writers)
+
+
+@app.command("merge")
+def merge(
+    reports: ReportFiles,
+    json_file: JsonFile = None,
+    junit_file: JunitFile = None,
+    html_file: HtmlFile = None,
+) -> None:
+    """Join the reports of shards and reruns. A case keeps its result in the last that has it."""
+    _check_outputs([path for path in (json_file, junit_file, html_file) if path], None)
+    report = merge_reports([read_report(path) for path in reports])
+    _conclude(report, _report_writers(json_file, html_file, junit_file))
+
+
+@app.command("matrix")
+def compare_reports(reports: ReportFiles) -> None:
+    """Print a Markdown table that sets reports side by side."""
+    from manyrail_conformance.reporting.markdown import render_comparison
+
+    print(render_comparison([read_report(path) for path in reports]), end="")
+
+
+def _conclude(report: Report, writers: dict[Path, Callable[[Report], str]]) -> None:
+    from manyrail_conformance.reporting.terminal import print_report
+
     print_report(report)  # first, so that a full disk does not cost the run's results
     for path, render in writers.items():
         with reporting_write_errors(path):
             path.write_text(render(report), encoding="utf-8", errors="backslashreplace")
     raise typer.Exit(1 if report.summary["failed"] else 0)
-
-
-@app.command("matrix")
-def compare_reports(
-    reports: Annotated[list[Path], Argument(metavar="REPORT...", help="Files from --json.")],
-) -> None:
-    """Print a Markdown table that sets reports side by side."""
-    from manyrail_conformance.reporting.markdown import render_comparison
-
-    print(render_comparison([read_report(path) for path in reports]), end="")
 
 
 def _check_outputs(paths: list[Path], waivers: Path | None) -> None:

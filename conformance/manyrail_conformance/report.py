@@ -108,6 +108,8 @@ class Report:
     device: str
     emulated: bool
     scope: Literal["full", "quick", "partial"]
+    suite_size: int = 0
+    """The number of cases in a full run on this platform."""
     seed: int = 0
     created: str = ""
     options: dict[str, str] = field(default_factory=dict)

@@ -68,6 +68,14 @@ def conformance(tmp_path):
 
 
 @pytest.fixture
+def only_cases(monkeypatch):
+    def use(*cases):
+        monkeypatch.setattr("manyrail_conformance.runner.suite.all_cases", lambda _: list(cases))
+
+    return use
+
+
+@pytest.fixture
 def install(tmp_path, monkeypatch):
     """Installs a plugin that provides the given kernels, as `acme` and as `extra` for `cpu`."""
 

@@ -45,14 +45,6 @@ def relu(ctx, num_tokens, fit=False):
 
 
 @pytest.fixture
-def only_cases(monkeypatch):
-    def use(*cases):
-        monkeypatch.setattr("manyrail_conformance.runner.suite.all_cases", lambda _: list(cases))
-
-    return use
-
-
-@pytest.fixture
 def relu_cases(only_cases):
     only_cases(
         Case("ops/relu/small", partial(relu, num_tokens=10), "activation"),
@@ -142,7 +134,7 @@ def test_lack_of_memory_is_no_failure_but_is_shown(conformance, only_cases):
 
 
 @pytest.mark.parametrize(
-    ("emulate", "patterns", "expected"),
+    ("no_large", "patterns", "expected"),
     [
         (False, [], ["ops/small", "ops/big/a"]),
         (True, [], ["ops/small"]),
@@ -150,12 +142,12 @@ def test_lack_of_memory_is_no_failure_but_is_shown(conformance, only_cases):
         (True, ["ops/big"], ["ops/big/a"]),
     ],
 )
-def test_an_emulator_runs_large_cases_only_by_name(only_cases, emulate, patterns, expected):
+def test_no_large_runs_large_cases_only_by_name(only_cases, no_large, patterns, expected):
     only_cases(Case("ops/small", relu), Case("ops/big/a", relu, large=True))
     under_test = PlatformUnderTest("reference")
-    under_test.emulate = emulate
+    under_test.emulate = True
 
-    suite = Suite(under_test, RunOptions(patterns=patterns))
+    suite = Suite(under_test, RunOptions(patterns=patterns, no_large=no_large))
 
     assert [case.id for case in suite.cases] == expected
 

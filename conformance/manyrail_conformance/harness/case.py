@@ -22,7 +22,7 @@ class Case:
     quick: bool = True
     """Whether `--quick` runs it."""
     large: bool = False
-    """Left out by `--no-large` and `--emulate`, unless a `--case` selects only large cases."""
+    """Left out by `--no-large`, unless a `--case` selects only large cases."""
     mandatory: bool = False
     """No waiver can cover it."""
 

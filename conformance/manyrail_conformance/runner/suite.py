@@ -27,6 +27,7 @@ from manyrail_conformance.perf.benchmark import Benchmark
 from manyrail_conformance.report import Report, Result
 from manyrail_conformance.runner.crashes import call_in_named_frame, stack_dump_on_crash
 from manyrail_conformance.runner.evaluate import evaluate
+from manyrail_conformance.runner.shards import WHOLE, Shard
 from manyrail_conformance.runner.waivers import apply_waiver, read_waivers
 from manyrail_conformance.timings import LEVEL as PERF_LEVEL
 
@@ -40,6 +41,7 @@ class RunOptions:
     quick: bool = False
     no_large: bool = False
     """Leaves out large cases, except for a pattern that selects nothing else."""
+    shard: Shard = WHOLE
     timed: bool = False
     seed: int = 0
     waivers: Path | None = None
@@ -47,7 +49,7 @@ class RunOptions:
 
     @property
     def scope(self) -> Literal["full", "quick", "partial"]:
-        if self.patterns:
+        if self.patterns or self.shard != WHOLE:
             return "partial"
         if self.quick:
             return "quick"
@@ -70,11 +72,12 @@ class Suite:
             )
         self._benchmark = Benchmark(under_test)
         available = all_cases(under_test.capabilities)
+        self._suite_size = len(available)
         self._waivers = read_waivers(options.waivers, available) if options.waivers else {}
         # These come after the waivers, whose wildcards must cover the same cases in every run.
         if options.timed:
             available = [*available, *self._benchmark.cases()]
-        self.cases = _select_cases(available, options, under_test.emulate)
+        self.cases = options.shard.take(_select_cases(available, options))
 
     def run(self, on_case_start: Callable[[str], None] = lambda _: None) -> Report:
         """Runs the cases, and calls `on_case_start` with the id of each."""
@@ -137,6 +140,7 @@ class Suite:
             device=under_test.platform.describe(),
             emulated=bool(under_test.platform.emulated),
             scope=self._options.scope,
+            suite_size=self._suite_size,
             seed=self._options.seed,
             created=datetime.now(UTC).isoformat(timespec="seconds"),
             options=under_test.options,
@@ -148,7 +152,7 @@ class Suite:
         )
 
 
-def _select_cases(cases: list[Case], options: RunOptions, emulate: bool) -> list[Case]:
+def _select_cases(cases: list[Case], options: RunOptions) -> list[Case]:
     selected_ids = set()
     for pattern in options.patterns or ["*"]:
         matches = match_cases(cases, pattern)
@@ -160,7 +164,7 @@ def _select_cases(cases: list[Case], options: RunOptions, emulate: bool) -> list
             matches = [case for case in matches if case.quick]
         if not matches:
             raise SettingsError(f"--quick leaves out every case of {pattern}")
-        if emulate or options.no_large:
+        if options.no_large:
             matches = [case for case in matches if not case.large] or matches
         selected_ids |= {case.id for case in matches}
     return [case for case in cases if case.id in selected_ids]

@@ -53,7 +53,7 @@ def length_cases(
 
 
 def tiny_case(capabilities: sdk.Capabilities, base: CacheConfig) -> Case:
-    """A step that is small enough for `--quick` in an interpreter."""
+    """A step that is small enough for `--quick` in an emulator."""
     quick = base.dtype == capabilities.dtypes[0]
     return make_case("mixed/tiny", checks.check_mixed, base, quick, lengths=[(40, 1), (30, 3)])
 

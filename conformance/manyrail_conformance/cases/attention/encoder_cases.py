@@ -45,7 +45,7 @@ def _case(
 
 
 def _tiny_cases(base: EncoderConfig, quick: bool) -> Iterator[Case]:
-    """Steps that are small enough for `--quick` in an interpreter."""
+    """Steps that are small enough for `--quick` in an emulator."""
     yield _case("mixed/tiny", _values, replace(base, head_size=72), quick, lengths=(21, 0, 3))
     local = replace(base, num_kv_heads=1, head_size=32, max_distance=5, bias_reach=3)
     yield _case("mixed/tiny_local", _values, local, quick, lengths=(2, 21))
