@@ -86,7 +86,7 @@ class BoundKernel:
         return compiled
 
     def _prepare_direct_launches(self, num_arguments: int) -> None:
-        """Not before the JIT has returned a binary, since the interpreter has no driver."""
+        """Not before the JIT has returned a binary, since the emulator has no driver."""
         self._driver = triton.runtime.driver.active
         self._backend = make_backend(self._driver.get_current_target())
         hook = triton.knobs.runtime.launch_enter_hook

@@ -115,7 +115,7 @@ class Launcher:
         key = (kernel.fn, config, *constants.items())  # the kernel itself is slow to hash
         bound = self._bound_kernels.get(key)
         if bound is None:
-            # The platform imports this module before it knows whether Triton is to interpret.
+            # That module imports this one.
             from manyrail_kernels_triton.bound_kernel import BoundKernel
 
             bound = self._bound_kernels[key] = BoundKernel(self, kernel, config, constants)
@@ -139,7 +139,7 @@ class Launcher:
     ) -> Any:
         """A launch through Triton's JIT, which returns the binary for later launches to reuse.
 
-        The interpreter returns None, so it gets every launch. So does an override that records.
+        The emulator returns None, so it gets every launch. So does an override that records.
         """
         return kernel[grid](*args, **keywords)
 

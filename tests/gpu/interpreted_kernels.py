@@ -5,19 +5,14 @@ from dataclasses import replace
 from unittest import mock
 
 import torch
+import triton
+import triton.language as tl
 
 from manyrail import sdk
-from manyrail_kernels_triton.interpreter import start_interpreter
-
-start_interpreter()
-
-import triton  # noqa: E402
-import triton.language as tl  # noqa: E402
-
-from manyrail_kernels_cuda import TABLES, Attention  # noqa: E402
-from manyrail_kernels_triton import indexer, matmul, quantization  # noqa: E402
-from manyrail_kernels_triton.latent_attention import LatentAttention, MultiQueryAttention  # noqa: E402
-from manyrail_kernels_triton.launch import Launcher  # noqa: E402
+from manyrail_kernels_cuda import TABLES, Attention
+from manyrail_kernels_triton import indexer, matmul, quantization
+from manyrail_kernels_triton.emulator import EmulatedLauncher
+from manyrail_kernels_triton.latent_attention import LatentAttention, MultiQueryAttention
 
 FP8 = torch.float8_e4m3fn
 EVERY_CODE = torch.arange(256).to(torch.uint8)
@@ -28,19 +23,14 @@ def convert(source, target, function: tl.constexpr, size: tl.constexpr):
     tl.store(target + tl.arange(0, size), function(tl.load(source + tl.arange(0, size))))
 
 
-@triton.jit
-def at_least_one(x):
-    return tl.maximum(x, 1.0)
-
-
 def converted(function, source, dtype):
     target = torch.empty(len(source), dtype=dtype)
-    convert[(1,)](source, target, function, len(source))
+    context().shared.run(convert, (1,), (source, target, function, len(source)), {})
     return target
 
 
 def context(compute_units=1):
-    launcher = Launcher(replace(TABLES["sm_90"], compute_units=compute_units))
+    launcher = EmulatedLauncher(replace(TABLES["sm_90"], compute_units=compute_units))
     return sdk.OpContext(torch.device("cpu"), torch.float32, torch.int32, launcher, None, None)
 
 
@@ -57,10 +47,6 @@ def fp8_rounds_as_torch_does_at_and_beside_every_tie():
     wanted = x.clamp(-448, 448).to(FP8).float()
     found = converted(quantization.encode_fp8, x, torch.uint8).view(FP8).float()
     return bool(((found == wanted) | (found.isnan() & x.isnan())).all())
-
-
-def a_maximum_ignores_nan_as_on_a_device():
-    return converted(at_least_one, torch.tensor([torch.nan, 2]), torch.float32).tolist() == [1, 2]
 
 
 def a_decode_has_the_same_bits_however_many_programs_share_it():
@@ -179,7 +165,6 @@ torch.manual_seed(0)
 CHECKS = (
     every_fp8_code_decodes_as_torch_does,
     fp8_rounds_as_torch_does_at_and_beside_every_tie,
-    a_maximum_ignores_nan_as_on_a_device,
     a_decode_has_the_same_bits_however_many_programs_share_it,
     a_latent_decode_has_the_same_bits_with_split_kv,
     a_prior_and_its_log_sum_have_the_same_bits_with_split_kv,

@@ -10,18 +10,12 @@ import torch
 
 from manyrail import sdk
 from manyrail.reference.kernels import REFERENCE_KERNELS
-from manyrail_kernels_triton.interpreter import start_interpreter
-
-start_interpreter()
-
-from triton.runtime.interpreter import interpreter_builder  # noqa: E402
-
-from manyrail_kernels_cuda import TABLES  # noqa: E402
-from manyrail_kernels_triton import recurrent  # noqa: E402
-from manyrail_kernels_triton.launch import Launcher  # noqa: E402
+from manyrail_kernels_cuda import TABLES
+from manyrail_kernels_triton import recurrent
+from manyrail_kernels_triton.emulator import EmulatedLauncher
 
 CONTEXT = sdk.OpContext(
-    torch.device("cpu"), torch.float32, torch.int32, Launcher(TABLES["sm_90"]), None, None
+    torch.device("cpu"), torch.float32, torch.int32, EmulatedLauncher(TABLES["sm_90"]), None, None
 )
 NUM_TOKENS = 20  # more than a tile of the convolution, and four of the pool
 recurrent._POOL_CONFIG = recurrent._POOL_CONFIG._replace(block_m=6)
@@ -73,13 +67,7 @@ def matches_reference(name, first_block):
 
 
 def programs_may_run_in_reverse_order():
-    set_index = interpreter_builder.set_grid_idx
-
-    def set_mirrored_index(*index):
-        sizes = interpreter_builder.grid_dim
-        set_index(*(size - 1 - i for size, i in zip(sizes, index, strict=True)))
-
-    with mock.patch.object(interpreter_builder, "set_grid_idx", set_mirrored_index):
+    with mock.patch.object(EmulatedLauncher, "in_reverse", True):
         return all(matches_reference(name, first_block=0) for name in OPS)
 
 

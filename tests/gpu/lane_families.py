@@ -1,4 +1,4 @@
-"""Whole models on the GPU platforms' kernels, in Triton's interpreter.
+"""Whole models on the GPU platforms' kernels, emulated.
 
 The conformance suite checks each kernel alone. This checks the views that layers give it.
 """

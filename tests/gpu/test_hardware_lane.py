@@ -66,7 +66,7 @@ def job(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(find_spec("triton") is None, reason="needs Triton's interpreter")
+@pytest.mark.skipif(find_spec("triton") is None, reason="needs Triton")
 def test_an_emulated_run_covers_every_kind_of_part_and_reports_no_speed(tmp_path):
     parts = ["conformance", "attention", "engine", "transformers"]
     case = "attention/soft_cap/plain/float32"
@@ -86,7 +86,7 @@ def test_an_emulated_run_covers_every_kind_of_part_and_reports_no_speed(tmp_path
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(find_spec("triton") is None, reason="needs Triton's interpreter")
+@pytest.mark.skipif(find_spec("triton") is None, reason="needs Triton")
 def test_the_engine_runs_without_any_of_the_absent_packages(tmp_path):
     lane = run_lane(tmp_path, "--emulate", "--part=engine")
     assert lane.returncode == 0, lane.stdout + lane.stderr

@@ -3,7 +3,6 @@
 import os
 from dataclasses import replace
 from functools import partial
-from importlib import import_module
 from importlib.metadata import distributions
 from importlib.util import find_spec
 from pathlib import Path
@@ -86,7 +85,7 @@ def _usable_device(vendor: Vendor) -> Any:
 
 
 def _has_triton_backend(backend: str) -> bool:
-    """Looks on disk, since emulation cannot start once Triton has been imported."""
+    """Looks on disk, since importing Triton is slow."""
     spec = find_spec("triton")
     folders = (spec and spec.submodule_search_locations) or []
     return any(Path(folder, "backends", backend).is_dir() for folder in folders)
@@ -102,11 +101,9 @@ def _reinstall_command(vendor: Vendor) -> str:
 def _create(vendor: Vendor, emulated: bool, options: GpuOptions) -> Platform:
     from manyrail_platforms.gpu.platform import EmulatedGpuPlatform, GpuPlatform
 
-    if emulated:
-        if find_spec("triton") is None:
-            raise PlatformError("emulation needs Triton's interpreter; run: pip install triton")
-        import_module("manyrail_kernels_triton.interpreter").start_interpreter()
-    elif os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y"):
-        raise PlatformError("TRITON_INTERPRET is set, so no kernel would run on the GPU; unset it")
+    if emulated and find_spec("triton") is None:
+        raise PlatformError("emulation needs Triton's compiler; run: pip install triton")
+    if os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y"):
+        raise PlatformError("TRITON_INTERPRET is set, so no kernel would be compiled; unset it")
     platform_class = EmulatedGpuPlatform if emulated else GpuPlatform
     return platform_class(vendor, options)

@@ -1,4 +1,4 @@
-"""The GPU platform, on `torch.cuda` or `torch.xpu`, and its emulation in Triton's interpreter."""
+"""The GPU platform, on `torch.cuda` or `torch.xpu`, and its emulation on the host."""
 
 from collections.abc import Callable, Sequence
 from importlib import import_module
@@ -18,13 +18,19 @@ from manyrail_platforms.gpu.vendor import GpuOptions, Vendor, check_devices
 class _TritonPlatform(sdk.Platform):
     """The kernels and capabilities, which are the same on a device and in emulation."""
 
-    def __init__(self, vendor: Vendor, options: GpuOptions, nearest_table: str) -> None:
+    def __init__(
+        self,
+        vendor: Vendor,
+        options: GpuOptions,
+        nearest_table: str,
+        launcher_class: type[Launcher] = Launcher,
+    ) -> None:
         self.table = options.table or nearest_table
         if self.table not in vendor.tables:
             known = ", ".join(vendor.tables)
             raise sdk.PlatformError(f"{vendor.name}.table is {self.table!r}, not one of {known}")
         package = import_module(vendor.kernels)
-        launcher = Launcher(package.TABLES[self.table])
+        launcher = launcher_class(package.TABLES[self.table])
         invariant_matmul = options.matmul == "invariant"
         self._kernels: sdk.KernelSet = package.kernel_set(launcher, invariant_matmul)
         self.capabilities = sdk.Capabilities(
@@ -44,19 +50,21 @@ class _TritonPlatform(sdk.Platform):
 
 
 class EmulatedGpuPlatform(_TritonPlatform):
-    """Runs a vendor's kernels on the host, in Triton's interpreter."""
+    """Runs a vendor's kernels on the host, from their Triton IR."""
 
     emulated = True
 
     def __init__(self, vendor: Vendor, options: GpuOptions) -> None:
-        super().__init__(vendor, options, vendor.tables[0])
+        from manyrail_kernels_triton.emulator import EmulatedLauncher
+
+        super().__init__(vendor, options, vendor.tables[0], EmulatedLauncher)
 
     @property
     def device(self) -> torch.device:
         return torch.device("cpu")
 
     def describe(self) -> str:
-        return f"Triton's interpreter, with the launch table for {self.table}"
+        return f"Triton IR on the host, with the launch table for {self.table}"
 
     def upload(self, arrays: Sequence[np.ndarray]) -> list[Tensor]:
         return upload_packed(arrays, self.device, pinned=False)
