@@ -1,46 +1,52 @@
 """Launch configs for AMD's GPUs, by architecture. Chosen to compile without spills; not tuned."""
 
 from dataclasses import replace
+from functools import partial
 
 from manyrail_kernels_triton.launch import LaunchConfig, LaunchTable
+
+# A head's tiles can be as short as 16 rows, and a GEMM's must have its short tile's instruction.
+_mfma16 = partial(LaunchConfig, mfma_size=16)
+# Half as many instructions, for tall tiles whose loops have much else to issue.
+_mfma32 = partial(LaunchConfig, mfma_size=32)
 
 # Waves of 64 lanes, MFMA, and 64 KiB of LDS.
 _CDNA = LaunchTable(
     attention={
-        (2, 64): LaunchConfig(64, 64, num_warps=4),
-        (2, 128): LaunchConfig(64, 64, num_warps=4),
-        (2, 256): LaunchConfig(64, 32, num_warps=4),
-        (2, 512): LaunchConfig(16, 32, num_warps=4, block_k=64),
-        (4, 64): LaunchConfig(64, 64, num_warps=4),
-        (4, 128): LaunchConfig(32, 32, num_warps=4),
-        (4, 256): LaunchConfig(16, 32, num_warps=4),
-        (4, 512): LaunchConfig(16, 16, num_warps=4, block_k=64),
+        (2, 64): _mfma16(64, 64, num_warps=4),
+        (2, 128): _mfma16(64, 64, num_warps=4),
+        (2, 256): _mfma16(64, 32, num_warps=4),
+        (2, 512): _mfma16(16, 32, num_warps=4, block_k=64),
+        (4, 64): _mfma16(64, 64, num_warps=4),
+        (4, 128): _mfma16(32, 32, num_warps=4),
+        (4, 256): _mfma16(16, 32, num_warps=4),
+        (4, 512): _mfma16(16, 16, num_warps=4, block_k=64),
     },
     encoder_attention={
-        (2, 64): LaunchConfig(128, 64, num_warps=4),
-        (2, 128): LaunchConfig(128, 64, num_warps=4),
+        (2, 64): _mfma32(128, 64, num_warps=4, waves_per_simd=2),
+        (2, 128): _mfma32(128, 32, num_warps=4, waves_per_simd=2),
     },
     matmul={
-        2: LaunchConfig(64, 64, num_warps=4, num_stages=2, block_k=64),
-        4: LaunchConfig(64, 64, num_warps=4, num_stages=2, block_k=32),
+        2: _mfma16(64, 64, num_warps=4, num_stages=2, block_k=128, kpack=2),
+        4: _mfma16(64, 64, num_warps=4, num_stages=2, block_k=32, kpack=2),
     },
     quantized_matmul={
-        2: LaunchConfig(64, 64, num_warps=4, block_k=64),
-        4: LaunchConfig(64, 64, num_warps=4, block_k=32),
+        2: _mfma32(64, 64, num_warps=4, num_stages=2, block_k=64, kpack=2),
+        4: _mfma16(64, 64, num_warps=4, block_k=32),
     },
+    short_tile=LaunchConfig(16, 32, num_warps=2),
     latent_attention={
-        2: LaunchConfig(32, 32, num_warps=4, block_k=64),
-        4: LaunchConfig(16, 16, num_warps=4, block_k=64),
+        2: _mfma16(32, 32, num_warps=4, block_k=64),
+        4: _mfma16(16, 16, num_warps=4, block_k=64),
     },
     indexer={
-        2: LaunchConfig(64, 64, num_warps=4),
-        4: LaunchConfig(32, 32, num_warps=4),
+        2: _mfma16(64, 64, num_warps=4),
+        4: _mfma16(32, 32, num_warps=4),
     },
     scan=LaunchConfig(16, 128, num_warps=1),
     values_per_warp=512,
     sampler_warps=8,
     compute_units=304,
-    options={"matrix_instr_nonkdim": 16},
 )
 
 # Waves of 32 lanes with 256 registers each, and WMMA, whose operands every half-wave repeats.
@@ -60,13 +66,14 @@ _RDNA = LaunchTable(
         (2, 128): LaunchConfig(16, 16, num_warps=4),
     },
     matmul={
-        2: LaunchConfig(64, 64, num_warps=4, num_stages=2, block_k=32),
+        2: LaunchConfig(64, 64, num_warps=4, num_stages=2, block_k=64),
         4: LaunchConfig(64, 64, num_warps=8, block_k=16),
     },
     quantized_matmul={
-        2: LaunchConfig(64, 64, num_warps=4, block_k=32),
+        2: LaunchConfig(64, 64, num_warps=8, num_stages=2, block_k=64),
         4: LaunchConfig(64, 64, num_warps=8, block_k=16),
     },
+    short_tile=LaunchConfig(16, 32, num_warps=2),
     latent_attention={
         2: LaunchConfig(16, 16, num_warps=8, block_k=64),
         4: LaunchConfig(16, 16, num_warps=8, block_k=64),
@@ -82,7 +89,17 @@ _RDNA = LaunchTable(
 )
 
 AMD_TABLES = {
-    "gfx942": _CDNA,
-    "gfx950": replace(_CDNA, compute_units=256),
+    "gfx942": replace(_CDNA, num_dies=8),
+    "gfx950": replace(
+        _CDNA,
+        # Its matrix instructions are twice as deep, and take no `kpack`.
+        matmul={size: config._replace(kpack=None) for size, config in _CDNA.matmul.items()},
+        quantized_matmul={
+            **_CDNA.quantized_matmul,
+            2: _mfma32(64, 64, num_warps=4, num_stages=2, block_k=64),
+        },
+        compute_units=256,
+        num_dies=8,
+    ),
     "gfx1100": _RDNA,
 }

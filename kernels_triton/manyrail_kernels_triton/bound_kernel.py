@@ -49,7 +49,7 @@ class BoundKernel:
             "BLOCK_M": config.block_m,
             "BLOCK_N": config.block_n,
             **constants,
-            **launcher.compiler_options(config),
+            **config.compiler_options,
         }
         self._constants: tuple[object, ...] | None = None  # in order, for direct launches
         self._binaries: dict[object, _Binary] = {}

@@ -1,7 +1,7 @@
 """Launch configs, and the launcher that every kernel goes through.
 
-A config depends on the model and the GPU, never on the batch. That keeps each sum in one order,
-and means that no kernel is recompiled as lengths change.
+A config depends on the model and the GPU, not on the batch. That keeps each sum in one order, and
+means that no kernel is recompiled as lengths change. `short_matmul_config` is the one exception.
 """
 
 import functools
@@ -33,10 +33,29 @@ class LaunchConfig(NamedTuple):
     """A GEMM's step along the input features. In attention, a slice of a head, or 0 for all."""
     max_registers: int | None = None
     """For each thread, on NVIDIA. Without a limit, ptxas spills to raise occupancy."""
+    mfma_size: int | None = None
+    """The side of CDNA's matrix instruction, 16 or 32. Triton would take the largest that fits."""
+    kpack: int | None = None
+    """On CDNA 2 and 3, the matrix instructions that one read of shared memory feeds: 1 or 2."""
+    waves_per_simd: int | None = None
+    """On AMD, the waves that share a SIMD's registers. This is that compiler's register limit."""
 
     @property
     def tile_size(self) -> int:
         return self.block_m * self.block_n
+
+    @property
+    def compiler_options(self) -> dict[str, int]:
+        """By Triton's names. Each backend refuses another's options, so unset ones are left out."""
+        options = {
+            "num_warps": self.num_warps,
+            "num_stages": self.num_stages,
+            "maxnreg": self.max_registers,
+            "matrix_instr_nonkdim": self.mfma_size,
+            "kpack": self.kpack,
+            "waves_per_eu": self.waves_per_simd,
+        }
+        return {name: value for name, value in options.items() if value}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,6 +72,8 @@ class LaunchTable:
     """Keyed by the element size in bytes."""
     quantized_matmul: Mapping[int, LaunchConfig]
     """The same, for quantized weights."""
+    short_tile: LaunchConfig | None = None
+    """The tile and the warps of `short_matmul_config`."""
     latent_attention: Mapping[int, LaunchConfig]
     """The same, for latent vectors of up to 512."""
     indexer: Mapping[int, LaunchConfig]
@@ -67,8 +88,8 @@ class LaunchTable:
     """SMs, or their equivalent. Fewer programs than this leave the device partly idle."""
     fp8_dtype: torch.dtype = torch.uint8
     """The form of FP8 that Triton converts with this GPU's own instructions, or uint8 for none."""
-    options: Mapping[str, Any] = field(default_factory=dict)
-    """Extra options for Triton's compiler."""
+    num_dies: int = 1
+    """Dies with an L2 cache of their own (AMD's XCDs), to which programs are dealt in turn."""
 
     def num_splits(self, num_programs: int, num_segments: int) -> int:
         """The ways to divide each program's segments of keys, so as to fill the device.
@@ -78,6 +99,18 @@ class LaunchTable:
         """
         target_programs = _PROGRAMS_PER_COMPUTE_UNIT * self.compute_units
         return min(num_segments, ceil_div(target_programs, num_programs))
+
+    def short_matmul_config(self, element_size: int) -> LaunchConfig:
+        """`matmul`'s config with a smaller tile, which spreads a decode over more programs.
+
+        The bits are the same, as each output is the same chain of the same matrix instructions.
+        Not every GPU has those for float32, which therefore keeps its tile.
+        """
+        config = self.matmul[element_size]
+        tile = self.short_tile
+        if tile is None or element_size != 2:
+            return config
+        return config._replace(block_m=tile.block_m, block_n=tile.block_n, num_warps=tile.num_warps)
 
     def whole_row_config(self, width: int) -> LaunchConfig:
         """A config whose tile holds an entire row, or several if they are short."""
@@ -142,16 +175,6 @@ class Launcher:
         The emulator returns None, so it gets every launch. So does an override that records.
         """
         return kernel[grid](*args, **keywords)
-
-    def compiler_options(self, config: LaunchConfig) -> dict[str, Any]:
-        options = {
-            "num_warps": config.num_warps,
-            "num_stages": config.num_stages,
-            **self.table.options,
-        }
-        if config.max_registers:
-            options["maxnreg"] = config.max_registers
-        return options
 
 
 @functools.cache

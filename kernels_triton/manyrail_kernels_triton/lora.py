@@ -94,6 +94,8 @@ class Lora(sdk.Lora):
 
     def _multiply(self, x: Tensor, weights: Tensor, out: Tensor, slots: Tensor, add: bool) -> None:
         config = self._config
+        if add:  # the rank may be less than two matrix instructions take
+            config = config._replace(block_k=math.gcd(config.block_k, self._rank), kpack=None)
         num_slots, outputs, inputs = weights.shape
         self._launcher.launch(
             lora_matmul,
@@ -109,5 +111,5 @@ class Lora(sdk.Lora):
             ADD=add,
             OUT_FEATURES=outputs,
             IN_FEATURES=inputs,
-            BLOCK_K=math.gcd(config.block_k, self._rank) if add else config.block_k,
+            BLOCK_K=config.block_k,
         )

@@ -87,19 +87,40 @@ def _repeat_columns(x: tl.tensor, SCALE_SPAN: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _locate_expert(
-    counts: tl.tensor, NUM_EXPERTS: tl.constexpr, BLOCK_M: tl.constexpr
-) -> tuple[tl.tensor, ...]:
-    """This program's expert, its first row among that expert's rows, and the number of those.
+def _locate_tile(NUM_DIES: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """This program's tile of rows, and of columns.
 
-    Each expert takes as many consecutive programs as it needs. A surplus program gets no rows.
+    Programs are dealt to the dies in turn. Renumbering gives each die a run of consecutive tiles,
+    so that those which read the same weights share an L2 cache.
+    """
+    row_tile = tl.program_id(0)
+    column_tile = tl.program_id(1)
+    if NUM_DIES > 1:
+        num_row_tiles = tl.num_programs(0)
+        num_tiles = num_row_tiles * tl.num_programs(1)
+        program = column_tile * num_row_tiles + row_tile
+        die = program % NUM_DIES
+        first_of_die = die * (num_tiles // NUM_DIES) + tl.minimum(die, num_tiles % NUM_DIES)
+        tile = first_of_die + program // NUM_DIES
+        row_tile = tile % num_row_tiles
+        column_tile = tile // num_row_tiles
+    return row_tile, column_tile
+
+
+@triton.jit
+def _locate_expert(
+    counts: tl.tensor, row_tile: tl.tensor, NUM_EXPERTS: tl.constexpr, BLOCK_M: tl.constexpr
+) -> tuple[tl.tensor, ...]:
+    """A tile's expert, its first row among that expert's rows, and the number of those.
+
+    Each expert takes as many consecutive tiles as it needs. A surplus tile gets no rows.
     """
     experts = tl.arange(0, triton.next_power_of_2(NUM_EXPERTS))
     sizes = tl.load(counts + experts, experts < NUM_EXPERTS, 0)
     tiles = (sizes + BLOCK_M - 1) // BLOCK_M
-    earlier = tl.cumsum(tiles, 0) <= tl.program_id(0)
+    earlier = tl.cumsum(tiles, 0) <= row_tile
     expert = tl.sum(earlier.to(tl.int32), 0)
-    first = (tl.program_id(0) - tl.sum(tl.where(earlier, tiles, 0), 0)) * BLOCK_M
+    first = (row_tile - tl.sum(tl.where(earlier, tiles, 0), 0)) * BLOCK_M
     return expert.to(tl.int64), first, tl.load(counts + expert, expert < NUM_EXPERTS, 0)
 
 
@@ -118,6 +139,7 @@ def matmul(
     num_rows: tl.tensor,
     PAIRS_PER_ROW: tl.constexpr,
     NUM_EXPERTS: tl.constexpr,
+    NUM_DIES: tl.constexpr,
     OUT_FEATURES: tl.constexpr,
     LAYOUT: tl.constexpr,
     IN_FEATURES: tl.constexpr,
@@ -133,13 +155,14 @@ def matmul(
     computes. Each row of `x` feeds `PAIRS_PER_ROW` of those. Rows are the grid's fastest axis, so
     programs that run together read the same weights.
     """
-    columns = tl.program_id(1).to(tl.int64) * BLOCK_N + tl.arange(0, BLOCK_N)
+    row_tile, column_tile = _locate_tile(NUM_DIES)
+    columns = column_tile.to(tl.int64) * BLOCK_N + tl.arange(0, BLOCK_N)
     if expert_rows is None:
-        rows = row_indices(BLOCK_M)
+        rows = row_tile.to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
         outputs = columns
         mask = rows < num_rows
     else:
-        expert, first, count = _locate_expert(counts, NUM_EXPERTS, BLOCK_M)
+        expert, first, count = _locate_expert(counts, row_tile, NUM_EXPERTS, BLOCK_M)
         if first >= count:
             return
         positions = first + tl.arange(0, BLOCK_M)[:, None]

@@ -10,7 +10,7 @@ from torch import Tensor
 from manyrail import sdk
 from manyrail_kernels_triton import matmul_kernels as kernels
 from manyrail_kernels_triton.bound_kernel import BoundKernel
-from manyrail_kernels_triton.launch import ceil_div, get_launcher
+from manyrail_kernels_triton.launch import LaunchConfig, ceil_div, get_launcher
 from manyrail_kernels_triton.quantization import prepare_fp8_weights, storage_dtype
 from manyrail_kernels_triton.rowwise import copy_to_device
 
@@ -48,8 +48,13 @@ class WeightMatrix:
             self._out_features, self._in_features = first.weight.shape
             self._group_size = self._in_features
         table = self._launcher.table
-        configs = table.quantized_matmul if self._layout else table.matmul
-        self._config = configs[context.dtype.itemsize]
+        element_size = context.dtype.itemsize
+        if self._layout:
+            # One tile, since the compiler might fuse the dequantization differently for another.
+            self._config = self._short_config = table.quantized_matmul[element_size]
+        else:
+            self._config = table.matmul[element_size]
+            self._short_config = table.short_matmul_config(element_size)
         codes, *scales_and_offsets = _stack(context, layers)
         if codes is not None and self._layout == "fp8":
             codes = prepare_fp8_weights(codes, table)
@@ -58,7 +63,8 @@ class WeightMatrix:
         if 0 < len(biases) < len(layers):
             raise sdk.Unsupported("only some of the experts have a bias")
         self._bias = copy_to_device(torch.stack(biases), context) if biases else None
-        self._dense_kernel = self._bind_matmul(num_experts=1, pairs_per_row=1)
+        self._dense_kernel = self._bind_matmul(self._config)
+        self._short_dense_kernel = self._bind_matmul(self._short_config)
 
     def multiply(self, x: Tensor, assignment: ExpertAssignment | None = None) -> Tensor:
         """x @ weights.T + bias.
@@ -66,15 +72,18 @@ class WeightMatrix:
         With an assignment, the result has a row for each (token, expert) pair, and `x` has a row
         for each pair or for each token.
         """
+        max_short_rows = self._short_config.block_m
         if assignment is None:
-            kernel = self._dense_kernel
             expert_rows = counts = None
             num_rows = num_tokens = x.shape[0]
+            kernel = self._short_dense_kernel if num_rows <= max_short_rows else self._dense_kernel
             num_tiles = ceil_div(num_rows, kernel.block_m)
         else:
             expert_rows, counts, num_rows = assignment
             num_experts, num_tokens = expert_rows.shape
-            kernel = self._bind_matmul(num_experts, pairs_per_row=num_rows // x.shape[0])
+            is_short = num_rows <= num_experts * max_short_rows  # for the average expert
+            config = self._short_config if is_short else self._config
+            kernel = self._bind_matmul(config, num_experts, pairs_per_row=num_rows // x.shape[0])
             block_m = kernel.block_m
             # A bound from shapes alone, for graph capture: each expert may have a partial tile.
             num_tiles = min(num_rows, (num_rows + num_experts * (block_m - 1)) // block_m)
@@ -108,13 +117,15 @@ class WeightMatrix:
         )
         return out
 
-    def _bind_matmul(self, num_experts: int, pairs_per_row: int) -> BoundKernel:
-        config = self._config
+    def _bind_matmul(
+        self, config: LaunchConfig, num_experts: int = 1, pairs_per_row: int = 1
+    ) -> BoundKernel:
         return self._launcher.bind(
             kernels.matmul,
             config,
             PAIRS_PER_ROW=pairs_per_row,
             NUM_EXPERTS=num_experts,
+            NUM_DIES=self._launcher.table.num_dies,
             OUT_FEATURES=self._out_features,
             BLOCK_K=config.block_k,
             **self._constants(config.block_k),
