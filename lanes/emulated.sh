@@ -29,7 +29,7 @@ for platform in ${PLATFORMS:-cuda rocm xpu}; do
     else
         conform "${emulator[@]}" --quick --no-large
     fi
-    require "$platform-emulated" --supplies attention sampler \
+    require "$platform-emulated" --supplies attention sampler apply_penalties \
         latent_attention token_indexer block_indexer grouped_route batched_linear \
         causal_conv gated_delta_rule mamba2_scan gated_norm \
         gated_pool multi_query_attention hyper_connection encoder_attention \

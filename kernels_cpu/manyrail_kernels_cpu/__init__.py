@@ -54,6 +54,7 @@ def kernel_set(isa: str, num_threads: int) -> KernelSet:
         rowwise.Rope,
         rowwise.QkNormRope,
         sampler.Sampler,
+        sampler.ApplyPenalties,
         sampler.Logprobs,
     )
     return KernelSet(kernels, shared=NativeRuntime(isa, num_threads))

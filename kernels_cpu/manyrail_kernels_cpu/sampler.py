@@ -1,5 +1,6 @@
-"""The sampler and logprobs."""
+"""The sampler, penalties and logprobs."""
 
+import numpy as np
 import torch
 from torch import Tensor, float32, int32
 
@@ -42,6 +43,34 @@ class Sampler(sdk.Sampler):
         if not in_range:
             raise IndexError("an edit or a mask lies outside the batch")
         return token_ids
+
+
+class ApplyPenalties(sdk.ApplyPenalties):
+    """Finds the few tokens of each row that were counted, and changes only those, in numpy."""
+
+    invariant = True
+
+    @np.errstate(over="ignore")
+    def __call__(self, logits: Tensor, penalties: sdk.Penalties) -> Tensor:
+        all_logits = logits.numpy()
+        all_counts = penalties.counts.numpy()
+        repetitions = penalties.repetition.numpy()
+        table_starts = penalties.table_starts.numpy()
+        table = penalties.table.numpy()
+        drafts = None if penalties.drafts is None else penalties.drafts.numpy()
+        for row, sequence in enumerate(penalties.sequence_of_row.tolist()):
+            if sequence < 0:
+                continue
+            counts = all_counts[sequence]
+            if drafts is not None:
+                counts = counts.copy()
+                np.add.at(counts, drafts[row][drafts[row] >= 0], 2)
+            (token_ids,) = (counts != 0).nonzero()  # which is only vectorized for booleans
+            x = all_logits[row][token_ids]
+            x = np.where(x > 0, x / repetitions[sequence], x * repetitions[sequence])
+            own_table = table[table_starts[sequence] :]
+            all_logits[row][token_ids] = x - own_table.take(counts[token_ids] >> 1)
+        return logits
 
 
 class Logprobs(sdk.Logprobs):

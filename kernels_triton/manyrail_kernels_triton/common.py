@@ -12,6 +12,7 @@ from manyrail_kernels_triton import (
     logprobs,
     lora,
     matmul,
+    penalties,
     recurrent,
     rowwise,
 )
@@ -46,6 +47,7 @@ def common_kernels(invariant_matmul: bool) -> list[type[Op]]:
         rowwise.Activation,
         rowwise.Rope,
         rowwise.QkNormRope,
+        penalties.ApplyPenalties,
         edits.EditLogits,
         filters.FilterLogits,
         logprobs.Logprobs,

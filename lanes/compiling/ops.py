@@ -363,4 +363,9 @@ def run_sampler(factory: OpFactory, step: Step, vocab_size: int) -> None:
     for stage in (sdk.EditLogits, sdk.FilterLogits, sdk.DrawTokens):
         factory.build(stage)(logits, batch)
     factory.build(sdk.DrawTokens)(logits, replace(batch, all_greedy=True))
+    penalties = sdk.Penalties(
+        _ints(rows), _ints(rows, vocab_size), _floats(rows), _ints(rows), _floats(edits)
+    )
+    for drafts in (None, _ints(rows, 3)):
+        factory.build(sdk.ApplyPenalties)(logits, penalties._replace(drafts=drafts))
     factory.build(sdk.Logprobs)(logits, _ints(rows), step.num_top)

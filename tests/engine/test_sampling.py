@@ -7,8 +7,17 @@ import torch
 import transformers as hf
 
 from manyrail import LLM, SamplingParams
+from tests.support import platforms
 from tests.support.checkpoints import EOS, VOCAB_SIZE, byte_tokenizer
-from tests.support.compare import complete, greedy, load_oracle, random_prompt, run
+from tests.support.compare import (
+    complete,
+    greedy,
+    load_oracle,
+    random_prompt,
+    record_plans,
+    run,
+    stats,
+)
 
 PROMPT = random_prompt(12)
 IDS = PROMPT["prompt_token_ids"]
@@ -78,6 +87,32 @@ def test_masks_bias_and_penalties(exact, oracle, name):
     edited, plain = run(exact, [PROMPT] * 2, [greedy(40, **options), greedy(40)])
     assert edited.outputs[0].token_ids == decode_greedily(oracle, *processors)
     assert edited.outputs[0].token_ids != plain.outputs[0].token_ids
+
+
+@pytest.mark.parametrize("speculates", [False, True])
+def test_penalized_steps_overlap(tiny, oracle, monkeypatch, speculates):
+    device = platforms.Accelerator(steps_in_flight=3, token_buckets=(4, 16))
+    platforms.install(monkeypatch, platforms.plugin([platforms.entry("test", lambda: device)]))
+    settings = {"dtype": "float32", "num_kv_blocks": 7, "max_num_batched_tokens": 16}
+    if speculates:
+        settings["speculative_config"] = {"method": "ngram", "num_speculative_tokens": 3}
+    penalties = [1.8, 0.5, 1.05]
+    options, processors = EDITS["all"]
+    params = [greedy(40, repetition_penalty=each) for each in penalties] + [greedy(40, **options)]
+    with LLM(tiny, platform="test", **settings) as llm:
+        plans = record_plans(llm, monkeypatch)
+        results = run(llm, [PROMPT] * len(params), params)
+        assert stats(llm).num_preemptions > 0
+        assert speculates == (0 < stats(llm).num_accepted_tokens < stats(llm).num_draft_tokens)
+    assert speculates or any(not chunk.token_ids for plan in plans for chunk in plan.chunks)
+
+    greedily = {"do_sample": False, "max_new_tokens": 40, "eos_token_id": None}
+    expected = [
+        oracle.generate(torch.tensor([IDS]), repetition_penalty=each, **greedily)[0, -40:].tolist()
+        for each in penalties
+    ]
+    expected.append(decode_greedily(oracle, *processors))
+    assert [result.outputs[0].token_ids for result in results] == expected
 
 
 def test_bad_words_are_banned_with_and_without_a_space(exact, oracle):

@@ -73,8 +73,8 @@ def test_abort_frees_a_request_wherever_it_is():
 
 def test_a_step_in_flight_feeds_the_next_unless_the_host_needs_the_token():
     harness = Harness()
-    harness.add([1], max_tokens=3)
-    harness.add([2], max_tokens=3, presence_penalty=1.0)
+    harness.add([1], max_tokens=3, presence_penalty=1.0)
+    harness.add([2], max_tokens=3, bad_token_sequences=[[8, 9]])
     plans = [harness.start() for _ in range(4)]
     assert [[chunk.token_ids for chunk in plan.chunks] for plan in plans[:3]] == [
         [[1], [2]],

@@ -15,7 +15,7 @@ from manyrail_conformance.cases.ops import checks as ops
 from manyrail_conformance.cases.ops.scale import cases as ops_at_scale
 from manyrail_conformance.cases.recurrent import state_cases
 from manyrail_conformance.cases.sampler import checks as sampler
-from manyrail_conformance.cases.sampler import logprobs
+from manyrail_conformance.cases.sampler import logprobs, penalties
 from manyrail_conformance.cases.sampler import scale as sampler_at_scale
 from manyrail_conformance.cases.scheduling import checks as scheduling
 from manyrail_conformance.cases.scheduling import pool_cases
@@ -38,6 +38,7 @@ def all_cases(capabilities: sdk.Capabilities) -> list[Case]:
         state_cases,
         sampler,
         sampler_at_scale,
+        penalties,
         logprobs,
         scheduling,
         pool_cases,

@@ -190,6 +190,33 @@ class OwnGenerator(sdk.DrawTokens):
         return (logits - batch.temperature[:, None] * exponentials.log()).argmax(-1)
 
 
+class WrappedPenalties(sdk.ApplyPenalties):
+    """Changes the penalties before it passes them to the fallback."""
+
+    def __call__(self, logits: Tensor, penalties: sdk.Penalties) -> Tensor:
+        return self.context.fallback(sdk.ApplyPenalties)(logits, self.corrupt(penalties))
+
+    def corrupt(self, penalties: sdk.Penalties) -> sdk.Penalties:
+        raise NotImplementedError
+
+
+@caught_by("sampler/penalties/values")
+class ForgetsThePrompt(WrappedPenalties):
+    """The repetition penalty acts on the output alone."""
+
+    def corrupt(self, penalties: sdk.Penalties) -> sdk.Penalties:
+        return penalties._replace(counts=penalties.counts & ~1)
+
+
+@caught_by("sampler/penalties/drafts")
+class CountsOneDraft(WrappedPenalties):
+    """Only a row's first draft is counted."""
+
+    def corrupt(self, penalties: sdk.Penalties) -> sdk.Penalties:
+        drafts = penalties.drafts
+        return penalties if drafts is None else penalties._replace(drafts=drafts[:, :1])
+
+
 @caught_by("sampler/logprobs/ties")
 class SharedRanks(sdk.Logprobs):
     """Equal tokens share a rank."""

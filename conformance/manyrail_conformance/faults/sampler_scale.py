@@ -7,7 +7,7 @@ from torch import Tensor
 
 from manyrail import sdk
 from manyrail_conformance.faults.fault import Fault, make_caught_by
-from manyrail_conformance.faults.sampler import WrappedSampler, with_stream_word
+from manyrail_conformance.faults.sampler import WrappedPenalties, WrappedSampler, with_stream_word
 
 FAULTS: list[Fault] = []
 caught_by = make_caught_by(FAULTS)
@@ -158,6 +158,24 @@ class StepStampWraps(sdk.EditLogits):
                 logits = self._fallback(logits, stale)
         self._kept.update(fresh)
         return self._fallback(logits, batch)
+
+
+@caught_by("sampler/scale/penalties/long_output")
+class ShortCounts(WrappedPenalties):
+    """Counts are read as 16 bits."""
+
+    def corrupt(self, penalties: sdk.Penalties) -> sdk.Penalties:
+        return penalties._replace(counts=penalties.counts & 0xFFFF)
+
+
+@caught_by("sampler/scale/penalties/many_rows")
+class FewPenalizedRows(WrappedPenalties):
+    """Only the first 1,024 rows are penalized."""
+
+    def corrupt(self, penalties: sdk.Penalties) -> sdk.Penalties:
+        sequence_of_row = penalties.sequence_of_row.clone()
+        sequence_of_row[1024:] = -1
+        return penalties._replace(sequence_of_row=sequence_of_row)
 
 
 @caught_by("sampler/logprobs/scale/values/top20-of-270001")

@@ -1,4 +1,4 @@
-"""The sampler, one row at a time, in numpy's float64."""
+"""The sampler, one row at a time, in numpy's float64, and the penalties before it."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -41,6 +41,29 @@ class SamplingRow:
     @property
     def is_filtered(self) -> bool:
         return self.temperature > 0 and (self.min_p > 0 or self.top_k > 0 or self.top_p < 1)
+
+
+@dataclass(frozen=True)
+class History:
+    """A sequence's tokens, and the penalties for them."""
+
+    prompt: Sequence[int]
+    output: Sequence[int]
+    repetition: float = 1.0
+    frequency: float = 0.0
+    presence: float = 0.0
+
+
+def penalized_logits(logits: np.ndarray, history: History) -> np.ndarray:
+    """In float32, since each of the two operations on a logit is correctly rounded."""
+    counts = np.bincount(np.array(history.output, int), minlength=len(logits))
+    is_seen = counts > 0
+    is_seen[list(history.prompt)] = True
+    repetition = np.where(is_seen, history.repetition, 1).astype(np.float32)
+    penalty = np.where(counts > 0, counts * history.frequency + history.presence, 0)
+    repeated = np.where(logits > 0, logits / repetition, logits * repetition)
+    result: np.ndarray = repeated - penalty.astype(np.float32)
+    return result
 
 
 def philox(counter: Sequence[Any], key: Sequence[int]) -> np.ndarray:

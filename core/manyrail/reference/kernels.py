@@ -53,5 +53,6 @@ REFERENCE_KERNELS: dict[type[sdk.Op], type[sdk.Op]] = {
     sdk.EditLogits: sampler.EditLogits,
     sdk.FilterLogits: sampler.FilterLogits,
     sdk.DrawTokens: sampler.DrawTokens,
+    sdk.ApplyPenalties: sampler.ApplyPenalties,
     sdk.Logprobs: sampler.Logprobs,
 }

@@ -75,6 +75,28 @@ class DrawTokens(sdk.DrawTokens):
         return logits.argmax(-1).to(self.context.index_dtype)
 
 
+class ApplyPenalties(sdk.ApplyPenalties):
+    """Computes every token's penalty, and keeps those of the tokens that were counted."""
+
+    invariant = True
+
+    def __call__(self, logits: Tensor, penalties: sdk.Penalties) -> Tensor:
+        sequences = penalties.sequence_of_row.clamp(min=0)
+        counts = penalties.counts.index_select(0, sequences)
+        if (drafts := penalties.drafts) is not None:
+            counts.scatter_add_(1, drafts.clamp(min=0).long(), 2 * (drafts >= 0).int())
+        counts.masked_fill_(penalties.sequence_of_row[:, None] < 0, 0)
+        is_unseen = counts == 0
+
+        repetition = penalties.repetition.index_select(0, sequences)[:, None]
+        penalized = torch.where(logits > 0, logits / repetition, logits * repetition)
+        counts >>= 1
+        counts += penalties.table_starts.index_select(0, sequences)[:, None]
+        entries = counts.masked_fill_(is_unseen, 0).flatten()
+        penalized -= penalties.table.index_select(0, entries).view(logits.shape)
+        return torch.where(is_unseen, logits, penalized)
+
+
 class Logprobs(sdk.Logprobs):
     """Computes logprobs over the whole vocabulary, and gathers those that were asked for."""
 

@@ -40,6 +40,8 @@ class LogitEdits(NamedTuple):
         x = x + bias
         x = x / repetition if x > 0 else x * repetition
         x = x - penalty
+
+    The engine sends biases and bans this way, and leaves penalties to `ApplyPenalties`.
     """
 
     rows: Tensor
@@ -201,6 +203,65 @@ class DrawTokens(SamplerStage):
 
         Returns:
             `[rows]` token ids, in the index dtype.
+        """
+
+
+class Penalties(NamedTuple):
+    """What the repetition, frequency and presence penalties of a step depend on."""
+
+    sequence_of_row: Tensor
+    """`[rows]`, in int32: each row's sequence, or -1 for no penalties. Rows may share one."""
+    counts: Tensor
+    """`[sequences, vocab_size]`, in int32, and contiguous.
+
+    Twice the number of times that the sequence has output the token, plus 1 if its prompt has it.
+    A sequence that no row names may hold anything.
+    """
+    repetition: Tensor
+    """`[sequences]`, in float32: the repetition penalty, which is positive. 1 is off."""
+    table_starts: Tensor
+    """`[sequences]`, in int32: where the sequence's part of `table` starts."""
+    table: Tensor
+    """`[entries]`, in float32: the frequency and presence penalties together, by count.
+
+    They are looked up so that they round alike on devices with and without float64.
+    """
+    drafts: Tensor | None = None
+    """`[rows, max_drafts]`, in int32, and padded with -1: tokens that only this row has output.
+
+    None if no row has any.
+    """
+
+
+class ApplyPenalties(Op):
+    """Applies penalties from token counts that stay on the device. It runs before the `Sampler`.
+
+    In a row whose sequence is `s`, each `x = logits[row, token_id]` becomes:
+
+        count = counts[s, token_id] + 2 * sum(drafts[row] == token_id)
+        if count > 0:
+            x = x / repetition[s] if x > 0 else x * repetition[s]
+            x = x - table[table_starts[s] + count // 2]
+
+    Each operation is correctly rounded. Every other logit keeps its value.
+    """
+
+    name = "apply_penalties"
+
+    def __init__(self, context: OpContext) -> None:
+        """Keeps `context` as `self.context`."""
+        self.context = context
+
+    @abstractmethod
+    def __call__(self, logits: Tensor, penalties: Penalties) -> Tensor:
+        """Runs in each step that has a penalty, and only reads `penalties`.
+
+        Args:
+            logits: `[rows, vocab_size]`, in float32. Its row stride may be larger, it may hold NaN
+                or infinities, and it may be overwritten.
+
+        Returns:
+            The new logits, `[rows, vocab_size]` in float32, which may be the same tensor.
         """
 
 

@@ -59,8 +59,7 @@ class SamplingSpec:
     @property
     def needs_history(self) -> bool:
         """Whether each sampled token must reach the host before the next can be sampled."""
-        follows_output = self.bad_token_sequences or self.grammar or self.processors
-        return self.has_penalties or bool(follows_output)
+        return bool(self.bad_token_sequences or self.grammar or self.processors)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -89,7 +89,7 @@ class WholeModel(ABC):
     """A causal language model that a platform runs by itself, from token ids to logits.
 
     It owns its weights and the KV cache's memory. Core keeps scheduling, prefix caching, input
-    preparation and sampling, for which it uses the platform's `Sampler` and `Logprobs` kernels.
+    preparation and sampling, for which it uses the platform's kernels for the sampling ops.
 
     Core calls `compile`, measures the free memory, and allocates each of `caches`. In each step it
     plans the caches, calls `forward`, and then `compute_logits` for the rows that it needs.

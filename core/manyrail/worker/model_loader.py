@@ -48,6 +48,7 @@ class LoadedModel:
     states: StateGroup | None
     last_layer_reads_every_token: bool
     sampler: sdk.Sampler
+    apply_penalties: sdk.ApplyPenalties
     logprobs: sdk.Logprobs
     capture: sdk.Capture | None
     """None if steps run eagerly."""
@@ -135,6 +136,7 @@ def load_model(
     forward_kernels = set(build.built)
     forward_uses = list(build.uses)
     sampler = build(sdk.Sampler)
+    apply_penalties = build(sdk.ApplyPenalties)
     logprobs = build(sdk.Logprobs)
     return LoadedModel(
         vocab_size=model_config.vocab_size,
@@ -148,6 +150,7 @@ def load_model(
             each.reads_every_token for each in cache_layers(network.layers[-1])
         ),
         sampler=sampler,
+        apply_penalties=apply_penalties,
         logprobs=logprobs,
         capture=capture,
         kernels=sorted(forward_kernels if pooling_head else build.built),  # pooling never samples

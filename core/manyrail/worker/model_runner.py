@@ -21,6 +21,7 @@ from manyrail.worker.mtp import MtpDrafter
 from manyrail.worker.prompt_logprobs import compute_prompt_logprobs, prompt_logprob_indices
 from manyrail.worker.results import parse_step_result
 from manyrail.worker.sampling_batch import SamplingBatchBuilder
+from manyrail.worker.sampling_penalties import PenaltyStates, PenaltyStep
 from manyrail.worker.sampling_state import SamplePosition, SamplingState, list_sample_positions
 from manyrail.worker.shapes import StepShapes
 from manyrail.worker.uploads import upload_together
@@ -31,6 +32,7 @@ class _Uploads(NamedTuple, Generic[Array]):
 
     model_inputs: list[Array]
     sampling: list[Array]
+    penalties: list[Array]
     logits_indices: list[Array]
     """The tokens whose hidden states are sampled from."""
     sampled_rows: list[Array]
@@ -47,6 +49,8 @@ class ForwardOutput(Struct):
     sampling_builder: SamplingBatchBuilder
     logits: Tensor
     sampling_batch: sdk.SamplingBatch
+    penalties: PenaltyStep | None
+    penalty_inputs: list[Tensor]
     sampled_rows: list[Tensor]
     prompt_logprobs: list[Tensor]
     mtp_inputs: list[Tensor]
@@ -91,6 +95,7 @@ class ModelRunner:
         # A pipeline samples on one device and embeds on another: its tokens pass through the host.
         if platform.capabilities.steps_in_flight > 1 and model.pipeline is None:
             self._last_tokens = LastSampledTokens(platform, shapes)
+        self._penalty_states = PenaltyStates(platform, model, shapes, self._last_tokens)
         self.mtp: MtpDrafter | None = None
         if model.mtp_head:
             self.mtp = MtpDrafter(
@@ -100,6 +105,7 @@ class ModelRunner:
                 self._input_builder,
                 self._graph_runner,
                 self._sampling_states,
+                self._penalty_states,
             )
 
     @inference_mode
@@ -119,9 +125,11 @@ class ModelRunner:
             return None
         sample_positions = list_sample_positions(plan.chunks)
         sampling_builder = self._update_sampling_states(plan)
+        padded_size = sampling_builder.padded_size
+        penalties = self._penalty_states.prepare(plan, sample_positions, padded_size)
 
         # Upload them.
-        arrays = self._gather_uploads(plan, inputs, sample_positions, sampling_builder)
+        arrays = self._gather_uploads(plan, inputs, sample_positions, sampling_builder, penalties)
         uploads = _Uploads(*upload_together(self._platform, arrays))
         (packed,) = uploads.model_inputs
         if self._last_tokens and any(not chunk.token_ids for chunk in plan.chunks):
@@ -149,6 +157,8 @@ class ModelRunner:
             sampling_builder=sampling_builder,
             logits=model.compute_logits(hidden),
             sampling_batch=sampling_builder.build(uploads.sampling),
+            penalties=penalties,
+            penalty_inputs=uploads.penalties,
             sampled_rows=uploads.sampled_rows,
             prompt_logprobs=prompt_logprobs,
             mtp_inputs=mtp_inputs,
@@ -180,6 +190,10 @@ class ModelRunner:
             errors |= model.loras.load_errors_for_rows(
                 [sample_pos.chunk.row for sample_pos in sample_positions]
             )
+        if step.penalties:
+            if sampling_builder.num_logprobs is not None:  # which are those of the raw logits
+                logits = logits.clone()
+            logits = self._penalty_states.apply(step.penalties, step.penalty_inputs, logits)
 
         token_ids = model.sampler(logits, batch)
         if self._last_tokens:
@@ -226,10 +240,12 @@ class ModelRunner:
         inputs: ForwardInputs[np.ndarray],
         sample_positions: list[SamplePosition],
         sampling_builder: SamplingBatchBuilder,
+        penalties: PenaltyStep | None,
     ) -> _Uploads[np.ndarray]:
         uploads = _Uploads(
             model_inputs=[inputs.packed],
             sampling=sampling_builder.host_arrays(sample_positions),
+            penalties=penalties.arrays if penalties else [],
             logits_indices=[],
             sampled_rows=[],
             prompt_logprob_indices=[],

@@ -14,6 +14,7 @@ from manyrail.worker.input_batch import ForwardInputs, InputBuilder
 from manyrail.worker.last_tokens import resolve_placeholders, token_placeholder
 from manyrail.worker.model_loader import LoadedModel
 from manyrail.worker.sampling_batch import SamplingBatchBuilder
+from manyrail.worker.sampling_penalties import PenaltyStates, PenaltyStep
 from manyrail.worker.sampling_state import SamplingState, list_sample_positions
 from manyrail.worker.shapes import StepShapes
 from manyrail.worker.uploads import upload_together
@@ -24,6 +25,7 @@ class _Round(NamedTuple):
 
     inputs: ForwardInputs[np.ndarray]
     sampling_builder: SamplingBatchBuilder
+    penalties: PenaltyStep | None
     arrays: list[np.ndarray]
     """The packed inputs, and then the sampler's."""
 
@@ -52,14 +54,16 @@ class MtpDrafter:
         input_builder: InputBuilder,
         graph_runner: GraphRunner,
         sampling_states: Mapping[int, SamplingState],
+        penalty_states: PenaltyStates,
     ) -> None:
-        """The last three are the model runner's own."""
+        """The last four are the model runner's own."""
         self._platform = platform
         self._model = model
         self._shapes = shapes
         self._input_builder = input_builder
         self._graph_runner = graph_runner
         self._sampling_states = sampling_states
+        self._penalty_states = penalty_states
         self._known_token_ids: dict[int, list[int]] = {}  # by row, as of the sequence's start
         self._first_sampled_position: dict[int, int] = {}  # by row, in its last chunk
 
@@ -114,20 +118,25 @@ class MtpDrafter:
         """
         for chunk in rounds[0]:
             self._sampling_states[chunk.row].update(chunk)
-        prepared = [self._prepare_round(chunks) for chunks in rounds]
+        prepared = [self._prepare_round(chunks, is_first=chunks is rounds[0]) for chunks in rounds]
         entries = [self._entry_of_last_token(chunk) for chunk in rounds[0]]
         padded_entries = self._shapes.pad_indices(entries, self._shapes.padded(len(entries)))
-        (first_entries,), *uploads = upload_together(
-            self._platform, [[padded_entries], *(each.arrays for each in prepared)]
-        )
+        groups = [[padded_entries]]
+        for each in prepared:
+            groups += [each.arrays, each.penalties.arrays if each.penalties else []]
+        (first_entries,), *uploads = upload_together(self._platform, groups)
 
         model = self._model
         hidden = self._predictions.index_select(0, first_entries)
         drafts = []
-        for current, (packed, *sampling) in zip(prepared, uploads, strict=True):
+        for current, (packed, *sampling), penalty_inputs in zip(
+            prepared, uploads[::2], uploads[1::2], strict=True
+        ):
             hidden = hidden[: current.inputs.layout.num_tokens]
-            batch = current.sampling_builder.build(sampling)
-            token_ids = model.sampler(model.compute_logits(hidden), batch)
+            logits = model.compute_logits(hidden)
+            if current.penalties:
+                logits = self._penalty_states.apply(current.penalties, penalty_inputs, logits)
+            token_ids = model.sampler(logits, current.sampling_builder.build(sampling))
             drafts.append(token_ids)
             if current is not prepared[-1]:
                 self._graph_runner.plan(current.inputs, packed)
@@ -136,12 +145,17 @@ class MtpDrafter:
         arrays = self._platform.download(drafts)()
         return [ids[: len(chunks)].tolist() for ids, chunks in zip(arrays, rounds, strict=True)]
 
-    def _prepare_round(self, chunks: list[Chunk]) -> _Round:
+    def _prepare_round(self, chunks: list[Chunk], is_first: bool) -> _Round:
         inputs = self._input_builder.build(StepPlan([], chunks))
         states = [self._sampling_states[chunk.row] for chunk in chunks]
         sampling_builder = SamplingBatchBuilder(states, inputs.layout.num_tokens)
-        sampling = sampling_builder.host_arrays(list_sample_positions(chunks))
-        return _Round(inputs, sampling_builder, [inputs.packed, *sampling])
+        sample_positions = list_sample_positions(chunks)
+        sampling = sampling_builder.host_arrays(sample_positions)
+        counted = StepPlan([], chunks if is_first else [])  # a later round's inputs are drafts
+        penalties = self._penalty_states.prepare(
+            counted, sample_positions, inputs.layout.num_tokens
+        )
+        return _Round(inputs, sampling_builder, penalties, [inputs.packed, *sampling])
 
     def _entry_of_last_token(self, chunk: Chunk) -> int:
         num_accepted = chunk.start - self._first_sampled_position[chunk.row]

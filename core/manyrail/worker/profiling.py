@@ -14,10 +14,13 @@ from manyrail.worker import prompt_logprobs
 from manyrail.worker.model_loader import LoadedModel
 from manyrail.worker.model_runner import ModelRunner
 from manyrail.worker.mtp import mtp_bytes
+from manyrail.worker.sampling_penalties import token_count_bytes
 from manyrail.worker.shapes import StepShapes
 
 # Prompt logprobs also make the last layer compute every token.
-_COSTLIEST = SamplingSpec(temperature=1.0, top_p=0.9, num_logprobs=1, num_prompt_logprobs=1)
+_COSTLIEST = SamplingSpec(
+    temperature=1.0, top_p=0.9, repetition_penalty=1.1, num_logprobs=1, num_prompt_logprobs=1
+)
 
 
 def activation_bytes(
@@ -37,6 +40,7 @@ def activation_bytes(
     num_logit_rows = shapes.padded(shapes.max_num_seqs)
     num_logit_rows += shapes.padded(prompt_logprobs.TOKENS_PER_SLICE)
     estimate = estimate_activation_bytes(model_config, config, num_logit_rows)
+    estimate += token_count_bytes(model, shapes)
     return estimate + (mtp_bytes(model, shapes, num_tokens) if model.mtp_head else 0)
 
 

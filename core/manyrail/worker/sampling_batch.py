@@ -4,68 +4,74 @@ import numpy as np
 from torch import Tensor
 
 from manyrail.sdk import LogitEdits, SamplingBatch, TokenMasks
-from manyrail.sdk.step import ChunkMasks
-from manyrail.worker.sampling_state import SamplePosition, SamplingState
-from manyrail.worker.shapes import pad
+from manyrail.sdk.step import ChunkMasks, SamplingSpec
+from manyrail.worker.sampling_state import (
+    RECORD,
+    SamplePosition,
+    SamplingState,
+    TokenBiases,
+    join_biases,
+    pack_record,
+)
 
-_LOW_32_BITS = 0xFFFFFFFF
+_PADDING = pack_record(SamplingSpec())
+_POSITION = 2  # its column in a random stream
 
 
 class SamplingBatchBuilder:
     """Builds each step's `SamplingBatch`, for as long as the same sequences run.
 
-    Temperatures, filters and fixed masks are thus uploaded once, and not for every token. Greedy
-    rows without edits have nothing else, so their steps upload nothing and share one batch.
+    Temperatures, filters and fixed masks are thus uploaded once, and biases and bans when they
+    change. Greedy rows have nothing else, so their steps upload nothing and share one batch.
     """
 
     def __init__(self, states: list[SamplingState], padded_size: int) -> None:
         """`states` has an entry for each sample position of the step."""
         self.states = states
         self.padded_size = padded_size
-        specs = [state.spec for state in states]
-        self.specs = specs
+        self.specs = [state.spec for state in states]
+        packed = [state.record for state in states] + [_PADDING] * (padded_size - len(states))
+        records = np.frombuffer(b"".join(packed), RECORD)
 
-        wanted = [spec.num_logprobs for spec in specs if spec.num_logprobs is not None]
-        self.num_logprobs = max(wanted, default=None)
-        self.has_prompt_logprobs = any(spec.num_prompt_logprobs is not None for spec in specs)
-        self.num_prompt_logprobs = max((spec.num_prompt_logprobs or 0 for spec in specs), default=0)
-        self.has_processors = any(spec.processors for spec in specs)
+        num_logprobs = int(records["num_logprobs"].max(initial=-1))
+        num_prompt_logprobs = int(records["num_prompt_logprobs"].max(initial=-1))
+        self.num_logprobs = num_logprobs if num_logprobs >= 0 else None
+        self.has_prompt_logprobs = num_prompt_logprobs >= 0
+        self.num_prompt_logprobs = max(num_prompt_logprobs, 0)
+        self.has_processors = bool(records["has_processors"].any())
 
-        random = [spec for spec in specs if spec.temperature > 0]
-        self._all_greedy = not random
-        self._any_filter = any(spec.min_p or spec.top_k or spec.top_p < 1 for spec in random)
-        self._logits_rows_with_edits = [
-            index for index, state in enumerate(states) if state.has_bias_bans_or_penalties
-        ]
+        self._all_greedy = not records["temperature"].any()
+        self._any_filter = bool(records["has_filter"].any())
+        self._streams = records["stream"]
+        self._logits_rows_with_edits: list[int] = records["has_edits"].nonzero()[0].tolist()
         self._allowed_masks = {
-            index: state.allowed_mask
-            for index, state in enumerate(states)
-            if state.allowed_mask is not None
+            index: mask
+            for index in records["has_mask"].nonzero()[0].tolist()
+            if (mask := states[index].allowed_mask) is not None
         }
 
         self._host_constants = [
-            pad([spec.temperature for spec in specs], padded_size, np.float32),
-            pad([spec.min_p for spec in specs], padded_size, np.float32),
-            pad([spec.top_k for spec in specs], padded_size, np.int32),
-            pad([spec.top_p for spec in specs], padded_size, np.float32, fill=1),
+            *(records[name].copy() for name in ("temperature", "min_p", "top_k", "top_p")),
             *self._mask_arrays(self._allowed_masks),
         ]
         self._device_constants: list[Tensor] = []
+        self._host_edits: dict[int, TokenBiases] = {}  # by row of the logits
+        self._device_edits: LogitEdits | None = None
         self._batch: SamplingBatch | None = None
 
     def host_arrays(self, sample_positions: list[SamplePosition]) -> list[np.ndarray]:
         """The arrays that this step has to upload."""
-        if self._batch and self._all_greedy and not self._logits_rows_with_edits:
+        edits = self._edits_at(sample_positions) if self._logits_rows_with_edits else {}
+        has_new_edits = edits != self._host_edits
+        if self._batch and self._all_greedy and not has_new_edits:
             return []
-        # Each row's Philox key and counter, which the sdk calls its random-number stream.
-        philox_inputs = [
-            (spec.seed & _LOW_32_BITS, spec.seed >> 32, sample_pos.position, spec.sample_index)
-            for spec, sample_pos in zip(self.specs, sample_positions, strict=True)
-        ]
-        padded = pad(philox_inputs, self.padded_size, np.uint32, fill=(0, 0, 0, 0))
-        arrays = [*self._host_constants, padded.view(np.int32)]
-        if self._logits_rows_with_edits:
-            arrays += self._edit_arrays(sample_positions)
+        streams = self._streams.copy()
+        streams[: len(sample_positions), _POSITION] = [each.position for each in sample_positions]
+        arrays = [*self._host_constants, streams.view(np.int32)]
+        if has_new_edits:
+            self._host_edits = edits
+            self._device_edits = None
+            arrays += _edit_arrays(edits)
         return arrays
 
     def build(self, tensors: list[Tensor]) -> SamplingBatch:
@@ -76,17 +82,19 @@ class SamplingBatchBuilder:
         self._device_constants += tensors[:num_constants]
         self._host_constants = []
         temperature, min_p, top_k, top_p, *masks = self._device_constants
-        philox_inputs, *edits = tensors[num_constants:]
+        streams, *edits = tensors[num_constants:]
+        if edits:
+            self._device_edits = LogitEdits(*edits)
         self._batch = SamplingBatch(
             temperature,
             min_p,
             top_k,
             top_p,
-            philox_inputs,
+            streams,
             self._all_greedy,
             self._any_filter,
             TokenMasks(*masks) if masks else None,
-            LogitEdits(*edits) if edits else None,
+            self._device_edits,
         )
         return self._batch
 
@@ -109,13 +117,20 @@ class SamplingBatchBuilder:
         mask_of_logits_row[list(masks)] = range(len(masks))
         return [mask_of_logits_row, np.stack(list(masks.values()))]
 
-    def _edit_arrays(self, sample_positions: list[SamplePosition]) -> list[np.ndarray]:
-        """The fields of `LogitEdits`, or nothing."""
-        parts = []
+    def _edits_at(self, sample_positions: list[SamplePosition]) -> dict[int, TokenBiases]:
+        edits_of_row = {}
         for index in self._logits_rows_with_edits:
-            if not sample_positions[index].chunk.should_sample:
+            sample_pos = sample_positions[index]
+            if not sample_pos.chunk.should_sample:
                 continue
-            if edits := self.states[index].logit_edits(sample_positions[index]):
-                rows = np.full(len(edits.token_ids), index, np.int32)
-                parts.append([rows, *edits])
-        return [np.concatenate(field) for field in zip(*parts, strict=True)]
+            if edits := self.states[index].logit_edits(sample_pos):
+                edits_of_row[index] = edits
+        return edits_of_row
+
+
+def _edit_arrays(edits_of_row: dict[int, TokenBiases]) -> list[np.ndarray]:
+    """The fields of `LogitEdits`, or nothing."""
+    if not edits_of_row:
+        return []
+    rows, token_ids, bias = join_biases(edits_of_row)
+    return [rows, token_ids, bias, np.ones_like(bias), np.zeros_like(bias)]

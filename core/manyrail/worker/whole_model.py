@@ -59,6 +59,7 @@ class WholeModelLoader:
             pooling_head.load(builder, "")
         kernels = set(build.built)
         sampler = build(sdk.Sampler)
+        apply_penalties = build(sdk.ApplyPenalties)
         logprobs = build(sdk.Logprobs)
         if pooling_head is None:  # pooling never samples
             kernels |= build.built
@@ -75,6 +76,7 @@ class WholeModelLoader:
             last_layer_reads_every_token=False,  # nothing is known of its layers
             sampler=sampler,
             kernel_uses=uses if pooling_head else uses + build.uses,
+            apply_penalties=apply_penalties,
             logprobs=logprobs,
             capture=None,
             kernels=sorted(kernels),

@@ -209,7 +209,8 @@ class TinyModel(TinyCheckpoint):
             computes_on_host=ctx.capabilities.computes_on_host,
         )
         model = load_model(config, layer_builder, kernel_builder, capture=None)
-        always_eager = {sdk.Sampler.name, sdk.Logprobs.name, *SAMPLER_STAGES}
+        always_eager = {op.name for op in (sdk.ApplyPenalties, sdk.Sampler, sdk.Logprobs)}
+        always_eager |= SAMPLER_STAGES
         return [
             str(kernel)
             for kernel in model.kernels

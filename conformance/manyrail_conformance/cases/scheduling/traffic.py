@@ -18,7 +18,7 @@ STEMS = [[], [0] * 12, [0, 1] * 6, [0, 0, 0, 0, 1, 1, 1, 1, 2, 2], [0, 0, 0, POI
 SAMPLING: list[dict[str, Any]] = [
     {},
     {"stop_token_ids": frozenset([0])},
-    {"frequency_penalty": 1.0},
+    {"bad_token_sequences": [[0, 1]]},
     {"num_prompt_logprobs": 0},
     {"grammar": "whose masks may come too late"},
 ]

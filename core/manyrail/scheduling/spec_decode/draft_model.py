@@ -107,8 +107,8 @@ class DraftModelProposer(Proposer):
         self._kv_cache.commit(draft, num_kept)
 
         request = draft.request
-        # Penalties have counted the rejected drafts too, so such a row starts afresh.
-        if is_new or request.sampling.needs_history:
+        # Its history holds the rejected drafts too, so a row that reads it starts afresh.
+        if is_new or request.sampling.has_penalties or request.sampling.needs_history:
             assert draft.row is not None
             num_prompt_tokens = len(request.prompt_token_ids)
             self._new_sequences.append(
