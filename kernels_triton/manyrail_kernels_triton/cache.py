@@ -112,9 +112,9 @@ class PagedAttention(sdk.Attention):
         self._write_kernel.launch(
             (ceil_div(num_rows, self._write_kernel.block_m),),
             key,
-            key.stride(0),
+            key.stride()[0],
             value,
-            value.stride(0),
+            value.stride()[0],
             *self.layers[layer],
             self.batch.slots,
             num_rows,
@@ -143,7 +143,7 @@ class PagedAttention(sdk.Attention):
 
     def _arguments(self, layer: int, query: Tensor, spans: Tensor | None) -> tuple[object, ...]:
         batch = batch_arguments(self.batch)
-        return query, query.stride(0), *self.layers[layer], *batch, self.spec.scale, spans
+        return query, query.stride()[0], *self.layers[layer], *batch, self.spec.scale, spans
 
     def export_blocks(self, blocks: Sequence[int]) -> Tensor:
         index = block_index(blocks, self._device)

@@ -91,7 +91,7 @@ class WeightMatrix:
         kernel.launch(
             (num_tiles, ceil_div(self._out_features, kernel.block_n)),
             x,
-            x.stride(0),
+            x.stride()[0],
             *self._weight_tensors,
             self._bias,
             out,

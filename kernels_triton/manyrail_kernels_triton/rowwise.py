@@ -49,9 +49,9 @@ class _NormKernel:
         kernel.launch(
             (ceil_div(num_rows, kernel.block_m),),
             x,
-            x.stride(0),
+            x.stride()[0],
             residual,
-            0 if residual is None else residual.stride(0),
+            0 if residual is None else residual.stride()[0],
             self._weight,
             self._bias,
             out,
@@ -184,7 +184,7 @@ class Activation(sdk.Activation):
         out = x.new_empty(num_rows, width)
         kernel = self._kernel_for(width)
         grid = (ceil_div(num_rows, kernel.block_m), ceil_div(width, kernel.block_n))
-        kernel.launch(grid, x, x.stride(0), out, num_rows)
+        kernel.launch(grid, x, x.stride()[0], out, num_rows)
         return out
 
 

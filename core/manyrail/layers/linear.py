@@ -25,12 +25,20 @@ class Parts:
     def __init__(self, shapes: Sequence[tuple[int, ...]]) -> None:
         self._shapes = shapes
         self._sizes = [math.prod(shape) for shape in shapes]
+        # Heads of one size need only one view, which saves host time in every layer.
+        self._head_counts = [shape[0] for shape in shapes]
+        head_shapes = {shape[1:] for shape in shapes}
+        self._view_shape = None
+        if len(head_shapes) == 1:
+            self._view_shape = (-1, sum(self._head_counts), *head_shapes.pop())
 
     @classmethod
     def of(cls, splits: Sequence[Split], shard: Shard) -> Self:
         return cls([shape for split in splits for shape in split.output_shapes(shard)])
 
     def __call__(self, x: Tensor) -> list[Tensor]:
+        if self._view_shape:
+            return list(x.view(*self._view_shape).split_with_sizes(self._head_counts, 1))
         parts = x.split_with_sizes(self._sizes, dim=1)
         return [part.view(-1, *shape) for part, shape in zip(parts, self._shapes, strict=True)]
 
