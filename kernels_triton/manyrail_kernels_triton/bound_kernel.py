@@ -5,13 +5,13 @@ from the compiler's options. That is most of a launch's host time. Once the cons
 are fixed, only the run-time arguments can choose between binaries.
 """
 
+import functools
+import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import triton
 from triton.compiler import make_backend
-
-from manyrail_kernels_triton.launch import LaunchConfig, Launcher, argument_names
 
 # What the JIT calls on each argument, from Triton 3.6 on. Without it, every launch takes the JIT.
 _specialize: Any = getattr(triton.runtime.jit, "native_specialize_impl", None)
@@ -24,10 +24,6 @@ class _Binary(NamedTuple):
     function: object
     metadata: object
 
-    @classmethod
-    def of(cls, compiled: Any) -> "_Binary":
-        return cls(compiled.run, compiled.function, compiled.packed_metadata)
-
 
 class BoundKernel:
     """Keeps each binary that the JIT has launched, by device and specialization.
@@ -38,34 +34,24 @@ class BoundKernel:
     binary, but no key stands for two.
     """
 
-    def __init__(
-        self, launcher: Launcher, kernel: Any, config: LaunchConfig, constants: dict[str, object]
-    ) -> None:
-        self.block_m = config.block_m
-        self.block_n = config.block_n
-        self._launcher = launcher
+    def __init__(self, kernel: Any, keywords: dict[str, Any], run_jit: Callable[..., Any]) -> None:
+        """`keywords` are the constants and the compiler's options. `run_jit` is `Launcher.run`."""
+        self.block_m: int = keywords["BLOCK_M"]
+        self.block_n: int = keywords["BLOCK_N"]
         self._kernel = kernel
-        self._keywords = {
-            "BLOCK_M": config.block_m,
-            "BLOCK_N": config.block_n,
-            **constants,
-            **config.compiler_options,
-        }
-        self._constants: tuple[object, ...] | None = None  # in order, for direct launches
+        self._keywords = keywords
+        self._run_jit = run_jit
         self._binaries: dict[object, _Binary] = {}
+        self._launch_hooks: object = None
 
     def launch(self, grid: tuple[int, ...], *args: object) -> None:
         """Launches on the current device and stream. `args` are all the run-time arguments."""
-        if self._constants is None or self._launch_hooks:
-            self._launch_through_jit(grid, args)
-            return
-        device = self._driver.get_current_device()
-        # The flags: no pointer is const, and both values and alignments count.
-        key = (device, _specialize(self._backend, args, False, True, True))
-        binary = self._binaries.get(key)
+        binary = None
+        if self._binaries and not self._launch_hooks:
+            device = self._driver.get_current_device()
+            binary = self._binaries.get(self._key(device, args))
         if binary is None:
-            if compiled := self._launch_through_jit(grid, args):
-                self._binaries[key] = _Binary.of(compiled)
+            self._launch_through_jit(grid, args)
             return
         run, function, metadata = binary
         x, y, z = (*grid, 1, 1)[:3]
@@ -73,17 +59,24 @@ class BoundKernel:
         # The Nones stand for what hooks would be told, and for the two hooks.
         run(x, y, z, stream, function, metadata, None, None, None, *args, *self._constants)
 
-    def _launch_through_jit(self, grid: tuple[int, ...], args: tuple[object, ...]) -> Any:
+    def _key(self, device: object, args: tuple[object, ...]) -> object:
+        # The flags: no pointer is const, and both values and alignments count.
+        return device, _specialize(self._backend, args, False, True, True)
+
+    def _launch_through_jit(self, grid: tuple[int, ...], args: tuple[object, ...]) -> None:
         num_arguments = len(argument_names(self._kernel.fn))
         if len(args) != num_arguments:  # a constant among them would be missing from the key
             raise TypeError(
                 f"{self._kernel.fn.__name__} has {num_arguments} arguments before its constants, "
                 f"but got {len(args)}"
             )
-        compiled = self._launcher.run(self._kernel, grid, args, self._keywords)
-        if compiled is not None and _specialize is not None and self._constants is None:
+        compiled = self._run_jit(self._kernel, grid, args, self._keywords)
+        if compiled is None or _specialize is None:
+            return
+        if not self._binaries:
             self._prepare_direct_launches(num_arguments)
-        return compiled
+        key = self._key(self._driver.get_current_device(), args)
+        self._binaries[key] = _Binary(compiled.run, compiled.function, compiled.packed_metadata)
 
     def _prepare_direct_launches(self, num_arguments: int) -> None:
         """Not before the JIT has returned a binary, since the emulator has no driver."""
@@ -93,3 +86,14 @@ class BoundKernel:
         self._launch_hooks = getattr(hook, "calls", hook)  # a profiler adds itself to this list
         parameters = self._kernel.params[num_arguments:]
         self._constants = tuple(self._keywords.get(each.name, each.default) for each in parameters)
+
+
+@functools.cache
+def argument_names(function: Callable[..., None]) -> tuple[str, ...]:
+    """The parameters of a kernel before its first `tl.constexpr`."""
+    names = []
+    for name, parameter in inspect.signature(function).parameters.items():
+        if "constexpr" in str(parameter.annotation):
+            break
+        names.append(name)
+    return tuple(names)

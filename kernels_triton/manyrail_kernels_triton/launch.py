@@ -4,18 +4,14 @@ A config depends on the model and the GPU, not on the batch. That keeps each sum
 means that no kernel is recompiled as lengths change. `short_matmul_config` is the one exception.
 """
 
-import functools
-import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from manyrail.sdk import OpContext
-
-if TYPE_CHECKING:
-    from manyrail_kernels_triton.bound_kernel import BoundKernel
+from manyrail_kernels_triton.bound_kernel import BoundKernel, argument_names
 
 _PROGRAMS_PER_COMPUTE_UNIT = 4
 
@@ -143,15 +139,14 @@ class Launcher:
         self.table = table
         self._bound_kernels: dict[object, BoundKernel] = {}
 
-    def bind(self, kernel: Any, config: LaunchConfig, **constants: object) -> "BoundKernel":
+    def bind(self, kernel: Any, config: LaunchConfig, **constants: object) -> BoundKernel:
         """Fixes a kernel's config and constants. An op that keeps the result launches faster."""
         key = (kernel.fn, config, *constants.items())  # the kernel itself is slow to hash
         bound = self._bound_kernels.get(key)
         if bound is None:
-            # That module imports this one.
-            from manyrail_kernels_triton.bound_kernel import BoundKernel
-
-            bound = self._bound_kernels[key] = BoundKernel(self, kernel, config, constants)
+            keywords = {"BLOCK_M": config.block_m, "BLOCK_N": config.block_n, **constants}
+            keywords |= config.compiler_options
+            bound = self._bound_kernels[key] = BoundKernel(kernel, keywords, self.run)
         return bound
 
     def launch(
@@ -175,17 +170,6 @@ class Launcher:
         The emulator returns None, so it gets every launch. So does an override that records.
         """
         return kernel[grid](*args, **keywords)
-
-
-@functools.cache
-def argument_names(function: Callable[..., None]) -> tuple[str, ...]:
-    """The parameters of a kernel before its first `tl.constexpr`."""
-    names = []
-    for name, parameter in inspect.signature(function).parameters.items():
-        if "constexpr" in str(parameter.annotation):
-            break
-        names.append(name)
-    return tuple(names)
 
 
 def get_launcher(context: OpContext) -> Launcher:

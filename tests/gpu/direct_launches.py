@@ -91,7 +91,7 @@ def every_kind_of_argument(name):
     devices = [next(DEVICES), next(DEVICES)]
     bound = Launcher(TABLES[name]).bind(probe, LaunchConfig(16, 16, 4))
     launches = list(itertools.product(devices, pointers, strides, counts))
-    for comparison.driver.device, *args in [launches[0], *launches, *launches]:
+    for comparison.driver.device, *args in 2 * launches:
         bound.launch((3, 2), *args)
     return comparison.result(num_kinds=len(launches), num_binaries=len(comparison.functions))
 
@@ -100,8 +100,7 @@ def with_a_profiler():
     comparison = Comparison(TARGETS["sm_90"])
     bound = Launcher(TABLES["sm_90"]).bind(probe, LaunchConfig(16, 16, 4))
     hooks = triton.knobs.runtime.launch_enter_hook
-    for _ in range(2):
-        bound.launch((1,), None, 1, 1)
+    bound.launch((1,), None, 1, 1)
     counts = []
     for change in (hooks.add, hooks.remove):
         change(print)
