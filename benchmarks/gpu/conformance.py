@@ -1,34 +1,32 @@
-"""The suite, spread over processes: on a cold cache, most of its time is Triton compiling.
+"""The suite, on every core: on a cold cache, most of its time is Triton compiling.
 
-The quick cases go first, and must all pass. The others run while there is time.
+The quick cases run first, and must all pass. The others get the time that the lane leaves over.
 """
 
-import os
-import subprocess
-import sys
-import tempfile
+import gc
+import random
 import time
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor, as_completed
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import groupby
-from pathlib import Path
+from typing import NamedTuple
 
-from benchmarks.gpu.context import BenchmarkContext
+from benchmarks.gpu.context import record_machine, synchronize
 from benchmarks.gpu.job import Job
+from benchmarks.gpu.workers import Crash, WorkerPool, num_workers_for
 from manyrail import sdk
 from manyrail.sdk.errors import ManyrailError
-from manyrail_conformance.harness.case import Case
 from manyrail_conformance.harness.platform import PlatformUnderTest
-from manyrail_conformance.report import Report, Result, read_report
+from manyrail_conformance.report import NO_MEMORY, Report, Result, count_outcomes, read_report
 from manyrail_conformance.reporting.html import render_html
 from manyrail_conformance.runner.suite import RunOptions, Suite
 
-_BYTES_PER_WORKER = 4 << 30
-_CASES_PER_PROCESS = 16
-_ENGINES_PER_PROCESS = 2  # each of those cases compiles a whole model's kernels
-_EMULATED_ONE_IN = 20
-_SECONDS_TO_SAVE = 3
+_CASES_PER_SHARD = 8
+_CASE_SECONDS = 150  # an engine's case compiles a whole model's kernels
+_EMULATED_ONE_IN = 40
+_SECONDS_TO_SAVE = 4
+_SECONDS_BETWEEN_SAVES = 20
 _OPS_WITHOUT_FALLBACK = {
     op.name
     for op in (
@@ -46,97 +44,150 @@ _OPS_WITHOUT_FALLBACK = {
 """These fail if they are on the fallback."""
 
 
-def run(ctx: BenchmarkContext) -> None:
-    job = ctx.job
-    for suffix in ("json", "html"):
-        Path(f"{job.report_stem}.{suffix}").unlink(missing_ok=True)
-    options = RunOptions(patterns=job.cases, quick=job.emulated and not job.cases)
-    cases = Suite(PlatformUnderTest(job.platform, emulate=job.emulated), options).cases
-    if options.quick:
-        cases = cases[::-_EMULATED_ONE_IN][::-1]
-    required = [case for case in cases if case.quick or job.cases]
-    results: dict[str, Result] = {}
-    shards = _split_into_shards(required) + _split_into_shards(
-        [case for case in cases if case not in required]
-    )
-    with ThreadPoolExecutor(_num_workers(ctx)) as pool:
-        for future in as_completed([pool.submit(_run_shard, job, shard) for shard in shards]):
-            report, shard_results = future.result()
-            results |= {result.id: result for result in shard_results}
-            if report is not None:
-                _save(job, report, cases, results)
-    check_results(job, cases, required, results)
+class ListedCase(NamedTuple):
+    id: str
+    op: str | None
+    required: bool
 
 
-def _num_workers(ctx: BenchmarkContext) -> int:
-    memory = ctx.platform.memory()
-    num_that_fit = memory.free // _BYTES_PER_WORKER if memory else 2
-    return max(1, min(len(os.sched_getaffinity(0)), num_that_fit))
+class Listing(NamedTuple):
+    cases: list[ListedCase]
+    empty_report: Report
+    num_workers: int
 
 
-def _split_into_shards(cases: Sequence[Case]) -> list[Sequence[Case]]:
-    """Groups of adjacent cases, which use the same kernels. The last are slowest, so go first."""
-    shards: list[Sequence[Case]] = []
+def run_quick_cases(job: Job) -> None:
+    """Runs the required cases. `run_other_cases` takes over any for which there is no time."""
+    with _new_pool(job) as pool:
+        listing = pool.call(_SuiteRunner.list_cases, job)
+        required = [case for case in listing.cases if case.required]
+        # The last levels are the slowest, so they start first.
+        run_shards(pool, _split_into_shards(required)[::-1], Tally(job, listing))
+
+
+def run_other_cases(job: Job) -> None:
+    with _new_pool(job) as pool:
+        listing = pool.call(_SuiteRunner.list_cases, job)
+        tally = Tally(job, listing)
+        required = _split_into_shards(case for case in tally.not_run() if case.required)
+        others = _split_into_shards(case for case in tally.not_run() if not case.required)
+        random.Random(0).shuffle(others)  # so that a run that is cut short has some of every op
+        run_shards(pool, required, tally)
+        run_shards(pool, others, tally)
+    if late := [case for case in tally.not_run() if case.required]:
+        raise ManyrailError(f"there was no time for {len(late)} required cases; raise --seconds")
+
+
+class _SuiteRunner:
+    """A worker's platform and cases."""
+
+    def __init__(self, job: Job) -> None:
+        under_test = PlatformUnderTest(job.platform, emulate=job.emulated)
+        is_sampled = job.emulated and not job.cases
+        self._platform = under_test.platform
+        options = RunOptions(patterns=job.cases, quick=is_sampled, no_large=is_sampled)
+        self._suite = Suite(under_test, options)
+        cases = self._suite.cases[:: _EMULATED_ONE_IN if is_sampled else 1]
+        self._cases = {case.id: case for case in cases}
+
+    def list_cases(self, job: Job) -> Listing:
+        record_machine(job, self._platform)
+        cases = [
+            ListedCase(case.id, case.op, required=case.quick or bool(job.cases))
+            for case in self._cases.values()
+        ]
+        self._suite.cases = []
+        return Listing(cases, self._suite.run(), num_workers_for(self._platform))
+
+    def run_case(self, case: ListedCase) -> Result:
+        self._suite.cases = [self._cases[case.id]]
+        [result] = self._suite.run().cases
+        synchronize(self._platform.device)  # raises if the case has broken the device's context
+        gc.collect()
+        self._platform.memory()  # returns torch's cached blocks, for the other workers
+        return result
+
+
+def _new_pool(job: Job) -> WorkerPool[_SuiteRunner]:
+    return WorkerPool(partial(_SuiteRunner, job), _CASE_SECONDS, job.deadline - _SECONDS_TO_SAVE)
+
+
+def _split_into_shards(cases: Iterable[ListedCase]) -> list[list[ListedCase]]:
+    """Groups of adjacent cases, which use the same kernels. A slow engine case is alone."""
+    shards = []
     for level, group in groupby(cases, lambda case: case.id.partition("/")[0]):
         level_cases = list(group)
-        size = _ENGINES_PER_PROCESS if level == "engine" else _CASES_PER_PROCESS
+        size = 1 if level == "engine" else _CASES_PER_SHARD
         shards += [level_cases[start : start + size] for start in range(0, len(level_cases), size)]
-    return shards[::-1]
+    return shards
 
 
-def _run_shard(job: Job, cases: Sequence[Case]) -> tuple[Report | None, list[Result]]:
-    """Runs a few cases in a process of their own, since a device error can break a process."""
-    seconds = job.deadline - _SECONDS_TO_SAVE - time.time()
-    if seconds <= 0:
-        return None, []
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder) / "report.json"
-        command = [sys.executable, "-m", "manyrail", "conformance", "--platform", job.platform]
-        if job.emulated:
-            command.append("--emulate")
-        command += [f"--case={case.id}" for case in cases]
-        try:
-            child = subprocess.run(
-                [*command, f"--json={path}"],
-                env={**os.environ, "OMP_NUM_THREADS": "1"},
-                capture_output=True,
-                errors="replace",
-                timeout=seconds,
-            )
-        except subprocess.TimeoutExpired:
-            return None, []
-        if path.exists():
-            report = read_report(path)
-            return report, report.cases
-    detail = f"its process exited with {child.returncode}: {child.stderr[-2000:]}"
-    return None, [Result(id=case.id, outcome="failed", detail=detail) for case in cases]
-
-
-def _save(job: Job, shard: Report, cases: Sequence[Case], results: dict[str, Result]) -> None:
-    report = replace(shard, cases=[results[case.id] for case in cases if case.id in results])
-    sampled = job.cases or job.emulated
-    if not sampled and all(case.id in results for case in cases if case.quick):
-        report = replace(report, scope="full" if len(results) == len(cases) else "quick")
-    Path(f"{job.report_stem}.json").write_text(report.to_json())
-    Path(f"{job.report_stem}.html").write_text(render_html(report), encoding="utf-8")
-
-
-def check_results(
-    job: Job, cases: Sequence[Case], required: Sequence[Case], results: dict[str, Result]
+def run_shards(
+    pool: WorkerPool[_SuiteRunner], shards: Sequence[Sequence[ListedCase]], tally: "Tally"
 ) -> None:
-    failed = [
-        result
-        for result in results.values()
-        if result.outcome == "failed"
-        or (result.outcome == "fallback" and result.op in _OPS_WITHOUT_FALLBACK)
-    ]
-    for result in failed:
-        print(f"{result.id}: {result.outcome}: {result.detail}")
-    not_run = [case.id for case in cases if case.id not in results]
-    failures = {result.id: result.detail for result in failed}
-    job.record(conformance={"cases": len(cases), "failures": failures, "not_run": not_run})
-    if failed:
-        raise ManyrailError(f"{len(failed)} of {len(results)} cases failed")
-    late = [case for case in required if case.id not in results]
-    if late:
-        raise ManyrailError(f"there was no time for {len(late)} cases; raise --seconds")
+    """A case that finds too little memory beside the others runs again, alone."""
+    crowded_out = []
+    for case, result in pool.map(_SuiteRunner.run_case, shards, tally.listing.num_workers):
+        detail = result.reason if isinstance(result, Crash) else result.detail
+        if NO_MEMORY in detail or "out of memory" in detail:
+            crowded_out.append(case)
+        else:
+            tally.add(case, result)
+    if crowded_out:
+        pool.stop_workers()
+        for case, result in pool.map(_SuiteRunner.run_case, [crowded_out], num_workers=1):
+            tally.add(case, result)
+    tally.save()
+
+
+class Tally:
+    """The results so far, an earlier part's among them, and the reports that hold them."""
+
+    def __init__(self, job: Job, listing: Listing) -> None:
+        self.listing = listing
+        self._job = job
+        self._path = job.report_path(".json")
+        earlier = read_report(self._path).cases if self._path.exists() else []
+        self._results = {result.id: result for result in earlier}
+        self._saved_at = time.monotonic()
+
+    def not_run(self) -> list[ListedCase]:
+        return [case for case in self.listing.cases if case.id not in self._results]
+
+    def add(self, case: ListedCase, result: Result | Crash) -> None:
+        if isinstance(result, Crash):
+            result = Result(id=case.id, outcome="failed", op=case.op, detail=result.reason)
+        self._results[case.id] = result
+        if _is_failure(result):
+            print(f"{result.id}: {result.outcome}: {result.detail}", flush=True)
+        if time.monotonic() - self._saved_at > _SECONDS_BETWEEN_SAVES:
+            self.save()
+
+    def save(self) -> None:
+        results = [
+            self._results[case.id] for case in self.listing.cases if case.id in self._results
+        ]
+        not_run = self.not_run()
+        num_required_left = sum(case.required for case in not_run)
+        summary = {
+            "outcomes": count_outcomes(results),
+            "not_run": len(not_run),
+            "required_not_run": num_required_left,
+            "failures": {result.id: result.detail for result in results if _is_failure(result)},
+        }
+        self._job.record("conformance", summary)
+        report = replace(self.listing.empty_report, cases=results, scope="partial")
+        if not (self._job.cases or self._job.emulated or num_required_left):
+            report = replace(report, scope="quick" if not_run else "full")
+        if results:
+            unfinished = self._job.report_path(".json.partial")  # a kill must not cut the report
+            unfinished.write_text(report.to_json())
+            unfinished.replace(self._path)
+            html = render_html(report)
+            self._job.report_path(".html").write_text(html, "utf-8", "backslashreplace")
+        self._saved_at = time.monotonic()
+
+
+def _is_failure(result: Result) -> bool:
+    is_slow = result.outcome == "fallback" and result.op in _OPS_WITHOUT_FALLBACK
+    return result.outcome == "failed" or is_slow

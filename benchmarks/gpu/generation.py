@@ -1,80 +1,70 @@
 """Whole models with random weights: Manyrail, and transformers. Greedy; EOS is ignored."""
 
-import json
-import tempfile
 from collections.abc import Sequence
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from benchmarks.gpu.attention import record_copy_bandwidth
 from benchmarks.gpu.context import BenchmarkContext
+from benchmarks.gpu.engine import Engine
+from benchmarks.gpu.job import Job
+from benchmarks.gpu.profiles import record_profile
 from benchmarks.gpu.shapes import Request
-from manyrail import LLM, SamplingParams
 
 # Not cuDNN's, which plans again for each new length, and so would slow transformers unfairly.
 _SDPA_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
-def run_engine(ctx: BenchmarkContext, matmul: str) -> None:
-    with tempfile.TemporaryDirectory() as folder:
-        (Path(folder) / "config.json").write_text(json.dumps(ctx.config.hf_config()))
-        llm = LLM(
-            folder,
-            load_format="dummy",
-            skip_tokenizer_init=True,
-            enable_prefix_caching=False,  # or a timed run would reuse the one that warmed up
-            platform=ctx.platform_name,
-            platform_options={f"{ctx.platform_name}.matmul": matmul},
-            **_emulation_limits(ctx),
-        )
-    with llm:
-        ctx.job.record(**{f"single_stream_{matmul}_matmul": _single_stream(ctx, llm)})
-        requests = ctx.config.mixed_workload()
-        _generate(llm, requests)  # warms up every bucket that the timed run will use
-        speed = _output_tokens(requests) / ctx.time_once(partial(_generate, llm, requests))
-        ctx.job.record(**{f"mixed_requests_{matmul}_matmul": speed})
+def run_engine(job: Job) -> None:
+    ctx = BenchmarkContext.described(job)
+    record_copy_bandwidth(ctx)
+    with Engine(ctx, "first") as engine:
+        _time_and_profile(engine, suffix="")
 
 
-def _emulation_limits(ctx: BenchmarkContext) -> dict[str, Any]:
-    return {"max_num_seqs": 4, "max_num_batched_tokens": 32} if ctx.job.emulated else {}
+def run_vendor_matmul(job: Job) -> None:
+    with Engine(BenchmarkContext.described(job), "vendor_matmul", matmul="vendor") as engine:
+        _time_and_profile(engine, suffix="_vendor_matmul")
 
 
-def _single_stream(ctx: BenchmarkContext, llm: LLM) -> float:
+def _time_and_profile(engine: Engine, suffix: str) -> None:
+    ctx = engine.ctx
+    ctx.job.record("speeds", {f"single_stream{suffix}": single_stream_speed(engine)})
+
+    mixed = ctx.config.mixed_workload()
+    if not ctx.job.emulated:
+        engine.generate(mixed)  # in case the start-up left anything to compile or capture
+    seconds = ctx.time_once(partial(engine.generate, mixed))
+    ctx.job.record("speeds", {f"mixed_requests{suffix}": _output_tokens(mixed) / seconds})
+
+    workloads = {"single_stream": [ctx.config.single_request()], "mixed_requests": mixed}
+    for name, requests in workloads.items():
+        work = partial(engine.generate, requests)
+        record_profile(ctx, name + suffix, work, count_steps=lambda: len(engine.plans))
+
+
+def single_stream_speed(engine: Engine) -> float:
     """One request's decode speed, in tokens a second after the first."""
-    prompt_tokens, output_tokens = ctx.config.single_stream
-    prompt = list(range(prompt_tokens))
-    first_token_seconds = ctx.median_seconds(partial(_generate, llm, [Request(prompt, 1)]))
-    total_seconds = ctx.median_seconds(partial(_generate, llm, [Request(prompt, output_tokens)]))
-    return (output_tokens - 1) / (total_seconds - first_token_seconds)
-
-
-def _generate(llm: LLM, requests: Sequence[Request]) -> None:
-    results = llm.generate(
-        [{"prompt_token_ids": request.prompt} for request in requests],
-        [
-            SamplingParams(temperature=0, max_tokens=request.output_tokens, ignore_eos=True)
-            for request in requests
-        ],
-        use_tqdm=False,
+    request = engine.ctx.config.single_request()
+    first_token_seconds, total_seconds = (
+        engine.ctx.median_seconds(partial(engine.generate, [each]))
+        for each in (request._replace(output_tokens=1), request)
     )
-    num_tokens = sum(len(result.outputs[0].token_ids) for result in results)
-    if num_tokens != _output_tokens(requests):
-        raise RuntimeError(
-            f"{_output_tokens(requests)} tokens were asked for, and {num_tokens} came"
-        )
+    return (request.output_tokens - 1) / (total_seconds - first_token_seconds)
 
 
 def _output_tokens(requests: Sequence[Request]) -> int:
     return sum(request.output_tokens for request in requests)
 
 
-def run_transformers(ctx: BenchmarkContext) -> None:
+def run_transformers(job: Job) -> None:
     """Times transformers' `generate`, on the largest padded batches that the device can hold."""
     from transformers import AutoConfig, AutoModelForCausalLM
 
+    ctx = BenchmarkContext.described(job)
     config = AutoConfig.for_model(**ctx.config.hf_config(), eos_token_id=None, pad_token_id=0)
     with ctx.device:
         model = AutoModelForCausalLM.from_config(config, attn_implementation="sdpa").eval()
@@ -91,7 +81,8 @@ def run_transformers(ctx: BenchmarkContext) -> None:
             if batch_size == 0:
                 raise
     speed = _output_tokens(requests) / seconds
-    ctx.job.record(transformers=speed, transformers_batch_size=batch_size)
+    job.record("speeds", {"transformers": speed})
+    job.record("shape", {"transformers_batch_size": batch_size})
 
 
 def _generate_padded(model: Any, requests: Sequence[Request], batch_size: int) -> None:

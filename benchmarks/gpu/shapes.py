@@ -10,6 +10,16 @@ class Request(NamedTuple):
     output_tokens: int
 
 
+class AttentionShape(NamedTuple):
+    sequences: int
+    length: int
+    queries: int
+    """For each sequence: 1 in a decode, and its length in a prefill."""
+
+    def __str__(self) -> str:
+        return f"{'decode' if self.queries == 1 else 'prefill'} {self.sequences}x{self.length}"
+
+
 @dataclass(frozen=True, kw_only=True)
 class BenchmarkConfig:
     """A model's sizes, and those of the workloads. The fields are keys of the lane's report."""
@@ -23,9 +33,8 @@ class BenchmarkConfig:
     context: int
 
     copy_bytes: int
-    decode_batch: tuple[int, int]
-    """Sequences, and the length of each."""
-    prefill_batch: tuple[int, int]
+    decode_batch: AttentionShape
+    prefill_batch: AttentionShape
     single_stream: tuple[int, int]
     """Prompt tokens, and output tokens."""
     mixed_requests: int
@@ -33,6 +42,14 @@ class BenchmarkConfig:
     """The least and the most."""
     mixed_output_tokens: tuple[int, int]
     repeats: int
+    engine_settings: dict[str, int]
+
+    probe_prompt_tokens: tuple[int, ...]
+    probe_output_tokens: int
+    crowd_requests: int
+
+    sweep_attention: tuple[AttentionShape, ...]
+    sweep_matmul_tokens: tuple[int, ...]
 
     @property
     def head_size(self) -> int:
@@ -55,15 +72,39 @@ class BenchmarkConfig:
             "tie_word_embeddings": False,
         }
 
+    def projections(self) -> list[tuple[int, int]]:
+        """The outputs and inputs of a layer's four matmuls."""
+        hidden = self.hidden_size
+        qkv = hidden + 2 * self.kv_heads * self.head_size
+        mlp = self.intermediate_size
+        return [(qkv, hidden), (hidden, hidden), (2 * mlp, hidden), (hidden, mlp)]
+
     def bytes_per_decode(self) -> int:
         """What a step of the single stream reads on average: every matrix, and its cache."""
         kv_size = 2 * self.kv_heads * self.head_size
-        layer_weights = self.hidden_size * (
-            2 * self.hidden_size + kv_size + 3 * self.intermediate_size
-        )
+        layer_weights = sum(outputs * inputs for outputs, inputs in self.projections())
         prompt_tokens, output_tokens = self.single_stream
         kv_cache = kv_size * (prompt_tokens + output_tokens // 2)
         return 2 * (self.layers * (layer_weights + kv_cache) + self.vocab_size * self.hidden_size)
+
+    def single_request(self) -> Request:
+        prompt_tokens, output_tokens = self.single_stream
+        return Request(list(range(prompt_tokens)), output_tokens)
+
+    def probes(self) -> list[Request]:
+        """The requests whose answers are compared."""
+        rng = random.Random(1)
+        return [
+            Request(rng.choices(range(self.vocab_size), k=length), self.probe_output_tokens)
+            for length in self.probe_prompt_tokens
+        ]
+
+    def crowd(self) -> list[Request]:
+        """Requests that end at different times, some before the probes and some after."""
+        return [
+            request._replace(output_tokens=1 + index % (2 * self.probe_output_tokens))
+            for index, request in enumerate(self.mixed_workload()[: self.crowd_requests])
+        ]
 
     def mixed_workload(self) -> list[Request]:
         """Requests of random lengths, the same for every engine."""
@@ -86,13 +127,23 @@ LLAMA_3_8B = BenchmarkConfig(
     vocab_size=128256,
     context=8192,
     copy_bytes=1 << 30,  # far beyond any cache, as are the decodes' keys and values
-    decode_batch=(64, 4096),
-    prefill_batch=(2, 4096),
+    decode_batch=AttentionShape(64, 4096, 1),
+    prefill_batch=AttentionShape(2, 4096, 4096),
     single_stream=(128, 256),
     mixed_requests=256,
     mixed_prompt_tokens=(32, 512),
     mixed_output_tokens=(16, 256),
     repeats=3,
+    engine_settings={},
+    probe_prompt_tokens=(7, 100, 505, 2100),  # the third crosses a segment of keys as it decodes
+    probe_output_tokens=16,
+    crowd_requests=96,
+    sweep_attention=(
+        AttentionShape(1, 16384, 1),  # more keys and values than an H100's cache holds
+        AttentionShape(64, 1024, 1),
+        AttentionShape(1, 4096, 4096),
+    ),
+    sweep_matmul_tokens=(1, 32, 256, 2048),
 )
 
 TINY = BenchmarkConfig(
@@ -104,11 +155,17 @@ TINY = BenchmarkConfig(
     vocab_size=64,
     context=128,
     copy_bytes=1 << 16,
-    decode_batch=(2, 128),
-    prefill_batch=(1, 128),
-    single_stream=(4, 4),
-    mixed_requests=3,
+    decode_batch=AttentionShape(2, 128, 1),
+    prefill_batch=AttentionShape(1, 128, 128),
+    single_stream=(4, 2),
+    mixed_requests=2,
     mixed_prompt_tokens=(2, 12),
-    mixed_output_tokens=(2, 3),
+    mixed_output_tokens=(2, 2),
     repeats=1,
+    engine_settings={"max_num_seqs": 4, "max_num_batched_tokens": 72, "num_kv_blocks": 32},
+    probe_prompt_tokens=(66,),  # more than any platform's block
+    probe_output_tokens=2,
+    crowd_requests=2,
+    sweep_attention=(AttentionShape(1, 64, 1), AttentionShape(1, 64, 64)),
+    sweep_matmul_tokens=(1, 3),
 )
