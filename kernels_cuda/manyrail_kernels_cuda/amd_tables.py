@@ -3,6 +3,8 @@
 from dataclasses import replace
 from functools import partial
 
+import torch
+
 from manyrail_kernels_triton.launch import LaunchConfig, LaunchTable
 
 # A head's tiles can be as short as 16 rows, and a GEMM's must have its short tile's instruction.
@@ -89,7 +91,8 @@ _RDNA = LaunchTable(
 )
 
 AMD_TABLES = {
-    "gfx942": replace(_CDNA, num_dies=8),
+    "gfx90a": replace(_CDNA, compute_units=104),
+    "gfx942": replace(_CDNA, fp8_dtype=torch.float8_e4m3fnuz, num_dies=8),
     "gfx950": replace(
         _CDNA,
         # Its matrix instructions are twice as deep, and take no `kpack`.
@@ -99,7 +102,10 @@ AMD_TABLES = {
             2: _mfma32(64, 64, num_warps=4, num_stages=2, block_k=64),
         },
         compute_units=256,
+        fp8_dtype=torch.float8_e4m3fn,
         num_dies=8,
     ),
     "gfx1100": _RDNA,
+    # It can convert FP8, but Triton 3.7 does so in software, with more instructions than ours.
+    "gfx1201": replace(_RDNA, compute_units=64),
 }

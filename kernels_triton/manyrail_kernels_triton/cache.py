@@ -11,7 +11,7 @@ from torch import Tensor
 from manyrail import sdk
 from manyrail_kernels_triton.cache_kernels import write_cache
 from manyrail_kernels_triton.launch import ceil_div, get_launcher
-from manyrail_kernels_triton.quantization import storage_dtype
+from manyrail_kernels_triton.quantization import kernel_dtype, storage_dtype
 from manyrail_kernels_triton.rowwise import copy_to_device
 from manyrail_kernels_triton.tiles import MAX_HEAD_SIZE, Tiling, attention_config, pad_head_size
 
@@ -100,7 +100,8 @@ class PagedAttention(sdk.Attention):
                 key_scales, value_scales = self._cache_parts[1][layer].view(torch.float32)
                 self.layers.append(LayerCache(keys, values, key_scales, value_scales))
             else:
-                self.layers.append(LayerCache(keys, values))
+                dtype = kernel_dtype(spec.cache_dtype, self.launcher.table)
+                self.layers.append(LayerCache(keys.view(dtype), values.view(dtype)))
 
     def plan(
         self, host: sdk.AttentionBatch[np.ndarray], device: sdk.AttentionBatch[Tensor]

@@ -73,7 +73,7 @@ class _LatentCache(TokenCache):
             *query.stride()[:2],
             rope_query,
             *rope_strides,
-            self.cache[layer],
+            self.cached_keys(layer),
             *batch_arguments(self.batch),
             self.spec.scale,
             selection,

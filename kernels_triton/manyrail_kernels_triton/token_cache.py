@@ -7,6 +7,7 @@ from manyrail import sdk
 from manyrail_kernels_triton.cache_kernels import write_tokens
 from manyrail_kernels_triton.launch import ceil_div
 from manyrail_kernels_triton.layered_cache import LayeredCache
+from manyrail_kernels_triton.quantization import kernel_dtype
 
 
 class TokenCache(LayeredCache, sdk.PagedCache):
@@ -22,6 +23,10 @@ class TokenCache(LayeredCache, sdk.PagedCache):
     ) -> None:
         self.batch = device
 
+    def cached_keys(self, layer: int) -> Tensor:
+        """A layer's cache, as a kernel gets it."""
+        return self.cache[layer].view(kernel_dtype(self.spec.cache_dtype, self.launcher.table))
+
     def store(self, layer: int, key: Tensor, rope_key: Tensor | None = None) -> None:
         """Writes this step's keys, each followed by its `rope_key`, to the planned slots."""
         num_tokens, key_size = key.shape
@@ -35,7 +40,7 @@ class TokenCache(LayeredCache, sdk.PagedCache):
             key.stride(0),
             rope_key,
             0 if rope_key is None else rope_key.stride(0),
-            self.cache[layer],
+            self.cached_keys(layer),
             self.batch.slots,
             self.batch.query_starts,
             self.batch.sequence_lengths,

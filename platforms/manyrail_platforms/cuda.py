@@ -26,6 +26,7 @@ VENDOR = Vendor(
     kernels="manyrail_kernels_cuda",
     tables=("sm_90", "sm_80", "sm_100"),
     table_for=_table_for,
+    count_compute_units=lambda device: device.multi_processor_count,
     block_sizes=(16, 32, 64),
     collectives="nccl",
 )

@@ -11,9 +11,9 @@ MANYRAIL_CONTRACT = 1
 _TABLES = {
     "gfx95": "gfx950",
     "gfx94": "gfx942",
-    "gfx90a": "gfx942",
+    "gfx90a": "gfx90a",
     "gfx11": "gfx1100",
-    "gfx12": "gfx1100",
+    "gfx12": "gfx1201",
 }
 
 
@@ -24,6 +24,12 @@ def _table_for(device: Any) -> str:
     raise PlatformError(f"{device.name} is {device.gcnArchName}, which is not supported")
 
 
+def _count_compute_units(device: Any) -> int:
+    """On RDNA, HIP counts workgroup processors, each of which has two."""
+    is_cdna = device.gcnArchName.startswith("gfx9")
+    return int(device.multi_processor_count) * (1 if is_cdna else 2)
+
+
 VENDOR = Vendor(
     name="rocm",
     brand="AMD",
@@ -32,8 +38,9 @@ VENDOR = Vendor(
     torch_index="https://download.pytorch.org/whl/rocm7.2",
     triton_backend="amd",
     kernels="manyrail_kernels_cuda",
-    tables=("gfx942", "gfx950", "gfx1100"),
+    tables=("gfx942", "gfx90a", "gfx950", "gfx1100", "gfx1201"),
     table_for=_table_for,
+    count_compute_units=_count_compute_units,
     block_sizes=(16, 32, 64),
     collectives="nccl",  # torch's name for RCCL too
 )

@@ -35,8 +35,12 @@ from manyrail_platforms.gpu.vendor import GpuOptions
 
 VENDORS = {module.VENDOR.name: module.VENDOR for module in (cuda, rocm, xpu)}
 DEVICES = {
-    "cuda": {"name": "H100", "major": 9, "minor": 0},
-    "rocm": {"name": "MI300X", "gcnArchName": "gfx942:sramecc+:xnack-"},
+    "cuda": {"name": "H100", "major": 9, "minor": 0, "multi_processor_count": 132},
+    "rocm": {
+        "name": "MI300X",
+        "gcnArchName": "gfx942:sramecc+:xnack-",
+        "multi_processor_count": 304,
+    },
     "xpu": {"name": "Max 1550", "sub_group_sizes": [16, 32]},
 }
 RUNTIME_NAMES = [
@@ -221,15 +225,31 @@ def test_an_old_device_is_refused(machine, device, reason):
         ("cuda", {"major": 9}, "sm_90"),
         ("cuda", {"major": 10}, "sm_100"),
         ("cuda", {"major": 12}, "sm_80"),
-        ("rocm", {"gcnArchName": "gfx90a:sramecc+:xnack-"}, "gfx942"),
+        ("rocm", {"gcnArchName": "gfx90a:sramecc+:xnack-"}, "gfx90a"),
         ("rocm", {"gcnArchName": "gfx950"}, "gfx950"),
-        ("rocm", {"gcnArchName": "gfx1201"}, "gfx1100"),
+        ("rocm", {"gcnArchName": "gfx1200"}, "gfx1201"),
+        ("rocm", {"gcnArchName": "gfx1151"}, "gfx1100"),
         ("xpu", {"sub_group_sizes": [8, 16, 32]}, "dg2"),
         ("xpu", {"sub_group_sizes": [16, 32]}, "pvc"),
     ],
 )
 def test_a_device_gets_the_nearest_table(name, device, table):
     assert VENDORS[name].table_for(SimpleNamespace(**device)) == table
+
+
+@pytest.mark.parametrize(
+    ("name", "device", "compute_units"),
+    [
+        ("cuda", {"multi_processor_count": 114}, 114),
+        ("rocm", {"multi_processor_count": 38}, 38),
+        ("rocm", {"gcnArchName": "gfx1102", "multi_processor_count": 16}, 32),
+    ],
+)
+def test_the_compute_units_are_the_devices_own(machine, device, compute_units):
+    pytest.importorskip("triton")
+    machine.has_device(**DEVICES[machine.name] | device)
+    launcher = machine.entry.create(GpuOptions()).kernels().shared
+    assert launcher.table.compute_units == compute_units
 
 
 @pytest.mark.parametrize(("name", "table"), [("cuda", "gfx942"), ("rocm", "sm_90")])

@@ -1,6 +1,7 @@
 """The GPU platform, on `torch.cuda` or `torch.xpu`, and its emulation on the host."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from importlib import import_module
 
 import numpy as np
@@ -24,13 +25,17 @@ class _TritonPlatform(sdk.Platform):
         options: GpuOptions,
         nearest_table: str,
         launcher_class: type[Launcher] = Launcher,
+        compute_units: int | None = None,
     ) -> None:
         self.table = options.table or nearest_table
         if self.table not in vendor.tables:
             known = ", ".join(vendor.tables)
             raise sdk.PlatformError(f"{vendor.name}.table is {self.table!r}, not one of {known}")
         package = import_module(vendor.kernels)
-        launcher = launcher_class(package.TABLES[self.table])
+        table = package.TABLES[self.table]
+        if compute_units:  # they decide when to use split-KV, which changes no bits
+            table = replace(table, compute_units=compute_units)
+        launcher = launcher_class(table)
         invariant_matmul = options.matmul == "invariant"
         self._kernels: sdk.KernelSet = package.kernel_set(launcher, invariant_matmul)
         self.capabilities = sdk.Capabilities(
@@ -82,7 +87,11 @@ class GpuPlatform(_TritonPlatform):
         index = runtime.current_device() if options.device is None else options.device
         self._device = torch.device(vendor.torch_module, index)
         self._properties = runtime.get_device_properties(self._device)
-        super().__init__(vendor, options, vendor.table_for(self._properties))
+        count = vendor.count_compute_units
+        compute_units = count(self._properties) if count else None
+        super().__init__(
+            vendor, options, vendor.table_for(self._properties), Launcher, compute_units
+        )
 
     @property
     def device(self) -> torch.device:

@@ -38,6 +38,8 @@ class Vendor:
     """The keys of `TABLES` that its compiler supports. Emulation defaults to the first."""
     table_for: Callable[[Any], str]
     """Picks a table from torch's device properties. Raises `PlatformError` if none fits."""
+    count_compute_units: Callable[[Any], int] | None = None
+    """From the same properties, as devices that share a table differ. By default, the table's."""
     block_sizes: tuple[int, ...]
     collectives: str
 
