@@ -62,42 +62,53 @@ class _NormKernel:
 
 
 class _RopeKernel:
-    """RoPE, with an optional fused RMSNorm of each head."""
+    """RoPE of queries and keys, in place and in one launch. It may first normalize each head."""
 
-    def __init__(self, context: sdk.OpContext, table: Tensor, norm: sdk.NormWeights | None) -> None:
-        if norm is not None and (norm.kind != "rms" or norm.bias is not None):
-            raise sdk.Unsupported("only an RMS norm without a bias is fused with RoPE")
+    def __init__(
+        self,
+        context: sdk.OpContext,
+        table: Tensor,
+        query_norm: sdk.NormWeights | None = None,
+        key_norm: sdk.NormWeights | None = None,
+    ) -> None:
         launcher = get_launcher(context)
-        config = launcher.table.whole_row_config(table.shape[1] // 2)
+        half_head_size = table.shape[1] // 2
+        config = launcher.table.whole_row_config(half_head_size)
 
         @cache
-        def kernel_for(num_heads: int, head_size: int) -> BoundKernel:
-            return launcher.bind(
-                kernels.rope, config, NUM_HEADS=num_heads, HALF_HEAD_SIZE=head_size // 2
-            )
+        def kernel_for(num_heads: int, num_kv_heads: int) -> BoundKernel:
+            heads = {"NUM_HEADS": num_heads, "NUM_KV_HEADS": num_kv_heads}
+            return launcher.bind(kernels.rope, config, HALF_HEAD_SIZE=half_head_size, **heads)
 
         self._kernel_for = kernel_for
-        self._cos_sin_table = table
-        self._weight = copy_to_device(norm.weight, context) if norm else None
-        self._eps = norm.eps if norm else 0.0
+        self._weights = (table, *_head_norm(context, query_norm), *_head_norm(context, key_norm))
 
-    def apply(self, x: Tensor, positions: Tensor) -> Tensor:
-        num_tokens, num_heads, head_size = x.shape
-        num_rows = num_tokens * num_heads
-        out = new_output(x)
-        kernel = self._kernel_for(num_heads, head_size)
+    def apply(self, query: Tensor, key: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+        num_tokens, num_heads, _ = query.shape
+        num_kv_heads = key.shape[1]
+        kernel = self._kernel_for(num_heads, num_kv_heads)
+        num_query_tiles = ceil_div(num_tokens * num_heads, kernel.block_m)
+        num_key_tiles = ceil_div(num_tokens * num_kv_heads, kernel.block_m)
         kernel.launch(
-            (ceil_div(num_rows, kernel.block_m),),
-            x,
-            x.stride(0),
+            (num_query_tiles + num_key_tiles,),
+            query,
+            query.stride()[0],
+            key,
+            key.stride()[0],
             positions,
-            self._cos_sin_table,
-            self._weight,
-            out,
-            num_rows,
-            self._eps,
+            num_tokens,
+            *self._weights,
         )
-        return out
+        return query, key
+
+
+def _head_norm(context: sdk.OpContext, norm: sdk.NormWeights | None) -> tuple[Tensor | None, float]:
+    """The weight and epsilon of the norm that is fused with RoPE, if there is one."""
+    if norm is None:
+        return None, 0.0
+    if norm.kind != "rms" or norm.bias is not None:
+        raise sdk.Unsupported("only an RMS norm without a bias is fused with RoPE")
+    return copy_to_device(norm.weight, context), norm.eps
 
 
 class Norm(sdk.Norm):
@@ -206,10 +217,10 @@ class Rope(sdk.Rope):
     invariant = capturable = True
 
     def __init__(self, context: sdk.OpContext, table: Tensor) -> None:
-        self._rope = _RopeKernel(context, table, None)
+        self._rope = _RopeKernel(context, table)
 
     def __call__(self, query: Tensor, key: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
-        return self._rope.apply(query, positions), self._rope.apply(key, positions)
+        return self._rope.apply(query, key, positions)
 
 
 class QkNormRope(sdk.QkNormRope):
@@ -224,8 +235,7 @@ class QkNormRope(sdk.QkNormRope):
         key_norm: sdk.NormWeights,
         table: Tensor,
     ) -> None:
-        self._query_rope = _RopeKernel(context, table, query_norm)
-        self._key_rope = _RopeKernel(context, table, key_norm)
+        self._rope = _RopeKernel(context, table, query_norm, key_norm)
 
     def __call__(self, query: Tensor, key: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
-        return self._query_rope.apply(query, positions), self._key_rope.apply(key, positions)
+        return self._rope.apply(query, key, positions)

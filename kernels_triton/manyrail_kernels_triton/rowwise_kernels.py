@@ -152,23 +152,74 @@ def activation(
     tl.store(out + rows * WIDTH + columns, y, mask)
 
 
-@triton.jit(do_not_specialize=["num_rows"])
+@triton.jit(do_not_specialize=["num_tokens"])
 def rope(
-    x: tl.tensor,
-    x_stride: tl.tensor,
+    query: tl.tensor,
+    query_stride: tl.tensor,
+    key: tl.tensor,
+    key_stride: tl.tensor,
     positions: tl.tensor,
+    num_tokens: tl.tensor,
     cos_sin_table: tl.tensor,
-    norm_weight: tl.tensor,
-    out: tl.tensor,
-    num_rows: tl.tensor,
-    eps: tl.tensor,
+    query_weight: tl.tensor,
+    query_eps: tl.tensor,
+    key_weight: tl.tensor,
+    key_eps: tl.tensor,
     NUM_HEADS: tl.constexpr,
+    NUM_KV_HEADS: tl.constexpr,
     HALF_HEAD_SIZE: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
 ) -> None:
-    """NeoX-style RoPE; a row is one head. With `norm_weight`, RMSNorm comes first."""
+    """NeoX-style RoPE, in place. A row is one head, and the keys' tiles follow the queries'."""
     rows = row_indices(BLOCK_M)
+    num_query_tiles = tl.cdiv(num_tokens * NUM_HEADS, BLOCK_M)
+    if tl.program_id(0) < num_query_tiles:
+        _rotate_heads(
+            query,
+            query_stride,
+            rows,
+            positions,
+            num_tokens,
+            cos_sin_table,
+            query_weight,
+            query_eps,
+            NUM_HEADS,
+            HALF_HEAD_SIZE,
+            BLOCK_N,
+        )
+    else:
+        _rotate_heads(
+            key,
+            key_stride,
+            rows - num_query_tiles * BLOCK_M,
+            positions,
+            num_tokens,
+            cos_sin_table,
+            key_weight,
+            key_eps,
+            NUM_KV_HEADS,
+            HALF_HEAD_SIZE,
+            BLOCK_N,
+        )
+
+
+@triton.jit
+def _rotate_heads(
+    x: tl.tensor,
+    x_stride: tl.tensor,
+    rows: tl.tensor,
+    positions: tl.tensor,
+    num_tokens: tl.tensor,
+    cos_sin_table: tl.tensor,
+    norm_weight: tl.tensor,
+    eps: tl.tensor,
+    NUM_HEADS: tl.constexpr,
+    HALF_HEAD_SIZE: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+) -> None:
+    """With `norm_weight`, RMSNorm comes first."""
+    num_rows = num_tokens * NUM_HEADS
     columns = tl.arange(0, BLOCK_N)[None, :]
     column_mask = columns < HALF_HEAD_SIZE
     mask = (rows < num_rows) & column_mask
@@ -183,6 +234,6 @@ def rope(
     cos_sin_ptrs = cos_sin_table + position * (2 * HALF_HEAD_SIZE) + columns
     cos = tl.load(cos_sin_ptrs, mask, 0.0)
     sin = tl.load(cos_sin_ptrs + HALF_HEAD_SIZE, mask, 0.0)
-    target = out + rows * (2 * HALF_HEAD_SIZE) + columns
-    tl.store(target, x1 * cos - x2 * sin, mask)
-    tl.store(target + HALF_HEAD_SIZE, x2 * cos + x1 * sin, mask)
+    tl.debug_barrier()  # as in `norm`: every warp must read before one writes
+    tl.store(source, x1 * cos - x2 * sin, mask)
+    tl.store(source + HALF_HEAD_SIZE, x2 * cos + x1 * sin, mask)
