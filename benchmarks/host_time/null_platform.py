@@ -25,7 +25,9 @@ VOCAB_SIZE = 128_256
 
 _NUM_LOGITS = 4
 _MAX_COPIED_BYTES = 32 << 10
-_H100 = SimpleNamespace(name="a device that does nothing", major=9, minor=0)
+_H100 = SimpleNamespace(
+    name="a device that does nothing", major=9, minor=0, multi_processor_count=132
+)
 _GpuPlatform: Any = getattr(platform, "GpuPlatform", None) or platform.Gpu
 
 
