@@ -304,7 +304,10 @@ def test_the_responses_api_shows_the_same_images(server):
     with server.client("one") as client:
         first = client.responses.create(input=question, **fields)
         logprobs = [each.logprob for each in first.output[0].content[0].logprobs]
-        assert logprobs == [each.logprob for each in chat.choices[0].logprobs.content]
+        written = chat.choices[0].logprobs.content
+        while not written[-1].bytes:  # a message ends with the last token that wrote any of it
+            written.pop()
+        assert logprobs == [each.logprob for each in written]
 
         def count_tokens(*output):
             items = [
