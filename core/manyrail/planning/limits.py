@@ -92,8 +92,9 @@ def _planned_sizes(
         "head_size": max(model.head_sizes, default=0),
         "vocab_size": model.vocab_size,
     }
-    if model.pooling is None:  # a penalty edits each token that its sequence has
-        sizes["num_edits"] = info.max_running_seqs * min(info.max_model_len, model.vocab_size)
+    if model.pooling is None:  # biases, stop tokens, and bad words with and without a space
+        edits_per_row = 2 * (settings.max_token_rules + settings.max_stop_strings)
+        sizes["num_edits"] = info.max_running_seqs * min(edits_per_row, model.vocab_size)
     if settings.enable_lora:
         sizes |= {"lora_rank": settings.max_lora_rank, "num_lora_slots": settings.max_loras}
     return sizes

@@ -51,7 +51,7 @@ class Limits:
     experts_per_token: int | None = None
     """The experts that a token is routed to."""
     num_edits: int | None = None
-    """The logit edits in a step: biases, penalties and banned tokens."""
+    """The logit edits in a step: biases and banned tokens."""
     rope_base: int | None = None
     """The base of the rotary frequencies."""
     position: int | None = None

@@ -221,7 +221,8 @@ class PenaltyStates:
 def _known_tokens(sequence: NewSequence) -> np.ndarray:
     """`[3, tokens]`: the row, the id and the amount of each token that a sequence starts with."""
     token_ids = np.array(sequence.token_ids, np.int32)
-    prompt = np.unique(token_ids[: sequence.num_prompt_tokens])
+    prompt = np.sort(token_ids[: sequence.num_prompt_tokens])
+    prompt = prompt[np.diff(prompt, prepend=-1) > 0]  # several times as fast as `np.unique`
     output = token_ids[sequence.num_prompt_tokens :]
     counted = np.empty((3, len(prompt) + len(output)), np.int32)
     counted[0] = sequence.row
