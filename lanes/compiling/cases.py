@@ -199,6 +199,7 @@ COMMON_CASES = (
     ),
     Case("vocabulary 50257", torch.bfloat16, partial(ops.run_head, vocab_size=50257)),
     Case("vocabulary 128256", torch.float32, partial(ops.run_sampler, vocab_size=128256)),
+    Case("penalties", torch.float32, partial(ops.run_penalties, vocab_size=151936)),
 )
 
 # These are slow to build, so a launch table's least roomy target stands for its others.

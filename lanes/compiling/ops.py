@@ -363,9 +363,14 @@ def run_sampler(factory: OpFactory, step: Step, vocab_size: int) -> None:
     for stage in (sdk.EditLogits, sdk.FilterLogits, sdk.DrawTokens):
         factory.build(stage)(logits, batch)
     factory.build(sdk.DrawTokens)(logits, replace(batch, all_greedy=True))
+    factory.build(sdk.Logprobs)(logits, _ints(rows), step.num_top)
+
+
+def run_penalties(factory: OpFactory, step: Step, vocab_size: int) -> None:
+    rows = step.sequences
+    logits = _floats(rows, vocab_size)
     penalties = sdk.Penalties(
-        _ints(rows), _ints(rows, vocab_size), _floats(rows), _ints(rows), _floats(edits)
+        _ints(rows), _ints(rows, vocab_size), _floats(rows), _ints(rows), _floats(step.tokens)
     )
     for drafts in (None, _ints(rows, 3)):
         factory.build(sdk.ApplyPenalties)(logits, penalties._replace(drafts=drafts))
-    factory.build(sdk.Logprobs)(logits, _ints(rows), step.num_top)
