@@ -40,7 +40,7 @@ class Batch(Struct):
     def add(self, sequence: Sequence, chunk: Chunk) -> None:
         self.sequences.append(sequence)
         self.chunks.append(chunk)
-        self.token_budget -= chunk.num_tokens
+        self.token_budget -= len(chunk.token_ids) or 1
 
 
 class TokenBudgetScheduler(EngineScheduler):
@@ -130,7 +130,8 @@ class TokenBudgetScheduler(EngineScheduler):
 
     def limit_lookahead(self, request_id: int, output_index: int) -> None:
         """From that output token on, a request's steps neither overlap nor take drafts."""
-        self._unfinished[request_id].lookahead_limit = output_index
+        sequence = self._unfinished[request_id]
+        sequence.lookahead_end = len(sequence.request.prompt_token_ids) + output_index
 
     def sequence_of(self, request_id: int) -> Sequence:
         return self._unfinished[request_id]
@@ -156,7 +157,11 @@ class TokenBudgetScheduler(EngineScheduler):
             if chunk_result.error:  # its blocks may hold NaN
                 self._kv_cache.evict(sequence)
             elif not was_finished:
-                self._cache_or_roll_back(sequence, chunk, chunk_result)
+                num_valid_tokens = chunk.end
+                if chunk.num_drafts or (chunk.should_sample and not update):
+                    num_valid_tokens = self._roll_back(sequence, chunk, chunk_result)
+                if newly_cached := self._kv_cache.commit(sequence, num_valid_tokens):
+                    self._waiting.release_claims(sequence, newly_cached)
             if sequence.finished or sequence in self._draining:
                 self._stop_running(sequence)
             if sequence.finished:
@@ -219,11 +224,18 @@ class TokenBudgetScheduler(EngineScheduler):
         """
         num_preemptions_before = self._num_preemptions
         is_pipelined = self._num_micro_batches > 1
+        kv_cache = self._kv_cache
         for sequence in self._running:  # preemption only shortens the part yet to be visited
             # A pipeline samples on one device and embeds on another, so it waits for each token.
             if is_pipelined and (sequence.num_output_placeholders or batch.is_full):
                 continue
-            num_tokens = min(sequence.num_schedulable_tokens, batch.token_budget)
+            num_tokens = sequence.num_schedulable_tokens
+            # Most chunks are decodes that need no new block, and so none of the checks below.
+            is_decode = num_tokens == 1 and not sequence.request.image_spans
+            if is_decode and batch.token_budget and kv_cache.has_next_slot(sequence):
+                batch.add(sequence, sequence.schedule_decode(kv_cache.no_new_blocks))
+                continue
+            num_tokens = min(num_tokens, batch.token_budget)
             min_tokens = self._encoder_cache.min_chunk_size(sequence)
             if num_tokens < min_tokens:
                 continue
@@ -233,8 +245,8 @@ class TokenBudgetScheduler(EngineScheduler):
             num_tokens = self._encoder_cache.schedule(sequence, num_tokens)
             if not num_tokens:
                 continue
-            new_blocks = self._kv_cache.allocate_slots(sequence, num_tokens)
-            states = self._kv_cache.allocate_states(sequence, num_tokens)
+            new_blocks = kv_cache.allocate_slots(sequence, num_tokens)
+            states = kv_cache.allocate_states(sequence, num_tokens)
             batch.add(sequence, sequence.schedule_chunk(num_tokens, new_blocks, states))
         return self._num_preemptions == num_preemptions_before
 
@@ -315,19 +327,15 @@ class TokenBudgetScheduler(EngineScheduler):
             self._num_queried_tokens += len(sequence.token_ids)
             self._num_cached_tokens += sequence.num_cached_tokens
 
-    def _cache_or_roll_back(self, sequence: Sequence, chunk: Chunk, result: ChunkResult) -> None:
-        """Rolls back a finished chunk's invalid tokens, and caches the blocks that it filled."""
-        # The engine drops a token that was sampled before its grammar's mask was ready.
-        token_was_dropped = chunk.should_sample and not result.has_output
-        if chunk.num_drafts and not token_was_dropped:
-            self._record_acceptance(sequence, chunk.num_drafts, len(result.token_ids) - 1)
+    def _roll_back(self, sequence: Sequence, chunk: Chunk, result: ChunkResult) -> int:
+        """Returns to the last token that stands, and so to that many computed tokens.
 
-        num_valid_tokens = chunk.end
-        if chunk.num_drafts or token_was_dropped:  # roll back to the last token that stands
-            num_valid_tokens = len(sequence.token_ids) - 1
-            sequence.num_computed_tokens = num_valid_tokens
-        if newly_cached := self._kv_cache.commit(sequence, num_valid_tokens):
-            self._waiting.release_claims(sequence, newly_cached)
+        The chunk had drafts, or the engine dropped its token, as its grammar's mask came too late.
+        """
+        if result.token_ids:
+            self._record_acceptance(sequence, chunk.num_drafts, len(result.token_ids) - 1)
+        sequence.num_computed_tokens = len(sequence.token_ids) - 1
+        return sequence.num_computed_tokens
 
     def _record_acceptance(self, sequence: Sequence, num_drafts: int, num_accepted: int) -> None:
         self._num_drafts += 1

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import sys
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from manyrail.sdk.scheduling import Request, RequestUpdate
 from manyrail.sdk.step import Chunk, ChunkResult, ChunkStates, NewSequence, TokenLogprobs
+
+_NO_TOKENS: list[int] = []
 
 
 class SortKey(NamedTuple):
@@ -29,6 +31,8 @@ class Sequence:
     sort_key: SortKey
     token_ids: list[int]
     """The prompt, and the output that has reached the host."""
+    max_num_tokens: int = field(init=False)
+    """The prompt's length, plus `max_tokens`."""
     row: int | None = None
     """Its index in the model runner's per-sequence state, for as long as it holds blocks."""
     finished: bool = False
@@ -42,8 +46,8 @@ class Sequence:
     """Tokens that the steps in flight will sample."""
     needs_last_token_on_host: bool = False
     """Its next chunk is not scheduled until the last sampled token has reached the host."""
-    lookahead_limit: int = sys.maxsize
-    """From this output token on, each is sampled only once those before it are on the host."""
+    lookahead_end: int = sys.maxsize
+    """From this position on, a token is sampled only once those before it are on the host."""
     paused_time: float | None = None
     """When it was paused, by `time.monotonic`. None unless it is."""
 
@@ -63,6 +67,9 @@ class Sequence:
     scheduled_time: float | None = None
     prompt_logprobs: list[TokenLogprobs] = field(default_factory=list)
     """Gathered chunk by chunk, and sent with the first token."""
+
+    def __post_init__(self) -> None:
+        self.max_num_tokens = len(self.request.prompt_token_ids) + self.request.max_tokens
 
     def __lt__(self, other: Sequence) -> bool:
         return self.sort_key < other.sort_key
@@ -88,10 +95,10 @@ class Sequence:
         if not self.num_output_placeholders:
             return len(self.token_ids) + len(self.draft_token_ids) - self.num_computed_tokens
         # Its next token is still on the device, from where the next step can take it.
-        num_outputs = self.num_output_tokens + self.num_output_placeholders
-        if num_outputs >= self.request.max_tokens or num_outputs >= self.lookahead_limit:
+        if self.needs_last_token_on_host or self.is_verifying_drafts:
             return 0
-        return 0 if self.needs_last_token_on_host or self.is_verifying_drafts else 1
+        num_tokens = len(self.token_ids) + self.num_output_placeholders
+        return 1 if num_tokens < self.max_num_tokens and num_tokens < self.lookahead_end else 0
 
     @property
     def first_rollback_position(self) -> int | None:
@@ -146,6 +153,17 @@ class Sequence:
         self.is_verifying_drafts = bool(drafts)
         return chunk
 
+    def schedule_decode(self, new_blocks: list[list[int]]) -> Chunk:
+        """`schedule_chunk` for its last token alone, which may still be on the device."""
+        assert self.row is not None
+        start = self.num_computed_tokens
+        self.num_computed_tokens = start + 1
+        self.num_steps_in_flight += 1
+        self.num_output_placeholders += 1
+        self.is_verifying_drafts = False
+        token_ids = self.token_ids[start:] if start < len(self.token_ids) else _NO_TOKENS
+        return Chunk(self.row, start, token_ids, new_blocks, True, _NO_TOKENS)
+
     def update(self, chunk: Chunk, result: ChunkResult) -> RequestUpdate | None:
         """Applies a chunk's result. Returns what the frontend should hear of it, if anything."""
         self.num_steps_in_flight -= 1
@@ -154,36 +172,43 @@ class Sequence:
         if self.finished:  # the step ran past a stop or an abort
             return None
 
-        self.prompt_logprobs += result.prompt_logprobs
-        has_output = chunk.should_sample and result.has_output
-        if not (has_output or result.error):
+        if result.prompt_logprobs:
+            self.prompt_logprobs += result.prompt_logprobs
+        if result.error:
+            return self._finish_without_tokens(finish_reason="error", stop_reason=result.error)
+        if not chunk.should_sample:
+            return None
+        if result.pooled:
+            return self._finish_without_tokens(finish_reason="stop", pooled=result.pooled)
+        token_ids = result.token_ids
+        if not token_ids:
             return None
 
-        update = RequestUpdate(
-            self.request.request_id,
-            num_cached_tokens=self.num_cached_tokens,
-            scheduled_time=self.scheduled_time or 0.0,
-        )
-        if result.error:
-            update.finish_reason = "error"
-            update.stop_reason = result.error
-        elif result.pooled:
-            update.finish_reason = "stop"
-            update.pooled = result.pooled
-        else:
+        request = self.request
+        update = RequestUpdate(request.request_id, token_ids, result.logprobs)
+        update.num_cached_tokens = self.num_cached_tokens
+        update.scheduled_time = self.scheduled_time or 0.0
+        if self.prompt_logprobs:
             update.prompt_logprobs = self.prompt_logprobs
             self.prompt_logprobs = []
-            self._append_output(result, update)
-        self.finished = update.finish_reason is not None
+        if (
+            len(self.token_ids) + len(token_ids) < self.max_num_tokens
+            and request.sampling.eos_token_ids.isdisjoint(token_ids)
+            and request.sampling.stop_token_ids.isdisjoint(token_ids)
+        ):
+            self.token_ids += token_ids
+        else:
+            self._append_last_tokens(update)
         return update
 
-    def _append_output(self, result: ChunkResult, update: RequestUpdate) -> None:
-        """Appends the sampled tokens, up to a stop token or `max_tokens`."""
+    def _append_last_tokens(self, update: RequestUpdate) -> None:
+        """Ends the output, and the update, at the first stop token or at `max_tokens`."""
         sampling = self.request.sampling
-        num_tokens_left = self.request.max_tokens - self.num_output_tokens
-        for token_id in result.token_ids[:num_tokens_left]:
-            self.token_ids.append(token_id)
-            update.token_ids.append(token_id)
+        self.finished = True
+        update.finish_reason = "length"
+        kept = []
+        for token_id in update.token_ids[: self.max_num_tokens - len(self.token_ids)]:
+            kept.append(token_id)
             if token_id in sampling.eos_token_ids:
                 update.finish_reason = "stop"
                 break
@@ -191,6 +216,15 @@ class Sequence:
                 update.finish_reason = "stop"
                 update.stop_reason = token_id
                 break
-        update.logprobs = result.logprobs[: len(update.token_ids)]
-        if update.finish_reason is None and len(update.token_ids) == num_tokens_left:
-            update.finish_reason = "length"
+        self.token_ids += kept
+        update.token_ids = kept
+        update.logprobs = update.logprobs[: len(kept)]
+
+    def _finish_without_tokens(self, **outcome: Any) -> RequestUpdate:
+        self.finished = True
+        return RequestUpdate(
+            self.request.request_id,
+            num_cached_tokens=self.num_cached_tokens,
+            scheduled_time=self.scheduled_time or 0.0,
+            **outcome,
+        )

@@ -60,7 +60,7 @@ class Request:
     """The limit on its reasoning, if it has one."""
 
 
-class RequestUpdate(msgspec.Struct, array_like=True):
+class RequestUpdate(msgspec.Struct, array_like=True, gc=False):
     """What a step added to a request."""
 
     request_id: int

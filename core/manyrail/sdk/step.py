@@ -1,6 +1,7 @@
 """What passes between the scheduler and the workers in a step: plain data, ready to be sent.
 
-What every step makes anew is a `Struct`, whose constructor runs no Python.
+What every step makes anew is a `Struct`, whose constructor runs no Python. Those that it makes
+for each sequence are in no cycle, so they are hidden from the garbage collector.
 """
 
 from __future__ import annotations
@@ -107,8 +108,11 @@ class ChunkStates(Struct, frozen=True):
     """By position: the number of the sequence's tokens that the state has seen."""
 
 
-class Chunk(Struct, frozen=True):
-    """The tokens of one sequence that a step computes: part of a prefill, or a decode."""
+class Chunk(Struct, frozen=True, gc=False):
+    """The tokens of one sequence that a step computes: part of a prefill, or a decode.
+
+    Chunks may share their lists, so nobody changes one.
+    """
 
     row: int
     start: int
@@ -199,7 +203,7 @@ class TokenLogprobs:
     top_logprobs: list[float]
 
 
-class ChunkResult(Struct):
+class ChunkResult(Struct, gc=False):
     """The output of one chunk."""
 
     token_ids: list[int] = []
@@ -210,10 +214,6 @@ class ChunkResult(Struct):
     """Why there is no token. What the request put in the cache is then not trusted."""
     pooled: bytes = b""
     """A pooling model's float32 vector, in place of a token."""
-
-    @property
-    def has_output(self) -> bool:
-        return bool(self.token_ids or self.pooled)
 
 
 class StepResult(Struct, frozen=True):

@@ -26,6 +26,15 @@ def parse_step_result(
     order, with padding only at the end. `errors` is by sample position.
     """
     sampled = arrays[0].tolist()
+    has_only_tokens = len(arrays) == 1 and len(sampling_builder.specs) == len(chunks)
+    if has_only_tokens and NO_TOKEN not in sampled[: len(chunks)]:
+        return StepResult(
+            [
+                ChunkResult([token_id] if chunk.should_sample else [])
+                for chunk, token_id in zip(chunks, sampled, strict=False)  # the rest are padding
+            ]
+        )
+
     logprob_rows = _logprob_rows(arrays[1:])
     sampled_logprobs = []
     if sampling_builder.num_logprobs is not None:

@@ -39,6 +39,9 @@ class KVCacheManager:
         self._all_groups = [*groups, states.group] if states else groups
         self._host_caches = [group.host_cache for group in self._all_groups if group.host_cache]
         self.block_size = self._all_groups[0].block_size
+        self._has_window = any(group.window is not None for group in groups)
+        self.no_new_blocks: list[list[int]] = [[] for _ in groups]
+        """What `allocate_slots` would return to a sequence that `has_next_slot`."""
         self.num_restored_tokens = 0
         """Swapped in from the host, since the start."""
 
@@ -128,6 +131,12 @@ class KVCacheManager:
             for group, (target,) in enumerate(new_blocks)
         ]
 
+    def has_next_slot(self, sequence: Sequence) -> bool:
+        """Whether its next token needs nothing allocated. All its tables have one length."""
+        if self._states:
+            return False
+        return sequence.num_computed_tokens < len(sequence.block_tables[0]) * self.block_size
+
     def num_fitting_tokens(self, sequence: Sequence, num_tokens: int) -> int:
         """How many of its next `num_tokens` a sequence could get slots for, in every group."""
         for group, table in zip(self._groups, sequence.block_tables, strict=True):
@@ -176,21 +185,15 @@ class KVCacheManager:
         Caches the blocks that they filled, and returns their hashes. Blocks that have left a
         window are freed only after that, so they stay in the prefix cache until they are evicted.
         """
-        first = sequence.num_blocks_in_prefix_cache
-        hashes = self._hashes(sequence, first, num_tokens // self.block_size)
         old_num_tokens = sequence.num_committed_tokens
-        sequence.num_blocks_in_prefix_cache += len(hashes)
         sequence.num_committed_tokens = num_tokens
+        hashes = []
+        if num_tokens // self.block_size > sequence.num_blocks_in_prefix_cache:
+            hashes = self._cache_full_blocks(sequence)
         if self._states:
             self._states.commit(sequence)
-        for group, table in zip(self._groups, sequence.block_tables, strict=True):
-            for index, block_hash in enumerate(hashes, first):
-                group.pool.cache(table[index], block_hash)
-            if group.window is not None:
-                start, end = map(group.first_visible_block, (old_num_tokens, num_tokens))
-                group.pool.release(table[start:end])
-                useless = self._unseen_by_snapshots(group, sequence, range(start, end))
-                group.pool.demote(table[index] for index in useless)
+        if self._has_window:
+            self._slide_windows(sequence, old_num_tokens)
         return hashes
 
     def free(self, sequence: Sequence) -> None:
@@ -220,6 +223,25 @@ class KVCacheManager:
         for host_cache in self._host_caches:
             swaps += host_cache.take_swaps()
         return swaps
+
+    def _cache_full_blocks(self, sequence: Sequence) -> list[bytes]:
+        first = sequence.num_blocks_in_prefix_cache
+        hashes = self._hashes(sequence, first, sequence.num_committed_tokens // self.block_size)
+        sequence.num_blocks_in_prefix_cache += len(hashes)
+        for index, block_hash in enumerate(hashes, first):
+            for group, table in zip(self._groups, sequence.block_tables, strict=True):
+                group.pool.cache(table[index], block_hash)
+        return hashes
+
+    def _slide_windows(self, sequence: Sequence, old_num_tokens: int) -> None:
+        """Releases the blocks that have left a window since so many tokens were committed."""
+        for group, table in zip(self._groups, sequence.block_tables, strict=True):
+            start = group.first_visible_block(old_num_tokens)
+            end = group.first_visible_block(sequence.num_committed_tokens)
+            if start < end:
+                group.pool.release(table[start:end])
+                useless = self._unseen_by_snapshots(group, sequence, range(start, end))
+                group.pool.demote(table[index] for index in useless)
 
     def _paged_hits(self, groups: list[CacheGroup], hashes: list[bytes]) -> Iterator[int]:
         """Each number of leading blocks that all of these groups could resume after.

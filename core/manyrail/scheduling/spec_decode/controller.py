@@ -122,6 +122,5 @@ class SpecDecodeController:
         if len(sequence.token_ids) < history.backoff_until_length:
             return 0
         count = history.num_worthwhile_drafts(self._max_drafts, self._proposer.min_acceptance_rate)
-        max_outputs = min(sequence.request.max_tokens, sequence.lookahead_limit)
-        num_tokens_left = max_outputs - sequence.num_output_tokens
+        num_tokens_left = min(sequence.max_num_tokens, sequence.lookahead_end) - sequence.num_tokens
         return min(max(1, count), num_tokens_left - 1)
