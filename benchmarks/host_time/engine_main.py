@@ -3,6 +3,7 @@
 This module also runs against earlier commits.
 """
 
+import gc
 import json
 import logging
 import sys
@@ -55,6 +56,7 @@ class DecodingEngine:
             num_kv_blocks=_NUM_KV_BLOCKS,
             **scenario.settings,
         )
+        gc.freeze()  # as a server's engine does
         self.core = self.llm._core
         add_request = getattr(self.core, "add_request", None) or self.core.add
         for index in range(scenario.num_seqs):
@@ -94,6 +96,7 @@ def main() -> None:
         for line in sys.stdin:
             scenario = SCENARIOS[line.strip()]
             if engine and engine.scenario is not scenario:
+                gc.unfreeze()
                 engine.llm.close()
                 engine = None
             engine = engine or DecodingEngine(scenario, Path(folder))
