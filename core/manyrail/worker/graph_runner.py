@@ -1,16 +1,19 @@
 """Runs the model's forward pass: eagerly, or by replaying a captured graph."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from manyrail.sdk.recurrent import NO_STATE
+from manyrail.worker.block_tables import DeviceBlockTables
 from manyrail.worker.input_batch import ForwardInputs
 from manyrail.worker.model_loader import LoadedModel
+from manyrail.worker.shapes import StepShapes
 
 
 class _Graph(NamedTuple):
@@ -32,21 +35,33 @@ class _MtpGraph(NamedTuple):
 class GraphRunner:
     """Captures a graph for each token bucket on first use, if the model can be captured."""
 
-    def __init__(self, model: LoadedModel, buckets: Sequence[int]) -> None:
+    def __init__(self, model: LoadedModel, shapes: StepShapes, device: torch.device) -> None:
         self._model = model
-        self._buckets = set(buckets)
+        self._buckets = set(shapes.buckets)
+        self._block_tables = [DeviceBlockTables(shapes, device) for _ in model.caches]
         # By bucket. Kernels must be planned with the same tensors for both of a bucket's graphs.
         self._static_inputs: dict[int, ForwardInputs[Tensor]] = {}
         self._graphs: dict[int, _Graph] = {}
         self._mtp_graphs: dict[int, _MtpGraph] = {}
 
+    def update_block_tables(self, host: ForwardInputs[np.ndarray], packed: Tensor) -> None:
+        """The part of `plan` that even a step which does not run needs."""
+        start = host.layout.size
+        for group, update in host.table_updates.items():
+            end = start + len(update.words)
+            self._block_tables[group].apply(update, packed[start:end])
+            start = end
+
     def plan(self, host: ForwardInputs[np.ndarray], packed: Tensor) -> None:
         """Readies the kernels for a step. `packed` is the device's copy of the host's inputs."""
+        if host.table_updates:
+            self.update_block_tables(host, packed)
+            packed = packed[: host.layout.size]
         num_tokens = host.layout.num_tokens
         if inputs := self._static_inputs.get(num_tokens):
             inputs.packed.copy_(packed)
         else:
-            inputs = host.layout.views_of(packed)
+            inputs = host.layout.views_of(packed, [each.tables for each in self._block_tables])
             if self._model.capture and num_tokens in self._buckets:
                 self._static_inputs[num_tokens] = inputs
         self._plan_kernels(host, inputs)

@@ -4,7 +4,9 @@ They are packed in one array, since at a step's sizes the number of numpy and to
 cost, and not the bytes. For the same reason they are gathered in Python lists.
 """
 
+from collections.abc import Sequence
 from functools import lru_cache
+from itertools import accumulate
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -16,6 +18,7 @@ from manyrail.sdk.images import ImageSpan
 from manyrail.sdk.recurrent import NO_STATE, StateBatch
 from manyrail.sdk.step import Chunk, StepPlan
 from manyrail.utils.numbers import ceil_div
+from manyrail.worker.block_tables import HostBlockTables, TableUpdate
 from manyrail.worker.last_tokens import token_placeholder
 from manyrail.worker.mrope import mrope_positions
 from manyrail.worker.shapes import StepShapes, bucket_for
@@ -27,7 +30,7 @@ _NO_SLOT = -1
 
 
 class ForwardInputs(Struct, Generic[Array]):
-    """The model's inputs, as views into `packed`."""
+    """The model's inputs. All but the block tables are views into `packed`."""
 
     layout: "InputLayout"
     packed: Array
@@ -40,6 +43,8 @@ class ForwardInputs(Struct, Generic[Array]):
     attention: list[AttentionBatch[Array]]
     """The attention metadata of each cache group."""
     states: StateBatch[Array] | None
+    table_updates: dict[int, TableUpdate] = {}
+    """By cache group. Their words end the host's `packed`, after the layout's."""
 
 
 class _Contents(NamedTuple):
@@ -53,12 +58,12 @@ class _Contents(NamedTuple):
 class _UnpaddedInputs(Struct):
     token_ids: list[int]
     positions: list[int]
-    lora_slots: list[int]
     query_starts: list[int]
     sequence_lengths: list[int]
-    state_sources: list[int]
-    state_targets: list[int]
     slot_mappings: list[list[int]]
+    lora_slots: list[int] = []
+    state_sources: list[int] = []
+    state_targets: list[int] = []
 
 
 class InputLayout:
@@ -71,7 +76,7 @@ class InputLayout:
         self.num_tokens = num_tokens
         self._has_states = has_states
         self._table_shape = (num_seqs, table_width)
-        self._size = 0
+        self.size = 0
         self._padded_ends: list[int] = []
         self._token_ids = self._reserve(num_tokens)
         self._positions = self._reserve(num_tokens)
@@ -81,10 +86,9 @@ class InputLayout:
         self._state_sources = self._reserve(num_seqs if has_states else 0)
         self._state_targets = self._reserve(num_tokens if has_states else 0)
         self._slot_mappings = [self._reserve(num_tokens) for _ in range(num_groups)]
-        self._block_tables = [self._reserve(num_seqs * table_width) for _ in range(num_groups)]
 
-    def pack(self, inputs: _UnpaddedInputs, dtype: str) -> np.ndarray:
-        """Pads the inputs into a new array. The block tables are left for the caller to fill."""
+    def pack(self, inputs: _UnpaddedInputs) -> list[int]:
+        """The padded inputs, end to end."""
         # In the order of the layout, each with the value that pads it.
         fields = [
             (inputs.token_ids, 0),
@@ -99,21 +103,20 @@ class InputLayout:
             fields.append((slots, _NO_SLOT))
 
         words: list[int] = []
-        for (values, fill), end in zip(fields, self._padded_ends, strict=False):
+        for (values, fill), end in zip(fields, self._padded_ends, strict=True):
             words += values
             words += [fill] * (end - len(words))
-        packed = np.zeros(self._size, dtype)
-        packed[: len(words)] = words
-        return packed
+        return words
 
-    def views_of(self, packed: Array) -> ForwardInputs[Array]:
+    def views_of(self, packed: Array, block_tables: Sequence[Array]) -> ForwardInputs[Array]:
+        """`block_tables` has all of each group's tables, with this step's first."""
         array: Any = packed
         query_starts = array[self._query_starts]
         lengths = array[self._sequence_lengths]
         attention = []
-        for tables, slots in zip(self._block_tables, self._slot_mappings, strict=True):
-            block_tables = array[tables].reshape(self._table_shape)
-            attention.append(AttentionBatch(query_starts, lengths, block_tables, array[slots]))
+        for tables, slots in zip(block_tables, self._slot_mappings, strict=True):
+            used_tables = self._used_part(tables)
+            attention.append(AttentionBatch(query_starts, lengths, used_tables, array[slots]))
         states = None
         if self._has_states:
             sources = array[self._state_sources]
@@ -132,46 +135,22 @@ class InputLayout:
     def token_ids_of(self, packed: Tensor) -> Tensor:
         return packed[self._token_ids]
 
+    def _used_part(self, tables: Any) -> Any:
+        """A view, if the step takes the tables' whole width, as a bucket does."""
+        num_seqs, width = self._table_shape
+        if width == tables.shape[1]:
+            return tables[:num_seqs]
+        used = tables[:num_seqs, :width]
+        return used.copy() if isinstance(used, np.ndarray) else used.contiguous()
+
     def _reserve(self, size: int) -> slice:
-        span = slice(self._size, self._size + size)
-        self._size = ceil_div(span.stop, _ALIGNMENT) * _ALIGNMENT
-        self._padded_ends.append(self._size)
+        span = slice(self.size, self.size + size)
+        self.size = ceil_div(span.stop, _ALIGNMENT) * _ALIGNMENT
+        self._padded_ends.append(self.size)
         return span
 
 
 _cached_layout = lru_cache(InputLayout)
-
-
-class _BlockTables:
-    """One cache group's block table for each row, so that a plan need only say what is new."""
-
-    def __init__(self, shapes: StepShapes, group: int) -> None:
-        self._group = group
-        self._block_size = shapes.block_size
-        self._tables = np.zeros((shapes.max_num_seqs, shapes.max_blocks), shapes.index_dtype)
-
-    def extend(self, chunks: list[Chunk]) -> list[int]:
-        """Appends the chunks' new blocks, and returns the cache slot of each of their tokens."""
-        size = self._block_size
-        slots: list[int] = []
-        for chunk in chunks:
-            end = chunk.end
-            if new_blocks := chunk.new_blocks[self._group]:
-                num_blocks = ceil_div(end, size)
-                self._tables[chunk.row, num_blocks - len(new_blocks) : num_blocks] = new_blocks
-            position = chunk.start
-            while position < end:
-                index, offset = divmod(position, size)
-                first_slot = self._tables.item(chunk.row, index) * size + offset
-                count = min(size - offset, end - position)
-                slots += range(first_slot, first_slot + count)
-                position += count
-        return slots
-
-    def copy_to(self, block_tables: np.ndarray, chunks: list[Chunk]) -> None:
-        for index, chunk in enumerate(chunks):
-            num_blocks = ceil_div(chunk.end, self._block_size)
-            block_tables[index, :num_blocks] = self._tables[chunk.row, :num_blocks]
 
 
 class InputBuilder:
@@ -190,49 +169,75 @@ class InputBuilder:
         self._lora_slot_of_row: dict[int, int] = {}
         self._uses_mrope = uses_mrope
         self._mrope_spans_of_row: dict[int, tuple[ImageSpan, ...]] = {}
-        self._block_tables = [_BlockTables(shapes, group) for group in range(num_groups)]
+        self._block_tables = [HostBlockTables(shapes, group) for group in range(num_groups)]
 
     def build(self, plan: StepPlan) -> ForwardInputs[np.ndarray]:
-        if self._uses_mrope:
-            self._mrope_spans_of_row |= {each.row: each.image_spans for each in plan.new_sequences}
+        """Every result must reach the device, in order, as it holds only the tables' changes."""
         chunks = plan.chunks
+        rows = [chunk.row for chunk in chunks]
+        table_updates = {}
+        for group, tables in enumerate(self._block_tables):
+            if update := tables.advance(chunks, rows):
+                table_updates[group] = update
+
+        unpadded = self._gather_tokens(chunks, rows)
+        if self._uses_mrope:
+            unpadded.positions = self._mrope_positions(plan)
+        if self._contents.has_lora:
+            unpadded.lora_slots = self._lora_slots(plan)
+        if self._contents.has_states:
+            unpadded.state_sources, unpadded.state_targets = _state_blocks(chunks)
+
+        layout = self._layout_for(len(unpadded.token_ids), unpadded.sequence_lengths)
+        words = layout.pack(unpadded)
+        for update in table_updates.values():
+            words += update.words
+        packed = np.fromiter(words, self._shapes.index_dtype, len(words))
+        inputs = layout.views_of(packed, [each.tables for each in self._block_tables])
+        inputs.table_updates = table_updates
+        return inputs
+
+    def _gather_tokens(self, chunks: list[Chunk], rows: list[int]) -> _UnpaddedInputs:
         token_ids: list[int] = []
-        positions: list[int] = []
-        query_starts = [0]
-        sequence_lengths = []
         for chunk in chunks:
-            end = chunk.end
             if chunk.token_ids:
                 token_ids += chunk.token_ids
             else:  # a decode whose token is still on the device
                 token_ids.append(token_placeholder(chunk.row))
-            spans = self._mrope_spans_of_row.get(chunk.row)
-            positions += (
-                mrope_positions(spans, chunk.start, end) if spans else range(chunk.start, end)
+
+        if len(token_ids) == len(chunks):  # only decodes
+            positions = [chunk.start for chunk in chunks]
+            return _UnpaddedInputs(
+                token_ids=token_ids,
+                positions=positions,
+                query_starts=list(range(len(chunks) + 1)),
+                sequence_lengths=[position + 1 for position in positions],
+                slot_mappings=[
+                    each.slots_of_decodes(rows, positions) for each in self._block_tables
+                ],
             )
-            query_starts.append(len(token_ids))
-            sequence_lengths.append(end)
-
-        slot_mappings = [tables.extend(chunks) for tables in self._block_tables]
-        lora_slots = self._lora_slots(plan) if self._contents.has_lora else []
-        sources, targets = _state_blocks(chunks) if self._contents.has_states else ([], [])
-
-        unpadded = _UnpaddedInputs(
+        ends = [chunk.end for chunk in chunks]
+        positions = []
+        for chunk, end in zip(chunks, ends, strict=True):
+            positions += range(chunk.start, end)
+        return _UnpaddedInputs(
             token_ids=token_ids,
             positions=positions,
-            lora_slots=lora_slots,
-            query_starts=query_starts,
-            sequence_lengths=sequence_lengths,
-            state_sources=sources,
-            state_targets=targets,
-            slot_mappings=slot_mappings,
+            query_starts=list(accumulate([chunk.num_tokens for chunk in chunks], initial=0)),
+            sequence_lengths=ends,
+            slot_mappings=[each.slots_of_chunks(chunks) for each in self._block_tables],
         )
-        layout = self._layout_for(len(token_ids), sequence_lengths)
-        packed = layout.pack(unpadded, self._shapes.index_dtype)
-        inputs = layout.views_of(packed)
-        for tables, attention in zip(self._block_tables, inputs.attention, strict=True):
-            tables.copy_to(attention.block_tables, chunks)
-        return inputs
+
+    def _mrope_positions(self, plan: StepPlan) -> list[int]:
+        for sequence in plan.new_sequences:
+            self._mrope_spans_of_row[sequence.row] = sequence.image_spans
+        positions: list[int] = []
+        for chunk in plan.chunks:
+            if spans := self._mrope_spans_of_row.get(chunk.row):
+                positions += mrope_positions(spans, chunk.start, chunk.end)
+            else:
+                positions += range(chunk.start, chunk.end)
+        return positions
 
     def _lora_slots(self, plan: StepPlan) -> list[int]:
         for sequence in plan.new_sequences:

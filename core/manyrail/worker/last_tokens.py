@@ -34,6 +34,10 @@ class LastSampledTokens:
         valid = token_ids.clamp(min=0)  # a failed row may still have a later step in flight
         self._token_ids.index_put_((rows,), valid)
 
+    def fill(self, token_ids: Tensor, rows: Tensor) -> None:
+        """`fill_placeholders` in fewer launches, for a step that has one for each of `rows`."""
+        token_ids.copy_(self._token_ids.index_select(0, rows))
+
     def fill_placeholders(self, token_ids: Tensor) -> None:
         """Replaces each `token_placeholder` with its row's token."""
         token_ids.copy_(resolve_placeholders(token_ids, self._token_ids))

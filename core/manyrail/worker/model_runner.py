@@ -12,7 +12,7 @@ from manyrail import sdk
 from manyrail.sdk.step import Chunk, ChunkMasks, StepPlan, StepResult
 from manyrail.worker.graph_runner import GraphRunner
 from manyrail.worker.inference_mode import inference_mode
-from manyrail.worker.input_batch import Array, ForwardInputs, InputBuilder
+from manyrail.worker.input_batch import Array, ForwardInputs, InputBuilder, InputLayout
 from manyrail.worker.input_embedder import InputEmbedder
 from manyrail.worker.last_tokens import LastSampledTokens
 from manyrail.worker.logits_processors import LogitsProcessorRunner
@@ -87,7 +87,7 @@ class ModelRunner:
         self._input_embedder = None
         if model.tower:
             self._input_embedder = InputEmbedder(platform, model.tower, model.dtype)
-        self._graph_runner = GraphRunner(model, shapes.buckets)
+        self._graph_runner = GraphRunner(model, shapes, platform.device)
         self._logits_processors = LogitsProcessorRunner(processors or {})
         self._sampling_states: dict[int, SamplingState] = {}  # by row
         self._sampling_builder = SamplingBatchBuilder([], 0)
@@ -132,8 +132,7 @@ class ModelRunner:
         arrays = self._gather_uploads(plan, inputs, sample_positions, sampling_builder, penalties)
         uploads = _Uploads(*upload_together(self._platform, arrays))
         (packed,) = uploads.model_inputs
-        if self._last_tokens and any(not chunk.token_ids for chunk in plan.chunks):
-            self._last_tokens.fill_placeholders(inputs.layout.token_ids_of(packed))
+        self._fill_placeholders(plan.chunks, inputs.layout, uploads)
 
         # Run the model, pick the tokens to sample from, and project them to logits.
         mtp_inputs = []
@@ -210,6 +209,20 @@ class ModelRunner:
         chunks = step.chunks  # `step` would keep the logits alive while the result is in flight
         return lambda: parse_step_result(chunks, sampling_builder, wait(), errors)
 
+    def _fill_placeholders(
+        self, chunks: list[Chunk], layout: InputLayout, uploads: _Uploads[Tensor]
+    ) -> None:
+        if not self._last_tokens:
+            return
+        is_on_host = [bool(chunk.token_ids) for chunk in chunks]
+        if all(is_on_host):
+            return
+        token_ids = layout.token_ids_of(uploads.model_inputs[0])
+        if any(is_on_host):
+            self._last_tokens.fill_placeholders(token_ids)
+        else:
+            self._last_tokens.fill(token_ids, uploads.sampled_rows[0])
+
     def _can_skip_unsampled_tokens(
         self, inputs: ForwardInputs[np.ndarray], uploads: _Uploads[Tensor]
     ) -> bool:
@@ -229,7 +242,9 @@ class ModelRunner:
         for chunk in plan.chunks:
             state = self._sampling_states[chunk.row]
             state.update(chunk)
-            states += [state] * (chunk.num_drafts + 1)
+            states.append(state)
+            if chunk.num_drafts:
+                states += [state] * chunk.num_drafts
         if states != self._sampling_builder.states:
             self._sampling_builder = SamplingBatchBuilder(states, self._shapes.padded(len(states)))
         return self._sampling_builder

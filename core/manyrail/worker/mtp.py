@@ -138,7 +138,9 @@ class MtpDrafter:
                 logits = self._penalty_states.apply(current.penalties, penalty_inputs, logits)
             token_ids = model.sampler(logits, current.sampling_builder.build(sampling))
             drafts.append(token_ids)
-            if current is not prepared[-1]:
+            if current is prepared[-1]:
+                self._graph_runner.update_block_tables(current.inputs, packed)
+            else:
                 self._graph_runner.plan(current.inputs, packed)
                 hidden = self._graph_runner.run_mtp_head(token_ids.clamp(min=0), hidden)
 

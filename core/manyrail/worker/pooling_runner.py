@@ -60,7 +60,7 @@ class LastTokenRunner(PoolingRunner):
         super().__init__(platform, model, shapes)
         has_states = model.states is not None
         self._input_builder = InputBuilder(shapes, len(model.caches), has_states=has_states)
-        self._graph_runner = GraphRunner(model, shapes.buckets)
+        self._graph_runner = GraphRunner(model, shapes, platform.device)
 
     def _pool(self, plan: StepPlan) -> Tensor | None:
         model = self._model

@@ -27,10 +27,16 @@ def upload_packed(arrays: Sequence[np.ndarray], device: torch.device, pinned: bo
     for start, array in zip(starts, arrays, strict=True):
         np.ndarray(array.shape, array.dtype, packed, start)[...] = array
     buffer = staging.to(device, non_blocking=pinned)
-    return [
-        buffer[start : start + array.nbytes].view(_torch_dtype(array.dtype)).view(array.shape)
-        for start, array in zip(starts, arrays, strict=True)
-    ]
+
+    typed_buffers: dict[np.dtype, Tensor] = {}
+    tensors = []
+    for start, array in zip(starts, arrays, strict=True):
+        if array.dtype not in typed_buffers:
+            typed_buffers[array.dtype] = buffer.view(_torch_dtype(array.dtype))
+        first = start // array.itemsize
+        tensor = typed_buffers[array.dtype][first : first + array.size]
+        tensors.append(tensor if array.ndim == 1 else tensor.view(array.shape))
+    return tensors
 
 
 def host_buffer(shape: Sequence[int], dtype: torch.dtype, pinned: bool) -> Tensor:
