@@ -148,7 +148,7 @@ def score_spans(
             )
             distance = tl.minimum(positions, end - 1)[:, None] - key_positions[None, :]
             products = dot_products(query, keys, BLOCK_K=0)
-            best = tl.maximum(best, mask_scores(products, distance, None, None))
+            best = tl.maximum(best, mask_scores(products, distance, None))
         tl.store(score_rows + span, tl.max(best, 1), row_mask)
 
 

@@ -135,7 +135,7 @@ def attend_latent(
                 )
                 scores += dot_products(rope_query, rope_keys, BLOCK_K)
             distance = positions[:, None] - key_positions[None, :]
-            scores = mask_scores(scores * scale, distance, SLIDING_WINDOW, None)
+            scores = mask_scores(scores * scale, distance, SLIDING_WINDOW)
             segment_max, segment_sum, segment_acc = online_softmax_step(
                 segment_max, segment_sum, segment_acc, scores, latent
             )

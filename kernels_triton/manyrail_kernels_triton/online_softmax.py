@@ -3,6 +3,8 @@
 import triton
 import triton.language as tl
 
+_LOG2_E = tl.constexpr(1.4426950408889634)
+
 
 @triton.jit
 def empty_state(BLOCK_M: tl.constexpr, HEAD_SIZE_PADDED: tl.constexpr) -> tuple[tl.tensor, ...]:
@@ -76,19 +78,23 @@ def dot_products(query: tl.tensor, keys: tl.tensor, BLOCK_K: tl.constexpr) -> tl
 
 
 @triton.jit
+def cap_scores(scores: tl.tensor, SOFT_CAP: tl.constexpr) -> tl.tensor:
+    if SOFT_CAP is not None:
+        scores = SOFT_CAP * _tanh(scores / SOFT_CAP)
+    return scores
+
+
+@triton.jit
 def mask_scores(
     scores: tl.tensor,
     distance: tl.tensor,
     SLIDING_WINDOW: tl.constexpr,
-    SOFT_CAP: tl.constexpr,
     min_distance: tl.tensor = 0,
 ) -> tl.tensor:
-    """Caps scaled scores, and masks them. `distance` is the query's position minus the key's.
+    """Hides the keys that a row does not see. `distance` is the query's position minus the key's.
 
     A row whose `min_distance` is negative sees that many later keys.
     """
-    if SOFT_CAP is not None:
-        scores = SOFT_CAP * _tanh(scores / SOFT_CAP)
     visible = distance >= min_distance
     if SLIDING_WINDOW is not None:
         visible &= distance < SLIDING_WINDOW
@@ -96,11 +102,17 @@ def mask_scores(
 
 
 @triton.jit
+def _fast_exp(x: tl.tensor) -> tl.tensor:
+    """`tl.exp` but for subnormal results, whose handling more than doubles the instructions."""
+    return tl.exp2(x * _LOG2_E)
+
+
+@triton.jit
 def exponentiate(row_max: tl.tensor, scores: tl.tensor) -> tuple[tl.tensor, ...]:
     """Each row's new maximum, the exponentials relative to it, and the factor for earlier sums."""
     new_max = tl.maximum(row_max, tl.max(scores, 1))
     shift = tl.where(new_max == -float("inf"), 0.0, new_max)
-    return new_max, tl.exp(scores - shift[:, None]), tl.exp(row_max - shift)
+    return new_max, _fast_exp(scores - shift[:, None]), _fast_exp(row_max - shift)
 
 
 @triton.jit

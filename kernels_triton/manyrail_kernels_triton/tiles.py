@@ -52,7 +52,11 @@ class Tiling(NamedTuple):
     def sparse(self, num_selected: int) -> "Tiling":
         """The tiling for sparse attention, whose tiles need no more rows than a token has."""
         num_rows = max(MIN_DOT_SIZE, next_power_of_2(self.queries_per_kv))
-        config = self.config._replace(block_m=min(self.config.block_m, num_rows))
+        config = self.config._replace(
+            block_m=min(self.config.block_m, num_rows),
+            # The selection is a third load in the chain that shares the pipeline's stages.
+            num_stages=1 + (self.config.num_stages - 1) * 3 // 2,
+        )
         return self._replace(config=config, num_selected=num_selected)
 
     def grid(self, num_tokens: int, num_sequences: int) -> tuple[int, int]:

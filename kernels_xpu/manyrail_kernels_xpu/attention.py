@@ -16,6 +16,7 @@ from manyrail import sdk
 from manyrail_kernels_triton.cache import PagedAttention
 from manyrail_kernels_triton.cache_kernels import load_heads
 from manyrail_kernels_triton.online_softmax import (
+    cap_scores,
     dot_products,
     empty_state,
     mask_scores,
@@ -124,8 +125,8 @@ def attend_pages(
             distance = positions[:, None] - key_positions[None, :]
             if selections is not None:
                 distance = tl.where(in_range[None, :], distance, -1)
-            scores = dot_products(query, keys, BLOCK_K) * scale
-            scores = mask_scores(scores, distance, SLIDING_WINDOW, SOFT_CAP, min_distance)
+            scores = cap_scores(dot_products(query, keys, BLOCK_K) * scale, SOFT_CAP)
+            scores = mask_scores(scores, distance, SLIDING_WINDOW, min_distance)
             row_max, row_sum, acc = online_softmax_step(
                 row_max, row_sum, acc, scores, values.to(query.dtype)
             )
