@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Compiles every kernel for Intel's GPUs, or for the targets given. Needs no GPU.
-# PyPI's one triton-xpu is an old beta, and Debian's ocloc is older, so spills are only reported.
+# PyPI's one triton-xpu is an old beta, and Debian's ocloc is older, so compiling/spills.py has entries.
 # shellcheck source=lanes/common.sh
 source "$(dirname "$0")/common.sh"
 
@@ -20,4 +20,4 @@ fi
 
 (($#)) || set -- pvc dg2
 PYTHONPATH=$triton${PYTHONPATH:+:$PYTHONPATH} \
-    "$python" -m lanes.compiling --allow-spills --json "$REPORTS/compile-xpu.json" "$@"
+    "$python" -m lanes.compiling --json "$REPORTS/compile-xpu.json" "$@"

@@ -10,17 +10,18 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import asdict
 from pathlib import Path
 
-import torch
 import triton
 
 from lanes.compiling.binaries import measure
-from lanes.compiling.cases import CASES, COSTLY_CASES, Case
+from lanes.compiling.cases import CASES, Case
 from lanes.compiling.checks import Build, find_problems
-from lanes.compiling.launches import Launch, entry_kernels, record, specializations
+from lanes.compiling.jobs import Job, choose_jobs
+from lanes.compiling.launches import Launch, entry_kernels
 from lanes.compiling.targets import TARGETS, Target
 
-_ROW = "{:8} {:15} {:9} {:42} {:16} {:>9} {:>7} {:>6}  {}"
-_HEADINGS = ("target", "kernel", "dtype", "case", "tile", "registers", "shared", "spills", "matrix")
+_ROW = "{:8} {:22} {:9} {:42} {:16} {:>9} {:>7} {:>6} {:>9}  {}"
+_SUBJECT_HEADINGS = ("target", "kernel", "dtype", "case", "tile")
+_USAGE_HEADINGS = ("registers", "shared", "spills", "in flight", "matrix")
 
 
 def build_launch(target: Target, case: Case, launch: Launch) -> Build:
@@ -32,66 +33,49 @@ def build_launch(target: Target, case: Case, launch: Launch) -> Build:
         case=case.name,
         head_size=case.head_size,
         grid_axes=len(launch.grid),
-        tile="{BLOCK_M}x{BLOCK_N}, {num_warps} warps".format_map(launch.keywords),
+        tile=launch.tile,
         shared_bytes=compiled.metadata.shared,
         shared_limit=target.shared_limit,
         **measure(compiled, target)._asdict(),
     )
 
 
-def build_case(target: Target, case: Case, allow_spills: bool) -> tuple[list[Build], list[str]]:
-    """The builds, and what is wrong with them."""
+def run_job(job: Job) -> tuple[Build | None, list[str]]:
+    """The build, and what is wrong with it."""
+    target, case, _specialization = job
     target.activate()
-    builds = []
-    failures = []
-    for launch in specializations(record(target, case), target).values():
-        subject = f"{target.name}: {launch.kernel.__name__} ({case.dtype}, {case.name})"
-        try:
-            build = build_launch(target, case, launch)
-        except (triton.TritonError, RuntimeError) as error:
-            failures.append(f"{subject} does not compile: {error}\n{error.__cause__ or ''}")
-        else:
-            builds.append(build)
-            found = find_problems(
-                build, allow_spills=allow_spills, emits_matrix=target.emits_matrix
-            )
-            failures += [f"{subject} {problem}" for problem in found]
-    return builds, failures
+    launch = job.launch()
+    subject = f"{target.name}: {launch.kernel.__name__} ({case.dtype}, {case.name})"
+    try:
+        build = build_launch(target, case, launch)
+    except (triton.TritonError, RuntimeError) as error:
+        return None, [f"{subject} does not compile: {error}\n{error.__cause__ or ''}"]
+    problems = find_problems(build, emits_matrix=target.emits_matrix)
+    return build, [f"{subject} {problem}" for problem in problems]
 
 
 def show(build: Build) -> None:
     subject = (build.target, build.label, build.dtype, build.case, build.tile)
-    usage = (build.registers, build.shared_bytes, build.spill_bytes)
+    in_flight = "" if build.bytes_in_flight is None else build.bytes_in_flight
+    usage = (build.registers, build.shared_bytes, build.spill_bytes, in_flight)
     family = (build.matrix_instruction or "").split(".")[0]
     print(_ROW.format(*subject, *usage, family).rstrip(), flush=True)
 
 
-def is_built(target: Target, case: Case, exhaustive: bool) -> bool:
-    if case.dtype == torch.float32 and (case.head_size or 0) > target.max_float32_head_size:
-        return False
-    return exhaustive or not (target.is_variant and case in COSTLY_CASES)
-
-
 def build_all(
-    targets: list[Target], cases: list[Case], allow_spills: bool, exhaustive: bool
+    targets: list[Target], cases: list[Case], exhaustive: bool
 ) -> tuple[list[Build], list[str]]:
     builds = []
     failures = []
-    print(_ROW.format(*_HEADINGS), flush=True)
+    jobs = [job for target in targets for job in choose_jobs(target, cases, exhaustive)]
+    print(_ROW.format(*_SUBJECT_HEADINGS, *_USAGE_HEADINGS), flush=True)
     with ProcessPoolExecutor(
         len(os.sched_getaffinity(0)), multiprocessing.get_context("fork")
     ) as pool:
-        jobs = [
-            pool.submit(build_case, target, case, allow_spills)
-            for target in targets
-            for case in cases
-            if is_built(target, case, exhaustive)
-        ]
-        for job in jobs:
-            built, failed = job.result()
-            builds += built
-            failures += failed
-            for build in built:
+        for build, problems in pool.map(run_job, jobs):
+            failures += problems
+            if build is not None:
+                builds.append(build)
                 show(build)
     if len(cases) == len(CASES):
         for target in targets:
@@ -105,9 +89,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m lanes.compiling", description=__doc__)
     parser.add_argument("targets", nargs="+", choices=TARGETS)
     parser.add_argument("--json", type=Path, required=True, help="where to write the report")
-    parser.add_argument("--allow-spills", action="store_true", help="only report them")
     parser.add_argument("--case", type=re.compile, default="", help="only those that match this")
-    parser.add_argument("--exhaustive", action="store_true", help="costly cases on every target")
+    parser.add_argument("--exhaustive", action="store_true", help="every case on every target")
     args = parser.parse_args()
     cases = [case for case in CASES if args.case.search(case.name)]
     if not cases:
@@ -118,7 +101,7 @@ def main() -> None:
     args.json.unlink(missing_ok=True)
 
     targets = [TARGETS[name] for name in args.targets]
-    builds, failures = build_all(targets, cases, args.allow_spills, args.exhaustive)
+    builds, failures = build_all(targets, cases, args.exhaustive)
     report = {
         "format": 1,
         "level": "compiled",

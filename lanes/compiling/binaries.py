@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import triton
 
+from lanes.compiling.pipelining import bytes_in_flight, reads_unfinished_product
 from lanes.compiling.targets import Target
 
 _INTEL_MAX_SPILL_BYTES = 1000
@@ -18,6 +19,8 @@ class Usage(NamedTuple):
     spill_bytes: int
     """For one thread, as are the registers. On Intel's GPUs, a thread is a whole sub-group."""
     matrix_instruction: str | None
+    bytes_in_flight: int | None = None
+    reads_unfinished_product: bool = False
 
 
 def measure(compiled: Any, target: Target) -> Usage:
@@ -36,6 +39,8 @@ def _nvidia(compiled: Any, folder: Path) -> Usage:
         _number(r"REG:(\d+)", usage),
         _number(r"STACK:(\d+)", usage) + _number(r"LOCAL:(\d+)", usage),
         _first(r"\b(?:tcgen05\.mma|wgmma\.mma_async|mma\.sync)\S*", compiled.asm["ptx"]),
+        bytes_in_flight(compiled.asm["ttgir"]),
+        reads_unfinished_product(compiled.asm["ttgir"]),
     )
 
 

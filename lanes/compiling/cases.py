@@ -202,7 +202,7 @@ COMMON_CASES = (
     Case("penalties", torch.float32, partial(ops.run_penalties, vocab_size=151936)),
 )
 
-# These are slow to build, so a launch table's least roomy target stands for its others.
+# These are slow to build, so a target that varies another's launch table gets few of them.
 COSTLY_CASES = (
     _attention_case(torch.bfloat16, 512, group=8),
     _attention_case(torch.float32, 512, group=8),
@@ -211,6 +211,8 @@ COSTLY_CASES = (
     _latent_case(torch.float32, 16),
     _attention_case(torch.bfloat16, 128, group=2, windowed=True, bidirectional=True),
     _encoder_case(torch.bfloat16, 128, group=3, max_distance=64),
+    _encoder_case(torch.bfloat16, 256, group=3, max_distance=256),
+    _encoder_case(torch.bfloat16, 512),
     _encoder_case(torch.float32, 64, has_bias=True),
     _attention_case(torch.bfloat16, 256, group=12, span=4),
     _multi_query_case(window=128),

@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from lanes.compiling.spills import allowed_spill_bytes
+
 _MATMUL_KERNELS = {
     "attend",
     "attend_pages",
@@ -14,7 +16,6 @@ _MATMUL_KERNELS = {
     "batched_matmul",
     "lora_matmul",
 }
-_WIDE_HEAD_SIZE = 256  # from here on, some GPUs have too few registers for any tile
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,6 +34,9 @@ class Build:
     shared_limit: int
     spill_bytes: int
     matrix_instruction: str | None
+    bytes_in_flight: int | None = None
+    """Of later tiles, during a product. Known for NVIDIA's loops alone."""
+    reads_unfinished_product: bool = False
 
     @property
     def label(self) -> str:
@@ -41,15 +45,20 @@ class Build:
         return f"{self.kernel} (split)" if is_split else self.kernel
 
 
-def find_problems(build: Build, *, allow_spills: bool, emits_matrix: bool = True) -> Iterator[str]:
+def find_problems(build: Build, *, emits_matrix: bool = True) -> Iterator[str]:
     """The reasons why a build would be slow or wrong on its device."""
     instruction = build.matrix_instruction or ""
     is_16_bit_matmul = build.kernel in _MATMUL_KERNELS and build.dtype != "float32"
     if emits_matrix and is_16_bit_matmul and not instruction:
         yield "has no matrix instruction"
+    if is_16_bit_matmul and build.bytes_in_flight == 0:
+        yield "loads no tile during its products"
+    if build.reads_unfinished_product:
+        yield "reads a product without waiting for it"
     if "tf32" in instruction or "xf32" in instruction:
         yield f"rounds float32, in {instruction}"
     if build.shared_bytes > build.shared_limit:
         yield f"takes {build.shared_bytes} bytes of shared memory, of {build.shared_limit}"
-    if build.spill_bytes and not allow_spills and (build.head_size or 0) < _WIDE_HEAD_SIZE:
-        yield f"spills {build.spill_bytes} bytes"
+    allowed = allowed_spill_bytes(build.target, build.kernel, f"{build.dtype} {build.case}")
+    if build.spill_bytes > allowed:
+        yield f"spills {build.spill_bytes} bytes, of {allowed} allowed"

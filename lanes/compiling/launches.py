@@ -24,6 +24,10 @@ class Launch(NamedTuple):
     args: tuple[object, ...]
     keywords: dict[str, Any]
 
+    @property
+    def tile(self) -> str:
+        return "{BLOCK_M}x{BLOCK_N}, {num_warps} warps".format_map(self.keywords)
+
     def compile(self) -> Any:
         """Through the JIT itself, for the active target."""
         return self.kernel.warmup(*self.args, grid=self.grid, **self.keywords)
@@ -42,7 +46,7 @@ class _Recorder(Launcher):
 
 def record(target: Target, case: Case, steps: Iterable[Step] = STEPS) -> list[Launch]:
     package = importlib.import_module(target.package)
-    recorder = _Recorder(package.TABLES[target.name])
+    recorder = _Recorder(package.TABLES[target.table])
     factory = OpFactory(
         package.kernel_set(recorder), case.dtype, _VENDORS[target.backend].block_sizes[0]
     )

@@ -14,17 +14,22 @@ _KIB = 1024
 @dataclass(frozen=True)
 class Target:
     name: str
-    """Also the name of its launch table."""
     backend: str
     arch: Any
     warp_size: int
     shared_limit: int
-    """Bytes for one program, on the smallest device that gets this table."""
+    """Bytes for one program, on the smallest such device."""
     emits_matrix: bool = True
     max_float32_head_size: int = 512
     """Its kernels decline wider ones."""
     is_variant: bool = False
     """Whether its launch table varies that of a target with less shared memory."""
+    borrowed_table: str | None = None
+    """The target whose launch table it gets, if it has none by its own name."""
+
+    @property
+    def table(self) -> str:
+        return self.borrowed_table or self.name
 
     @property
     def package(self) -> str:
@@ -64,9 +69,12 @@ def _intel(sub_group_sizes: list[int], is_pvc: bool) -> dict[str, Any]:
 TARGETS = {
     target.name: target
     for target in (
-        Target("sm_80", "cuda", 80, 32, 99 * _KIB),  # consumer cards; an A100 has 163
+        Target("sm_80", "cuda", 80, 32, 99 * _KIB),  # an A100 has 163, but others borrow its table
+        Target("sm_86", "cuda", 86, 32, 99 * _KIB, borrowed_table="sm_80"),
+        Target("sm_89", "cuda", 89, 32, 99 * _KIB, borrowed_table="sm_80"),
         Target("sm_90", "cuda", 90, 32, 227 * _KIB, is_variant=True),
         Target("sm_100", "cuda", 100, 32, 227 * _KIB, is_variant=True),
+        Target("sm_120", "cuda", 120, 32, 99 * _KIB, borrowed_table="sm_80"),
         Target("gfx942", "hip", "gfx942", 64, 64 * _KIB),
         Target("gfx950", "hip", "gfx950", 64, 160 * _KIB, is_variant=True),
         Target("gfx1100", "hip", "gfx1100", 32, 64 * _KIB),

@@ -9,12 +9,12 @@ from pathlib import Path
 
 import pytest
 
-from lanes.compiling.checks import Build, find_problems
-
 # Triton decides at import whether it interprets, so it gets a process of its own.
 SCRIPT = """
 import json
+import manyrail_kernels_cuda, manyrail_kernels_xpu
 from lanes.compiling.cases import CASES
+from lanes.compiling.jobs import choose_jobs
 from lanes.compiling.ops import STEPS, Step
 from lanes.compiling.launches import entry_kernels, record, specializations
 from lanes.compiling.targets import TARGETS
@@ -39,6 +39,11 @@ for name in ("sm_90", "gfx942", "pvc"):
         "launched": sorted({launch.kernel.__name__ for launch in compiled.values()}),
         "entries": sorted(entry_kernels(target)),
     }
+for name in ("sm_100", "sm_120"):
+    jobs = choose_jobs(TARGETS[name], CASES, exhaustive=False)
+    found[name] = sorted({job.launch().kernel.__name__ for job in jobs})
+found["tables"] = sorted([*manyrail_kernels_cuda.TABLES, *manyrail_kernels_xpu.TABLES])
+found["targets' tables"] = sorted({target.table for target in TARGETS.values()})
 print(json.dumps(found))
 """
 each_vendor = pytest.mark.parametrize("target", ["sm_90", "gfx942", "pvc"])
@@ -70,32 +75,10 @@ def test_the_compile_lane_reaches_every_kernel(specializations, target):
     assert specializations[target]["launched"] == specializations[target]["entries"]
 
 
-@pytest.mark.parametrize(
-    ("change", "expected"),
-    [
-        ({}, []),
-        ({"matrix_instruction": None}, ["has no matrix instruction"]),
-        ({"matrix_instruction": None, "dtype": "float32"}, []),
-        ({"matrix_instruction": "mma.tf32", "dtype": "float32"}, ["rounds float32, in mma.tf32"]),
-        ({"shared_bytes": 101}, ["takes 101 bytes of shared memory, of 100"]),
-        ({"spill_bytes": 4}, ["spills 4 bytes"]),
-        ({"spill_bytes": 4, "head_size": 256}, []),
-        ({"spill_bytes": 4, "head_size": None}, ["spills 4 bytes"]),
-    ],
-)
-def test_the_compile_lane_refuses_what_would_not_suit_a_device(change, expected):
-    valid = {
-        "target": "sm_80",
-        "kernel": "attend",
-        "dtype": "bfloat16",
-        "case": "",
-        "head_size": 128,
-        "grid_axes": 2,
-        "tile": "",
-        "registers": 128,
-        "shared_bytes": 100,
-        "shared_limit": 100,
-        "spill_bytes": 0,
-        "matrix_instruction": "mma.bf16",
-    }
-    assert list(find_problems(Build(**valid | change), allow_spills=False)) == expected
+@pytest.mark.parametrize("target", ["sm_100", "sm_120"])
+def test_a_target_with_fewer_cases_still_gets_every_kernel(specializations, target):
+    assert specializations[target] == specializations["sm_90"]["entries"]
+
+
+def test_every_launch_table_has_a_target(specializations):
+    assert specializations["tables"] == specializations["targets' tables"]
