@@ -13,11 +13,8 @@ from manyrail_kernels_triton.cache_kernels import write_cache
 from manyrail_kernels_triton.launch import ceil_div, get_launcher
 from manyrail_kernels_triton.quantization import kernel_dtype, storage_dtype
 from manyrail_kernels_triton.rowwise import copy_to_device
+from manyrail_kernels_triton.slabs import Slabs
 from manyrail_kernels_triton.tiles import MAX_HEAD_SIZE, Tiling, attention_config, pad_head_size
-
-
-def block_index(blocks: Sequence[int], device: torch.device) -> Tensor:
-    return torch.tensor(blocks, dtype=torch.int64).to(device, non_blocking=True)
 
 
 def batch_arguments(batch: sdk.AttentionBatch[Tensor]) -> tuple[object, ...]:
@@ -86,19 +83,20 @@ class PagedAttention(sdk.Attention):
 
     def allocate(self, num_blocks: int) -> None:
         spec = self.spec
-        leading_shape = (spec.num_layers, 2, num_blocks, spec.num_kv_heads, spec.block_size)
+        leading_shape = (2 * spec.num_layers, num_blocks, spec.num_kv_heads, spec.block_size)
         # An int8 cache has a second part: the four bytes of each head's float32 scale.
         self._widths = [spec.head_size, 4] if spec.cache_dtype == torch.int8 else [spec.head_size]
         self._cache_parts = [
-            torch.empty(*leading_shape, width, dtype=self._storage_dtype, device=self._device)
+            Slabs(self._context, (*leading_shape, width), self._storage_dtype)
             for width in self._widths
         ]
         self.layers: list[LayerCache] = []
         for layer in range(spec.num_layers):
-            keys, values = self._cache_parts[0][layer]
+            pair = slice(2 * layer, 2 * layer + 2)
+            keys, values = self._cache_parts[0].layers[pair]
             if spec.cache_dtype == torch.int8:
-                key_scales, value_scales = self._cache_parts[1][layer].view(torch.float32)
-                self.layers.append(LayerCache(keys, values, key_scales, value_scales))
+                scales = [each.view(torch.float32) for each in self._cache_parts[1].layers[pair]]
+                self.layers.append(LayerCache(keys, values, *scales))
             else:
                 dtype = kernel_dtype(spec.cache_dtype, self.launcher.table)
                 self.layers.append(LayerCache(keys.view(dtype), values.view(dtype)))
@@ -147,17 +145,16 @@ class PagedAttention(sdk.Attention):
         return query, query.stride()[0], *self.layers[layer], *batch, self.spec.scale, spans
 
     def export_blocks(self, blocks: Sequence[int]) -> Tensor:
-        index = block_index(blocks, self._device)
-        chosen = torch.cat([part.index_select(2, index) for part in self._cache_parts], dim=-1)
-        return chosen.permute(2, 0, 1, 4, 3, 5).contiguous().cpu().view(self.spec.cache_dtype)
+        chosen = torch.cat([part.gather(blocks) for part in self._cache_parts], dim=-1)
+        pages = chosen.unflatten(0, (-1, 2)).permute(2, 0, 1, 4, 3, 5)
+        return pages.contiguous().cpu().view(self.spec.cache_dtype)
 
     def import_blocks(self, blocks: Sequence[int], contents: Tensor) -> None:
-        pages = contents.view(self._storage_dtype).to(self._device).permute(1, 2, 0, 4, 3, 5)
+        on_device = contents.view(self._storage_dtype).to(self._device)
+        pages = on_device.permute(1, 2, 0, 4, 3, 5).flatten(0, 1)
         for part, new in zip(self._cache_parts, pages.split(self._widths, dim=-1), strict=True):
-            part.index_copy_(2, block_index(blocks, self._device), new)
+            part.scatter(blocks, new)
 
     def copy_blocks(self, sources: Sequence[int], targets: Sequence[int]) -> None:
-        source_index = block_index(sources, self._device)
-        target_index = block_index(targets, self._device)
         for part in self._cache_parts:
-            part.index_copy_(2, target_index, part.index_select(2, source_index))
+            part.scatter(targets, part.gather(sources))

@@ -22,7 +22,6 @@ class _StateCache(LayeredCache, sdk.StateCache):
     def __init__(self, context: sdk.OpContext, spec: sdk.StateSpec) -> None:
         self.spec = spec
         LayeredCache.__init__(self, context)
-        self._context = context
         self._weights: dict[int, list[Tensor]] = {}  # by layer
 
     def plan(self, host: sdk.StateBatch[np.ndarray], device: sdk.StateBatch[Tensor]) -> None:
@@ -31,7 +30,7 @@ class _StateCache(LayeredCache, sdk.StateCache):
     def copy_blocks(self, sources: Sequence[int], targets: Sequence[int]) -> None:
         # A block can take a hundred megabytes, so they are not gathered into a temporary.
         for source, target in zip(sources, targets, strict=True):
-            self.cache[:, target] = self.cache[:, source]
+            self._slabs.copy_block(source, target)
 
     def _keep_weights(self, layer: int, *weights: Tensor) -> None:
         self._weights[layer] = [copy_to_device(weight, self._context) for weight in weights]

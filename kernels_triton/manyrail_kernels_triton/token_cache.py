@@ -11,7 +11,7 @@ from manyrail_kernels_triton.quantization import kernel_dtype
 
 
 class TokenCache(LayeredCache, sdk.PagedCache):
-    """`cache` is `[layer, block, key, size]`."""
+    """`cache[layer]` is `[block, key, size]`."""
 
     def __init__(self, context: sdk.OpContext, block_size: int, tokens_per_key: int = 1) -> None:
         super().__init__(context)
@@ -30,7 +30,7 @@ class TokenCache(LayeredCache, sdk.PagedCache):
     def store(self, layer: int, key: Tensor, rope_key: Tensor | None = None) -> None:
         """Writes this step's keys, each followed by its `rope_key`, to the planned slots."""
         num_tokens, key_size = key.shape
-        rope_size = self.cache.shape[-1] - key_size
+        rope_size = self.cache[layer].shape[-1] - key_size
         config = self.launcher.table.whole_row_config(max(key_size, rope_size))
         self.launcher.launch(
             write_tokens,

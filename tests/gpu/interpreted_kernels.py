@@ -161,8 +161,43 @@ def a_group_must_be_a_whole_row_or_a_multiple_of_16():
     return [*map(product, (8, 24, 48, 100, 101))] == [None, None, 48 + 2 * 48 + 3 * 4, 100, 100]
 
 
+def a_cache_in_several_allocations_holds_the_same_blocks():
+    def after_moves(cache_dtype, max_bytes):
+        spec = sdk.AttentionSpec(
+            num_layers=3,
+            num_heads=2,
+            num_kv_heads=2,
+            head_size=16,
+            block_size=16,
+            scale=1.0,
+            cache_dtype=cache_dtype,
+        )
+        op = Attention(replace(context(), limits=sdk.Limits(cache_bytes=max_bytes)), spec)
+        op.allocate(4)
+        shape = (3, *spec.block_shape)
+        contents = torch.randint(100, shape).to(cache_dtype)
+        op.import_blocks([2, 0, 3], contents)
+        op.copy_blocks([3], [1])
+        largest = max(
+            tensor.untyped_storage().nbytes() for each in op.layers for tensor in each[:2]
+        )
+        is_same = torch.equal(op.export_blocks([2, 0, 1]), contents)
+        is_in_place = torch.equal(
+            op.layers[2].values[0], contents[1, 2, 1, ..., :16].transpose(0, 1)
+        )
+        return largest, is_same and is_in_place
+
+    layer_bytes = 2 * 4 * 2 * 16 * 16
+    return [
+        after_moves(torch.int8, None),
+        after_moves(torch.int8, 2 * layer_bytes + 1),
+        after_moves(torch.float32, 4 * layer_bytes),
+    ] == [(3 * layer_bytes, True), (2 * layer_bytes, True), (4 * layer_bytes, True)]
+
+
 torch.manual_seed(0)
 CHECKS = (
+    a_cache_in_several_allocations_holds_the_same_blocks,
     every_fp8_code_decodes_as_torch_does,
     fp8_rounds_as_torch_does_at_and_beside_every_tie,
     a_decode_has_the_same_bits_however_many_programs_share_it,

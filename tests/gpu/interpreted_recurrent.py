@@ -61,7 +61,9 @@ def matches_reference(name, first_block):
     op = getattr(recurrent, name)(CONTEXT, spec)
     with tempfile.TemporaryFile() as file:  # sparse, so only the blocks in use take any room
         shape = (1, first_block + 2, *op.stored_shape)
-        op.cache = torch.from_numpy(np.memmap(file, np.float32, "w+", shape=shape))
+        memory = torch.from_numpy(np.memmap(file, np.float32, "w+", shape=shape))
+        with mock.patch.object(torch, "empty", return_value=memory):
+            op.allocate(first_block + 2)
         found = run_sequence(op, weights, inputs, [first_block, first_block + 1], states)
     return all(torch.allclose(x, y, atol=2e-5) for x, y in zip(found, wanted, strict=True))
 

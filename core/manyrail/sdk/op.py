@@ -29,7 +29,7 @@ from __future__ import annotations
 
 from abc import ABC
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import (
     TYPE_CHECKING,
     Any,
@@ -194,6 +194,8 @@ class OpContext:
 
     Each run of up to 64 input features has its own scale, of at most 2^-15 of the run's norm.
     """
+    limits: Limits = field(default_factory=Limits)
+    """The platform's `Capabilities.limits`, such as the largest cache that it can allocate."""
 
 
 @dataclass(frozen=True)

@@ -141,6 +141,7 @@ class KernelBuilder:
             index_dtype,
             allow_bfloat16=allow_bfloat16,
             allow_int16=allow_int16,
+            limits=platform.capabilities.limits,
         )
         backends = [candidate.supplier for candidate in suppliers.candidates(sdk.Attention)]
         if attention_backend not in (None, *backends):

@@ -55,6 +55,8 @@ class LayerBuilder:
     """None unless LoRA is enabled."""
     computes_on_host: bool = False
     """The platform's `Capabilities.computes_on_host`."""
+    max_tensor_bytes: int | None = None
+    """The platform's `Limits.tensor_bytes`."""
     step_images: StepImages = field(default_factory=StepImages)
     with_lm_head: bool = True
     """False for a pooling model."""
@@ -65,7 +67,7 @@ class LayerBuilder:
 
     @cached_property
     def ops(self) -> OpFactory:
-        return OpFactory(self.build_op, self.device)
+        return OpFactory(self.build_op, self.device, self.max_tensor_bytes)
 
     @property
     def soft_cap(self) -> Callable[[Tensor, float], Tensor]:

@@ -24,9 +24,12 @@ Layer = Callable[[Tensor], Tensor]
 class OpFactory:
     """Builds linear layers, MLPs, experts and embeddings on the op that fits their weights."""
 
-    def __init__(self, build_op: sdk.OpBuilder, device: torch.device) -> None:
+    def __init__(
+        self, build_op: sdk.OpBuilder, device: torch.device, max_tensor_bytes: int | None = None
+    ) -> None:
         self._build_op = build_op
         self._device = device
+        self._max_tensor_bytes = max_tensor_bytes
         self._has_warned_of_unfused_experts = False
 
     def linear(self, projections: Sequence[Projection]) -> Layer:
@@ -91,9 +94,14 @@ class OpFactory:
         return partial(run_all_experts, mlps)
 
     def embedding(self, table: Projection) -> Layer:
-        if isinstance(table.weights, sdk.LinearWeights):
-            return self._build_op(sdk.Embedding, table.weights.weight)
-        return self.tied_embedding(table).embed
+        """A dense table that is too large for one of the device's tensors is cut into columns."""
+        if not isinstance(table.weights, sdk.LinearWeights):
+            return self.tied_embedding(table).embed
+        weight = table.weights.weight
+        column_bytes = len(weight) * weight.itemsize
+        max_columns = max(1, (self._max_tensor_bytes or weight.nbytes) // column_bytes)
+        parts = weight.split(max_columns, dim=1)
+        return self.concatenate([self._build_op(sdk.Embedding, part) for part in parts])
 
     def sharded_embedding(self, path: str, shards: Sequence[Projection]) -> Layer:
         """Builds one table from its consecutive ranges of rows."""
