@@ -146,7 +146,7 @@ class PagedAttention(sdk.Attention):
 
     def export_blocks(self, blocks: Sequence[int]) -> Tensor:
         chosen = torch.cat([part.gather(blocks) for part in self._cache_parts], dim=-1)
-        pages = chosen.unflatten(0, (-1, 2)).permute(2, 0, 1, 4, 3, 5)
+        pages = torch.unflatten(chosen, 0, (-1, 2)).permute(2, 0, 1, 4, 3, 5)
         return pages.contiguous().cpu().view(self.spec.cache_dtype)
 
     def import_blocks(self, blocks: Sequence[int], contents: Tensor) -> None:

@@ -29,7 +29,7 @@ class Slabs:
             torch.empty(size, *layer_shape, dtype=dtype, device=self._device)
             for size in self._sizes
         ]
-        self.layers = [layer for slab in self._slabs for layer in slab]
+        self.layers: list[Tensor] = [layer for slab in self._slabs for layer in slab]
 
     def gather(self, blocks: Sequence[int]) -> Tensor:
         """Returns `[layer, len(blocks), ...]`."""

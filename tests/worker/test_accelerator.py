@@ -5,7 +5,8 @@ import logging
 import pytest
 
 from manyrail import LLM, SamplingParams, SettingsError
-from manyrail.sdk import AttentionBatch, Memory
+from manyrail.sdk import AttentionBatch, Embedding, Limits, Memory
+from manyrail.worker.kernel_selector import KernelBuilder
 from manyrail_kernels_cpu.attention import Attention
 from tests.support.compare import bits, greedy, random_prompt, run, stats
 from tests.support.platforms import Accelerator, entry, install, plugin
@@ -118,6 +119,21 @@ def test_the_log_names_what_cannot_be_captured(start, expected, caplog):
 def test_what_a_platform_cannot_do_is_refused(start, capabilities, settings, reason):
     with pytest.raises(SettingsError, match=reason):
         start(Accelerator(**capabilities), **settings)
+
+
+def test_a_table_beyond_the_largest_tensor_is_cut_into_columns(start, expected, monkeypatch):
+    sizes = []
+    build = KernelBuilder.__call__
+
+    def recording_build(self, contract, *args, **kwargs):
+        if contract is Embedding:
+            sizes.append(tuple(args[0].shape))
+        return build(self, contract, *args, **kwargs)
+
+    monkeypatch.setattr(KernelBuilder, "__call__", recording_build)
+    with start(Accelerator(limits=Limits(tensor_bytes=301 * 50 * 4))) as llm:
+        assert list(map(bits, generate(llm))) == expected
+    assert sizes == [(301, 50), (301, 22)]
 
 
 def test_the_largest_step_is_measured_and_kept_back_from_the_cache(start, expected, shapes):

@@ -141,6 +141,7 @@ class EngineSettings:
     platform_options: dict[str, Any] = setting({}, "A plugin's option, such as cpu.threads=4.")
     attention_backend: str | None = setting(None, "Take attention from this supplier.")
     enforce_eager: bool = setting(False, "Never capture graphs.")
+    warm_up: bool = setting(True, "On a GPU, compile and capture at start-up, not on first use.")
 
     max_model_len: int | None = setting(
         None,

@@ -127,6 +127,7 @@ def _draft_settings(settings: EngineSettings, config: SpeculativeConfig) -> Engi
         platform_options=settings.platform_options,
         attention_backend=settings.attention_backend,
         enforce_eager=settings.enforce_eager,
+        warm_up=settings.warm_up,
         block_size=settings.block_size,
         max_num_seqs=min(settings.max_num_seqs, _MAX_SEQUENCES),
         max_num_batched_tokens=settings.max_num_batched_tokens,

@@ -24,7 +24,7 @@ class Collectives(sdk.Collectives):
 
     def __init__(self, context: sdk.OpContext, group: RankGroup) -> None:
         self._world_size = group.size
-        self._process_group = _create_process_group(group)
+        self.process_group = _create_process_group(group)
         # gloo moves only host tensors, so those of any other device are staged through the host.
         self._buffer_location = torch.device("cpu") if group.backend == "gloo" else context.device
         self._via_host = self._buffer_location != context.device
@@ -40,7 +40,7 @@ class Collectives(sdk.Collectives):
         num_padding = -len(flat) % self._world_size
         padded = torch.nn.functional.pad(flat.to(self._buffer_location), (0, num_padding))
         addends = torch.empty_like(padded)
-        self._process_group.alltoall_base(addends, padded, [], []).wait()
+        self.process_group.alltoall_base(addends, padded, [], []).wait()
         reduced_chunk = _sum_in_rank_order(addends.view(self._world_size, -1)).to(x.dtype)
         flat.copy_(self.all_gather(reduced_chunk).view(-1)[: len(flat)])
 
@@ -48,14 +48,14 @@ class Collectives(sdk.Collectives):
         gathered = torch.empty(
             self._world_size, *x.shape, dtype=x.dtype, device=self._buffer_location
         )
-        self._process_group.allgather([list(gathered)], [x.to(self._buffer_location)]).wait()
+        self.process_group.allgather([list(gathered)], [x.to(self._buffer_location)]).wait()
         return gathered.to(x.device)
 
     def send(self, x: Tensor, rank: int) -> None:
         # One send stays in flight, which lets this rank start its next step.
         if self._pending_send is not None:
             self._pending_send.wait()
-        self._pending_send = self._process_group.send(
+        self._pending_send = self.process_group.send(
             [x.to(self._buffer_location, copy=True)], rank, 0
         )
 
@@ -63,15 +63,15 @@ class Collectives(sdk.Collectives):
         buffer = x
         if self._via_host:
             buffer = torch.empty(x.shape, dtype=x.dtype, device=self._buffer_location)
-        self._process_group.recv([buffer], rank, 0).wait()
+        self.process_group.recv([buffer], rank, 0).wait()
         if self._via_host:
             x.copy_(buffer)
 
     def close(self) -> None:
-        if self._process_group is not None:
-            self._process_group.abort()
+        if self.process_group is not None:
+            self.process_group.abort()
         self._pending_send = None
-        self._process_group = None
+        self.process_group = None
 
 
 def _sum_in_rank_order(addends: Tensor) -> Tensor:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from manyrail.sdk.op import Op, OpContext
 
@@ -40,6 +40,9 @@ class Collectives(Op):
     """
 
     name = "collectives"
+
+    process_group: Any = None
+    """The `torch.distributed` backend that moves its tensors, if one does."""
 
     @abstractmethod
     def __init__(self, context: OpContext, group: RankGroup) -> None:

@@ -49,6 +49,11 @@ class Capabilities:
     The sampler's numbers of edits, masks and top logprobs still vary. A vision tower's shapes
     follow the image, so it gets the reference's kernels.
     """
+    needs_warm_up: bool = False
+    """Whether a kernel's or a graph's first use is slow, as with a JIT compiler.
+
+    Core then captures every bucket's graph, and runs each kind of step, before it is ready.
+    """
     steps_in_flight: int = 1
     """Above 1, scheduling is asynchronous: the host plans a step while the device runs another."""
     max_num_batched_tokens: int = 2048
@@ -133,8 +138,9 @@ class Platform(ABC):
         return None
 
     def peak_bytes(self, work: Callable[[], None]) -> int | None:
-        """Profiles memory: calls `work`, the largest step, and returns its peak use in bytes.
+        """Profiles memory: calls `work`, and returns its peak use in bytes.
 
+        The work is the largest step or, to size the graphs' memory, a step of each bucket.
         The default does not call it and returns None, so that core estimates a bound instead.
         """
         return None

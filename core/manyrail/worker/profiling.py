@@ -1,6 +1,9 @@
-"""The profile run: how much memory to keep back from the KV cache, for a step's activations."""
+"""The profile run: how much memory to keep back from the KV cache, for activations and graphs."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
+from typing import Any
 
 import torch
 
@@ -8,14 +11,17 @@ from manyrail import sdk
 from manyrail.checkpoints.model_config import ModelConfig
 from manyrail.planning.kv_cache import estimate_activation_bytes
 from manyrail.planning.resolve import ResolvedConfig
-from manyrail.sdk.step import Chunk, ChunkStates, NewSequence, SamplingSpec, StepPlan
-from manyrail.utils.numbers import ceil_div
+from manyrail.sdk.step import SamplingSpec, StepPlan
 from manyrail.worker import prompt_logprobs
+from manyrail.worker.dummy_steps import DummySteps
 from manyrail.worker.model_loader import LoadedModel
 from manyrail.worker.model_runner import ModelRunner
 from manyrail.worker.mtp import mtp_bytes
+from manyrail.worker.pooling_runner import PoolingRunner
 from manyrail.worker.sampling_penalties import token_count_bytes
 from manyrail.worker.shapes import StepShapes
+
+RunnerFactory = Callable[[LoadedModel, StepShapes], ModelRunner | PoolingRunner]
 
 # Prompt logprobs also make the last layer compute every token.
 _COSTLIEST = SamplingSpec(
@@ -34,9 +40,12 @@ def activation_bytes(
     num_tokens = config.max_num_batched_tokens
     if model_config.pooling:
         return estimate_activation_bytes(model_config, config, num_logit_rows=0)
-    peak = platform.peak_bytes(lambda: _run_largest_step(platform, model, shapes, num_tokens))
+    dummy = DummySteps(shapes, len(model.caches), num_tokens)
+    largest_step = dummy.prefill(num_tokens, shapes.max_num_seqs, _COSTLIEST)
+    new_runner = partial(ModelRunner, platform)
+    peak = platform.peak_bytes(lambda: _run_eagerly([largest_step], model, shapes, new_runner))
     if peak is not None:
-        return peak + peak // 4  # captured graphs keep memory of their own
+        return peak + peak // 4  # for fragmentation, and the driver's copies of kernels and graphs
     num_logit_rows = shapes.padded(shapes.max_num_seqs)
     num_logit_rows += shapes.padded(prompt_logprobs.TOKENS_PER_SLICE)
     estimate = estimate_activation_bytes(model_config, config, num_logit_rows)
@@ -44,32 +53,32 @@ def activation_bytes(
     return estimate + (mtp_bytes(model, shapes, num_tokens) if model.mtp_head else 0)
 
 
-def _run_largest_step(
-    platform: sdk.Platform, model: LoadedModel, shapes: StepShapes, num_tokens: int
+def graph_bytes(
+    platform: sdk.Platform,
+    model: LoadedModel,
+    config: ResolvedConfig,
+    shapes: StepShapes,
+    new_runner: RunnerFactory,
+) -> int:
+    """The memory that graphs keep to themselves, where the platform can measure it.
+
+    They share one pool, which grows as it would if the same steps ran eagerly, in the same order.
+    """
+    plans = DummySteps(shapes, len(model.caches), config.max_num_batched_tokens).for_each_bucket()
+    if not (model.capture and plans):
+        return 0
+    return platform.peak_bytes(lambda: _run_eagerly(plans, model, shapes, new_runner)) or 0
+
+
+def _run_eagerly(
+    plans: list[StepPlan], model: LoadedModel, shapes: StepShapes, new_runner: RunnerFactory
 ) -> None:
-    """Its results mean nothing: every sequence lies in the one block of a throwaway cache."""
+    """On a throwaway cache of one block."""
     with torch.inference_mode():
         for cache in model.all_caches:
             cache.allocate(1)
-    new_sequences = []
-    chunks = []
-    for row in range(shapes.max_num_seqs):
-        share = (num_tokens + row) // shapes.max_num_seqs  # these add up to the budget
-        token_ids = [0] * min(share, shapes.max_model_len)
-        block_table = [0] * ceil_div(len(token_ids), shapes.block_size)
-        new_sequences.append(NewSequence(row, token_ids, len(token_ids), _COSTLIEST))
-        chunks.append(
-            Chunk(
-                row=row,
-                start=0,
-                token_ids=token_ids,
-                new_blocks=[block_table] * len(model.caches),
-                should_sample=True,
-                prompt_logprob_token_ids=token_ids[1:],
-                states=ChunkStates(sdk.NO_STATE, {}),
-            )
-        )
-    runner = ModelRunner(platform, replace(model, capture=None), shapes)
-    if step := runner.forward(StepPlan(new_sequences, chunks)):
-        wait = runner.sample(step)
-        wait()
+    runner: Any = new_runner(replace(model, capture=None), shapes)
+    for plan in plans:
+        if step := runner.forward(plan):
+            wait = runner.sample(step)
+            wait()

@@ -44,9 +44,10 @@ from manyrail.worker.pipeline import PipelineTransport
 from manyrail.worker.platform import open_platform
 from manyrail.worker.pooling_runner import EncoderRunner, LastTokenRunner, PoolingRunner
 from manyrail.worker.process_groups import ProcessGroups
-from manyrail.worker.profiling import activation_bytes
+from manyrail.worker.profiling import activation_bytes, graph_bytes
 from manyrail.worker.shapes import StepShapes
 from manyrail.worker.tower_loader import TowerLoader
+from manyrail.worker.warm_up import WarmUp
 from manyrail.worker.whole_model import WholeModelLoader
 
 logger = logging.getLogger(__name__)
@@ -76,6 +77,7 @@ class Worker:
         self._settings = settings
         self._model_config = model_config
         self._processors = plugins.processors
+        self._is_first_rank = placement.rank == 0
 
         entry = plugins.choose_platform(settings.platform)
         platform, suppliers = open_platform(plugins, entry, settings.platform_options, placement)
@@ -86,13 +88,18 @@ class Worker:
 
     @torch.inference_mode()
     def initialize_cache(self, info: EngineInfo) -> None:
-        """Allocates the KV cache that was planned."""
+        """Allocates the KV cache that was planned, and warms up if the platform needs that."""
         caches = self._model.all_caches
         for cache, pool in zip(caches, info.all_pools, strict=True):
             cache.allocate(pool.num_blocks)
         self._host_cache = HostCache(caches, [pool.num_host_blocks for pool in info.all_pools])
         shapes = replace(self._shapes, max_model_len=info.max_model_len)
-        self.runner = self._new_runner(shapes)
+        self.runner = self._new_runner(self._model, shapes)
+        capabilities = self.platform.capabilities
+        if capabilities.needs_warm_up and self._settings.warm_up:
+            verifies_drafts = self._settings.speculative_config is not None
+            warm_up = WarmUp(capabilities, self._model, shapes, info, verifies_drafts)
+            warm_up.run(self._execute, shows_progress=self._is_first_rank)
 
     def forward(self, plan: StepPlan) -> None:
         if plan.swaps:
@@ -122,13 +129,22 @@ class Worker:
         platform.close()
         return_freed_memory()
 
-    def _new_runner(self, shapes: StepShapes) -> ModelRunner | PoolingRunner:
+    def _execute(self, plan: StepPlan | DraftPlan) -> None:
+        if isinstance(plan, DraftPlan):
+            self.draft(plan)
+            return
+        self.forward(plan)
+        if self._forward_output is not None:
+            wait = self.sample({})
+            wait()
+
+    def _new_runner(self, model: LoadedModel, shapes: StepShapes) -> ModelRunner | PoolingRunner:
         pooling = self._model_config.pooling
         if pooling is None:
-            return ModelRunner(self.platform, self._model, shapes, self._processors)
+            return ModelRunner(self.platform, model, shapes, self._processors)
         if self._model_config.is_encoder:
-            return EncoderRunner(self.platform, self._model, shapes, pooling.modes)
-        return LastTokenRunner(self.platform, self._model, shapes)
+            return EncoderRunner(self.platform, model, shapes, pooling.modes)
+        return LastTokenRunner(self.platform, model, shapes)
 
     def _load(
         self, platform_name: str, source: ModelSource, placement: Placement, suppliers: Suppliers
@@ -154,6 +170,7 @@ class Worker:
         )
 
         reserved_bytes = activation_bytes(platform, model_config, model, config, self._shapes)
+        reserved_bytes += graph_bytes(platform, model, config, self._shapes, self._new_runner)
         reserved_bytes += model.tower.reserved_bytes if model.tower else 0
         memory = platform.memory()
         model_bytes = max(0, memory_before.free - memory.free) if memory_before and memory else 0
@@ -242,6 +259,7 @@ class Worker:
             round_inputs=settings.dtype != "float32",
             lora_layers=lora_layers,
             computes_on_host=capabilities.computes_on_host,
+            max_tensor_bytes=capabilities.limits.tensor_bytes,
         )
         return self._load_layers(source, builder, build, pipeline, config), config
 

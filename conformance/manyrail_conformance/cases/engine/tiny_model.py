@@ -158,6 +158,7 @@ class TinyCheckpoint:
             "max_num_batched_tokens": min(token_budget, ctx.max_step_tokens),
             "num_kv_blocks": _MAX_NUM_SEQS * self._blocks_per_sequence,
             "num_state_blocks": _NUM_STATE_BLOCKS,
+            "warm_up": False,  # a case needs only the kernels that it runs
         }
         model_config = read_model_config(self._source, ctx.under_test.plugins)
         if not model_config.is_encoder:  # which keeps its own scheduler

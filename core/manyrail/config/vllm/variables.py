@@ -48,6 +48,7 @@ VARIABLES = Table(
     Row("VLLM_BATCH_INVARIANT", Ignored("kernels are batch-invariant by default")),
     Row("VLLM_ENFORCE_STRICT_TOOL_CALLING", Ignored("a `strict` tool's schema is always enforced")),
     Row("VLLM_REGEX_COMPILATION_TIMEOUT_S", Ignored("`--grammar-timeout` bounds every grammar")),
+    Row("VLLM_CACHE_ROOT", Ignored("compiled kernels are kept in `TRITON_CACHE_DIR`")),
     Row("VLLM_CPU_KVCACHE_SPACE", Ignored("`--kv-cache-memory-bytes` sizes the cache")),
     Row(
         "VLLM_ALLOW_LONG_MAX_MODEL_LEN",

@@ -34,6 +34,7 @@ _IGNORED_SETTINGS = {
     "scheduler_cls",
     "block_pool_cls",
     "enforce_eager",
+    "warm_up",
     "enable_prefix_caching",
     "block_size",
     "gpu_memory_utilization",
