@@ -41,12 +41,13 @@ RUN apt-get update \
     && install --directory --owner manyrail /cache
 COPY --from=build /opt/manyrail /opt/manyrail
 COPY deploy/entrypoint.sh deploy/healthcheck.py /opt/manyrail/
-ENV IMAGE_PLATFORM=$PLATFORM HF_HOME=/cache
+# The volume keeps models and compiled kernels: Triton's, and by XDG_CACHE_HOME the Intel driver's.
+ENV IMAGE_PLATFORM=$PLATFORM HF_HOME=/cache TRITON_CACHE_DIR=/cache/triton XDG_CACHE_HOME=/cache
 USER 1000
 WORKDIR /home/manyrail
 VOLUME /cache
 EXPOSE 8000
-# The start period leaves time to download a model.
+# The start period leaves time to download a model, and to compile its kernels.
 HEALTHCHECK --start-period=10m --timeout=10s \
     CMD ["python", "/opt/manyrail/healthcheck.py", "8000"]
 ENTRYPOINT ["tini", "--", "sh", "/opt/manyrail/entrypoint.sh"]

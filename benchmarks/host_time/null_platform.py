@@ -46,6 +46,8 @@ class NullPlatform(_GpuPlatform):  # type: ignore[misc]
         _stand_in_for_the_runtime()
         super().__init__(replace(cuda.VENDOR, torch_module="cpu"), platform.GpuOptions())
         self._device = torch.device("cpu")
+        if hasattr(self.capabilities, "needs_warm_up"):  # its large steps would run on the host
+            self.capabilities = replace(self.capabilities, needs_warm_up=False)
 
     def kernels(self) -> sdk.KernelSet:
         own = super().kernels()

@@ -31,6 +31,8 @@ VENDOR = Vendor(
     table_for=_table_for,
     block_sizes=(64, 128),
     collectives="xccl",
+    # Just under 4 GiB, even once torch has rounded it up to a multiple of 2 MiB.
+    max_allocation_bytes={"dg2": 4094 << 20},
 )
 
 

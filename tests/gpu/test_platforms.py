@@ -5,11 +5,14 @@ it would refuse, fails. They cannot show what a driver does.
 """
 
 import ast
+import errno
 import gc
 import os
 import subprocess
 import sys
+import tempfile
 import weakref
+from contextlib import closing
 from dataclasses import replace
 from importlib import metadata
 from importlib.machinery import ModuleSpec
@@ -27,6 +30,7 @@ from packaging.requirements import Requirement
 
 from manyrail import sdk
 from manyrail.discovery import Plugins
+from manyrail.reference.collectives import Collectives as ReferenceCollectives
 from manyrail_platforms import cpu, cuda, rocm, xpu
 from manyrail_platforms.gpu import entry
 from manyrail_platforms.gpu.collectives import Collectives
@@ -50,6 +54,9 @@ RUNTIME_NAMES = [
     "device_count",
     "get_device_properties",
     "Event",
+    "Stream",
+    "stream",
+    "synchronize",
     "empty_cache",
     "mem_get_info",
     "memory_reserved",
@@ -84,6 +91,7 @@ class Machine:
         self.has_torch_for(name)
         self.has_triton_for(vendor.triton_backend)
         monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+        monkeypatch.setenv("TRITON_CACHE_DIR", str(folder / "kernels"))
 
     def has_device(self, **properties):
         self.runtime.get_device_properties.return_value = SimpleNamespace(**properties)
@@ -332,10 +340,18 @@ def test_the_interpreter_cannot_pass_for_hardware(machine, monkeypatch):
 def test_memory_is_read_once_torchs_reserve_is_given_back(machine):
     gpu = machine.platform()
     machine.runtime.mem_get_info.return_value = (3, 8)
+    machine.runtime.memory_reserved.return_value = 2
     assert gpu.memory() == sdk.Memory(free=3, total=8)
     gpu.close()
-    assert machine.called() == ["empty_cache", "mem_get_info", "empty_cache"]
+    assert machine.called() == ["empty_cache", "mem_get_info", "memory_reserved", "empty_cache"]
     machine.runtime.mem_get_info.assert_called_with(torch.device(gpu.device.type, 1))
+
+
+@pytest.mark.parametrize("name", ["xpu"])
+def test_a_driver_that_calls_all_memory_free_is_not_believed(machine):
+    machine.runtime.mem_get_info.return_value = (8, 8)
+    machine.runtime.memory_reserved.return_value = 5
+    assert machine.platform().memory() == sdk.Memory(free=3, total=8)
 
 
 @each_vendor
@@ -421,6 +437,89 @@ def test_a_step_is_warmed_up_and_then_recorded_undisturbed(machine):
     ]
     assert [replay(), replay(), graph.replay.call_count] == [3, 3, 2]
     assert gc.isenabled()
+
+
+@each_vendor
+def test_a_step_is_warmed_up_on_the_stream_that_captures_it(machine):
+    graph_class(machine)
+    gpu = machine.platform()
+    runtime = machine.runtime
+    gpu.capture()(machine.calls.step)
+    runtime.Stream.assert_called_once_with(gpu.device)
+    runtime.stream.assert_called_once_with(runtime.Stream.return_value)
+    assert runtime.graph.call_args.kwargs["stream"] is runtime.Stream.return_value
+    on_stream = ["synchronize", "stream", "stream().__enter__", "step", "stream().__exit__"]
+    assert machine.called()[2:7] == on_stream
+
+
+@pytest.fixture
+def collectives(machine, monkeypatch):
+    """A group on a real backend. That is gloo, so only the wait for its watchdog is faked."""
+    group = sdk.RankGroup(
+        rank=0,
+        size=1,
+        store=torch.distributed.HashStore(),
+        address="127.0.0.1",
+        one_machine=True,
+        backend="nccl",
+    )
+    on_gloo = ReferenceCollectives(SimpleNamespace(device=CPU), replace(group, backend="gloo"))
+    monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
+    with closing(Collectives(SimpleNamespace(fallback=lambda *_: on_gloo), group)) as opened:
+        yield opened
+
+
+@pytest.mark.parametrize(
+    ("name", "blocking_wait", "waits"),
+    [("rocm", "0", True), ("rocm", "1", False), ("cuda", "0", False)],
+)
+def test_hip_captures_only_once_the_watchdog_has_nothing_to_poll(
+    machine, collectives, monkeypatch, blocking_wait, waits
+):
+    monkeypatch.setenv("TORCH_NCCL_BLOCKING_WAIT", blocking_wait)
+    monkeypatch.setattr(collectives, "wait_for_watchdog", machine.calls.wait)
+    capture = machine.platform().capture()
+    capture(machine.calls.step)
+    order = [call for call in machine.called() if call in ("step", "wait", "graph")]
+    assert order == (["step", "wait", "graph", "step"] if waits else ["step", "graph", "step"])
+    collectives.close()
+    capture(machine.calls.step)
+    assert machine.called().count("wait") == waits
+
+
+@pytest.mark.parametrize("name", ["rocm"])
+def test_the_wait_for_the_watchdog_reaches_the_groups_own_backend(collectives):
+    with pytest.raises(RuntimeError, match="supports waitForPendingWorks, but got gloo"):
+        collectives.wait_for_watchdog()
+
+
+@each_vendor
+def test_a_kernel_cache_that_cannot_be_written_is_overlaid(machine, tmp_path, monkeypatch, caplog):
+    folder = tmp_path / "kernels"
+    machine.platform()
+    assert (os.environ["TRITON_CACHE_DIR"], list(folder.iterdir())) == (str(folder), [])
+    assert not caplog.text
+
+    (folder / "compiled").write_text("before")
+    read_only = OSError(errno.EROFS, "Read-only file system")  # permissions would not stop root
+    monkeypatch.setattr(tempfile, "TemporaryFile", mock.Mock(side_effect=read_only))
+    machine.platform()
+    overlay = Path(os.environ["TRITON_CACHE_DIR"])
+    assert overlay != folder
+    assert (overlay / "compiled").read_text() == "before"
+    assert (
+        f"{folder} cannot be written (Read-only file system); set TRITON_CACHE_DIR" in caplog.text
+    )
+
+
+@pytest.mark.parametrize("name", ["cuda"])
+def test_a_user_without_a_home_gets_a_kernel_cache(machine, tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("HOME", str(tmp_path / "file"))
+    monkeypatch.delenv("TRITON_HOME", raising=False)
+    monkeypatch.delenv("TRITON_CACHE_DIR")
+    machine.platform()
+    assert Path(os.environ["TRITON_CACHE_DIR"]).is_dir()
 
 
 @each_vendor

@@ -12,6 +12,7 @@ from manyrail import sdk
 from manyrail_kernels_triton.launch import Launcher
 from manyrail_platforms.gpu.collectives import Collectives
 from manyrail_platforms.gpu.graphs import graph_capture
+from manyrail_platforms.gpu.kernel_cache import ensure_writable_kernel_cache
 from manyrail_platforms.gpu.transfers import host_buffer, upload_packed
 from manyrail_platforms.gpu.vendor import GpuOptions, Vendor, check_devices
 
@@ -38,16 +39,19 @@ class _TritonPlatform(sdk.Platform):
         launcher = launcher_class(table)
         invariant_matmul = options.matmul == "invariant"
         self._kernels: sdk.KernelSet = package.kernel_set(launcher, invariant_matmul)
+        max_bytes = vendor.max_allocation_bytes.get(nearest_table)
         self.capabilities = sdk.Capabilities(
             dtypes=("bfloat16", "float16", "float32"),
             cache_dtypes=("float16", "bfloat16", "float32", "float8_e4m3fn", "int8"),
             block_sizes=vendor.block_sizes,
             index_dtype="int32",
             token_buckets=(1, 2, 4, 8, 16, 32, 64, 128, 256),
+            needs_warm_up=not self.emulated,  # there, its steps would cost more than they save
             steps_in_flight=2,
             max_num_batched_tokens=8192,
             host_cache_bytes=4 << 30,
             collectives=vendor.collectives,
+            limits=sdk.Limits(cache_bytes=max_bytes, tensor_bytes=max_bytes),
         )
 
     def kernels(self) -> sdk.KernelSet:
@@ -87,6 +91,7 @@ class GpuPlatform(_TritonPlatform):
         index = runtime.current_device() if options.device is None else options.device
         self._device = torch.device(vendor.torch_module, index)
         self._properties = runtime.get_device_properties(self._device)
+        ensure_writable_kernel_cache()
         count = vendor.count_compute_units
         compute_units = count(self._properties) if count else None
         super().__init__(
@@ -106,11 +111,13 @@ class GpuPlatform(_TritonPlatform):
     def memory(self) -> sdk.Memory | None:
         self._runtime.empty_cache()  # or torch's cached blocks would count as used
         try:
-            return sdk.Memory(*self._runtime.mem_get_info(self._device))
+            free, total = self._runtime.mem_get_info(self._device)
         except RuntimeError:
             if self._device.type == "xpu":  # on some of Intel's GPUs, the driver cannot tell
                 return None
             raise
+        # Some of Intel's drivers call all memory free. What torch holds, at least, is not.
+        return sdk.Memory(min(free, total - self._runtime.memory_reserved(self._device)), total)
 
     def peak_bytes(self, work: Callable[[], None]) -> int:
         self._runtime.empty_cache()  # or `work` could reuse cached blocks, uncounted
@@ -138,7 +145,7 @@ class GpuPlatform(_TritonPlatform):
         return wait
 
     def capture(self) -> sdk.Capture | None:
-        return graph_capture(self._runtime, self._device.type)
+        return graph_capture(self._runtime, self._device)
 
     def close(self) -> None:
         self._runtime.empty_cache()

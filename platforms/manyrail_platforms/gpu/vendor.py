@@ -1,7 +1,7 @@
 """What differs between GPU vendors, and the options that all share. Imports torch only on use."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from manyrail.sdk import PlatformError
@@ -42,6 +42,8 @@ class Vendor:
     """From the same properties, as devices that share a table differ. By default, the table's."""
     block_sizes: tuple[int, ...]
     collectives: str
+    max_allocation_bytes: Mapping[str, int] = field(default_factory=dict)
+    """By table, for the devices that refuse a larger tensor however much memory is free."""
 
 
 def check_devices(vendor: Vendor, first: int, num_devices: int) -> None:
