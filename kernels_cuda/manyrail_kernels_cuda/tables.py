@@ -80,7 +80,11 @@ _HOPPER = replace(
 
 _BLACKWELL = replace(
     _HOPPER,
-    attention={**_HOPPER.attention, (2, 128): _AMPERE.attention[2, 128]},
+    attention={
+        **_HOPPER.attention,
+        (2, 128): _AMPERE.attention[2, 128],
+        (2, 256): _AMPERE.attention[2, 256],
+    },
     quantized_kv_attention={},
     compute_units=148,
 )
