@@ -18,7 +18,7 @@ from manyrail_kernels_triton.tiles import locate_tokens
 def load_floats(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
     """Loads from a cache of floats. Masked elements are zeros."""
     x = tl.load(pointers, mask, 0.0)
-    if x.dtype.primitive_bitwidth == 8:
+    if tl.constexpr(x.dtype.primitive_bitwidth) == 8:
         x = widen_fp8(x)
     return x
 
@@ -26,7 +26,7 @@ def load_floats(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
 @triton.jit
 def _store_floats(pointers: tl.tensor, x: tl.tensor, mask: tl.tensor) -> None:
     x = x.to(tl.float32)
-    if pointers.dtype.element_ty.primitive_bitwidth == 8:
+    if tl.constexpr(pointers.dtype.element_ty.primitive_bitwidth) == 8:
         x = encode_fp8(x).to(pointers.dtype.element_ty, bitcast=True)
     elif pointers.dtype.element_ty == tl.float16:  # saturate: one infinite key would give NaN
         x = tl.where(x > 65504, 65504.0, tl.where(x < -65504, -65504.0, x))
