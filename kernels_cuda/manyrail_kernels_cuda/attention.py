@@ -22,4 +22,4 @@ class Attention(PagedAttention):
         self, tiling: Tiling, query: Tensor, arguments: tuple[object, ...], sinks: Tensor | None
     ) -> Tensor:
         arguments = (*arguments, tiling.key_ends)
-        return self._segmented(self.batch, tiling, query, arguments, sinks=sinks).flatten(1)
+        return self._segmented(self.batch, tiling, query, arguments, sinks=sinks)

@@ -8,7 +8,7 @@ are fixed, only the run-time arguments can choose between binaries.
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import triton
 from triton.compiler import make_backend
@@ -16,13 +16,8 @@ from triton.compiler import make_backend
 # What the JIT calls on each argument, from Triton 3.6 on. Without it, every launch takes the JIT.
 _specialize: Any = getattr(triton.runtime.jit, "native_specialize_impl", None)
 
-
-class _Binary(NamedTuple):
-    """What the JIT takes from a `CompiledKernel` in order to launch it."""
-
-    run: Callable[..., None]
-    function: object
-    metadata: object
+# What the JIT takes from a `CompiledKernel` to launch it: `run`, `function` and `packed_metadata`.
+_Binary = tuple[Callable[..., None], object, object]
 
 
 class BoundKernel:
@@ -49,7 +44,9 @@ class BoundKernel:
         binary = None
         if self._binaries and not self._launch_hooks:
             device = self._driver.get_current_device()
-            binary = self._binaries.get(self._key(device, args))
+            # The flags: no pointer is const, and both values and alignments count.
+            key = (device, _specialize(self._backend, args, False, True, True))
+            binary = self._binaries.get(key)
         if binary is None:
             self._launch_through_jit(grid, args)
             return
@@ -58,10 +55,6 @@ class BoundKernel:
         stream = self._driver.get_current_stream(device)
         # The Nones stand for what hooks would be told, and for the two hooks.
         run(x, y, z, stream, function, metadata, None, None, None, *args, *self._constants)
-
-    def _key(self, device: object, args: tuple[object, ...]) -> object:
-        # The flags: no pointer is const, and both values and alignments count.
-        return device, _specialize(self._backend, args, False, True, True)
 
     def _launch_through_jit(self, grid: tuple[int, ...], args: tuple[object, ...]) -> None:
         num_arguments = len(argument_names(self._kernel.fn))
@@ -75,8 +68,9 @@ class BoundKernel:
             return
         if not self._binaries:
             self._prepare_direct_launches(num_arguments)
-        key = self._key(self._driver.get_current_device(), args)
-        self._binaries[key] = _Binary(compiled.run, compiled.function, compiled.packed_metadata)
+        device = self._driver.get_current_device()
+        key = (device, _specialize(self._backend, args, False, True, True))
+        self._binaries[key] = (compiled.run, compiled.function, compiled.packed_metadata)
 
     def _prepare_direct_launches(self, num_arguments: int) -> None:
         """Not before the JIT has returned a binary, since the emulator has no driver."""

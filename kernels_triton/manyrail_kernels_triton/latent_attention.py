@@ -79,7 +79,7 @@ class _LatentCache(TokenCache):
             selection,
         )
         prior_scores, prior_values = prior or (None, None)
-        return self._segmented(
+        out = self._segmented(
             self.batch,
             tiling,
             query,
@@ -88,6 +88,7 @@ class _LatentCache(TokenCache):
             prior_values=prior_values,
             log_sums=log_sums,
         )
+        return out.view(query.shape)
 
 
 class LatentAttention(_LatentCache, sdk.LatentAttention):

@@ -18,7 +18,7 @@ def copy_to_device(
     return tensor.to(context.device, dtype, copy=True, memory_format=torch.contiguous_format)
 
 
-def new_output(x: Tensor) -> Tensor:
+def _new_output(x: Tensor) -> Tensor:
     """A contiguous tensor like `x`. This takes half the host time of `x.new_empty(x.shape)`."""
     return torch.empty_like(x, memory_format=torch.contiguous_format)
 
@@ -43,7 +43,7 @@ class _NormKernel:
         self._eps = weights.eps
 
     def apply(self, x: Tensor, residual: Tensor | None) -> Tensor:
-        out = new_output(x)
+        out = _new_output(x)
         num_rows = x.numel() // self._width
         kernel = self._kernel_for(num_rows // x.shape[0])
         kernel.launch(
@@ -148,7 +148,7 @@ class GatedNorm(sdk.GatedNorm):
 
     def __call__(self, x: Tensor, gate: Tensor) -> Tensor:
         spec = self._spec
-        out = new_output(x)
+        out = _new_output(x)
         num_groups = len(self._weight) // spec.group_size
         num_rows = len(x) * num_groups
         self._launcher.launch(

@@ -8,7 +8,6 @@ from torch import Tensor
 from manyrail import sdk
 from manyrail_kernels_triton.bound_kernel import BoundKernel
 from manyrail_kernels_triton.launch import Launcher, ceil_div
-from manyrail_kernels_triton.rowwise import new_output
 from manyrail_kernels_triton.segments_kernels import reduce_segments
 from manyrail_kernels_triton.tiles import Tiling, pad_head_size
 
@@ -56,7 +55,7 @@ class SegmentedAttention:
         arguments: tuple[object, ...],
         **extras: Tensor | None,
     ) -> Tensor:
-        """Returns a tensor like `query`. `arguments` are the kernel's leading ones.
+        """Returns `[tokens, heads * head_size]`. `arguments` are the kernel's leading ones.
 
         `extras` go to whichever kernel finishes the softmax: this or `reduce_segments`. They must
         be in the order in which this one takes them, after `num_segments`.
@@ -66,13 +65,13 @@ class SegmentedAttention:
         if plan is None or plan.tiling is not tiling or plan.shapes != shapes:
             plan = self._plan = self._make_plan(tiling, shapes)
 
-        out = new_output(query)
+        (num_tokens, num_heads, head_size), (num_sequences,), _ = shapes
+        out = query.new_empty(num_tokens, num_heads * head_size)
         num_segments = plan.num_segments
         if plan.reduce is None:
             plan.attend.launch(plan.grid, *arguments, out, None, num_segments, *extras.values())
             return out
 
-        (num_tokens, num_heads, head_size), (num_sequences,), _ = shapes
         segment_outputs = query.new_empty(
             num_tokens, num_heads, num_segments, head_size, dtype=torch.float32
         )
