@@ -29,7 +29,7 @@ VLLM_FLAGS = {*map(as_flag, FLAGS.rules), *SHORT_FORMS}
 
 # Flags of other programs that a page mentions without their command.
 FOREIGN_FLAGS = {
-    "gpus.md": {"--part", "--seconds", "--exhaustive"},  # lanes/
+    "gpus.md": {"--part", "--reports", "--seconds", "--wheels", "--exhaustive"},  # lanes/
     "deployment.md": {"--build-arg", "--stop-timeout"},  # Docker
     "scaling.md": {"--membind", "--cap-add"},  # numactl and Docker
     "performance.md": {"--patience", "--profile", "--retune"},  # benchmarks/

@@ -74,8 +74,10 @@ def run_other_cases(job: Job) -> None:
         random.Random(0).shuffle(others)  # so that a run that is cut short has some of every op
         run_shards(pool, required, tally)
         run_shards(pool, others, tally)
-    if late := [case for case in tally.not_run() if case.required]:
-        raise ManyrailError(f"there was no time for {len(late)} required cases; raise --seconds")
+    if late := [case.id for case in tally.not_run() if case.required]:
+        raise ManyrailError(
+            f"there was no time for {len(late)} required cases, such as {late[0]}; raise --seconds"
+        )
 
 
 class _SuiteRunner:

@@ -61,7 +61,7 @@ class Engine:
         self.plans.clear()
         sampling = {"temperature": 0, "ignore_eos": True} | sampling
         outputs = self._llm.generate(
-            [{"prompt_token_ids": request.prompt} for request in requests],
+            [request.prompt for request in requests],
             [SamplingParams(max_tokens=request.output_tokens, **sampling) for request in requests],
             use_tqdm=False,
         )

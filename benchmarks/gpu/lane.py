@@ -1,6 +1,7 @@
 """Runs the parts one after another, each in a process of its own, within the lane's time.
 
-The processes are forked, so torch is imported once. This one must therefore never open a device.
+The processes are forked, so torch is imported once. This one must therefore never open a device,
+nor start OpenMP's threads.
 """
 
 import contextlib

@@ -1,6 +1,7 @@
 """Where a workload's time on the device goes, by kernel."""
 
 import json
+import os
 import tempfile
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -23,6 +24,7 @@ def record_profile(
     count_steps: Callable[[], int] = lambda: 1,
 ) -> None:
     """Must follow the process's timings, since a profiler can leave its launches slower."""
+    os.environ["TEARDOWN_CUPTI"] = "0"  # or a second profile of graphs can crash, on NVIDIA
     activity = getattr(ProfilerActivity, ctx.device.type.upper())
     with profile(activities=[activity]) as profiler:
         work()

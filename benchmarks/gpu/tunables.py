@@ -19,7 +19,7 @@ _BOUNDS = {
     "block_n": (16, 256),
     "block_k": (16, 256),
     "num_warps": (1, 32),
-    "num_stages": (1, 6),
+    "num_stages": (1, 9),
 }
 # A larger tile often fits its registers only with more warps, so those also change together.
 _SCALED_FIELDS = (
@@ -53,7 +53,8 @@ class Tunable(ABC):
         return config
 
     def table_with(self, table: LaunchTable, config: LaunchConfig) -> LaunchTable:
-        return replace(table, **{self.field: {**getattr(table, self.field), self.key: config}})
+        changes: dict[str, Any] = {self.field: {**getattr(table, self.field), self.key: config}}
+        return replace(table, **changes)
 
     def source_line(self, config: LaunchConfig) -> str:
         """The entry, as a table's source has it."""
@@ -159,5 +160,5 @@ def _changes(config: LaunchConfig) -> Iterator[dict[str, Any]]:
     for factor in (2, 0.5):
         for names in _SCALED_FIELDS:
             yield {name: int(getattr(config, name) * factor) for name in names}
-    for step in (1, -1):
+    for step in (1, -1, 2, -2):  # with a block table to read, one more tile ahead takes two stages
         yield {"num_stages": config.num_stages + step}

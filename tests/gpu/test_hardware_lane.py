@@ -113,6 +113,20 @@ def test_without_the_hardware_each_part_fails_and_says_why(tmp_path, monkeypatch
     assert not any(row["ran"] for row in report["comparisons"])
 
 
+@pytest.mark.slow
+def test_the_process_that_forks_the_parts_has_asked_no_driver_and_started_no_thread():
+    script = """
+import os, torch
+for runtime in (torch.cuda, torch.xpu):
+    runtime.is_available = runtime.device_count = runtime._lazy_init = lambda: os._exit(2)
+num_threads = len(os.listdir("/proc/self/task"))
+import benchmarks.gpu.lane
+assert len(os.listdir("/proc/self/task")) == num_threads
+"""
+    environment = {**os.environ, "OMP_NUM_THREADS": "2"}
+    subprocess.run([sys.executable, "-c", script], cwd=hardware.ROOT, env=environment, check=True)
+
+
 def test_every_missing_package_is_named_before_anything_runs(tmp_path):
     lane = run_lane(tmp_path, absent=[*ABSENT, "msgspec", "yaml"])
     assert (lane.returncode, lane.stdout) == (1, "")

@@ -268,7 +268,7 @@ def test_neighbours_keep_an_unset_field_and_valid_tiles():
     found = neighbours(LaunchConfig(16, 32, num_warps=4, max_registers=255))
     assert {(each.block_k, each.max_registers) for each in found} == {(0, 255)}
     assert {each.block_m for each in found} == {16, 32}
-    assert {each.num_stages for each in found} == {1, 2}
+    assert {each.num_stages for each in found} == {1, 2, 3}
 
 
 class MockKernel:
