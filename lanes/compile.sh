@@ -3,5 +3,5 @@
 # shellcheck source=lanes/common.sh
 source "$(dirname "$0")/common.sh"
 
-(($#)) || set -- sm_80 sm_86 sm_89 sm_90 sm_100 sm_120 gfx942 gfx950 gfx1100
+(($#)) || set -- sm_80 sm_86 sm_89 sm_90 sm_100 sm_120 gfx90a gfx942 gfx950 gfx1100 gfx1201
 "$python" -m lanes.compiling --json "$REPORTS/compile.json" "$@"

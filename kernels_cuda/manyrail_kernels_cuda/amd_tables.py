@@ -12,12 +12,13 @@ _mfma16 = partial(LaunchConfig, mfma_size=16)
 # Half as many instructions, for tall tiles whose loops have much else to issue.
 _mfma32 = partial(LaunchConfig, mfma_size=32)
 
-# Waves of 64 lanes, MFMA, and 64 KiB of LDS.
+# Waves of 64 lanes, MFMA, and 64 KiB of LDS. A SIMD has 512 registers a lane, for two waves of
+# up to 256. A second stage loads the next tile into registers during the products.
 _CDNA = LaunchTable(
     attention={
-        (2, 64): _mfma16(64, 64, num_warps=4),
-        (2, 128): _mfma16(64, 64, num_warps=4),
-        (2, 256): _mfma16(64, 32, num_warps=4),
+        (2, 64): _mfma16(64, 64, num_warps=4, num_stages=2),
+        (2, 128): _mfma16(64, 32, num_warps=4, num_stages=2),
+        (2, 256): _mfma16(64, 32, num_warps=4, num_stages=2),
         (2, 512): _mfma16(16, 32, num_warps=4, block_k=64),
         (4, 64): _mfma16(64, 64, num_warps=4),
         (4, 128): _mfma16(32, 32, num_warps=4),
@@ -25,7 +26,7 @@ _CDNA = LaunchTable(
         (4, 512): _mfma16(16, 16, num_warps=4, block_k=64),
     },
     encoder_attention={
-        (2, 64): _mfma32(128, 64, num_warps=4, waves_per_simd=2),
+        (2, 64): _mfma32(128, 32, num_warps=4, waves_per_simd=2),
         (2, 128): _mfma32(128, 32, num_warps=4, waves_per_simd=2),
     },
     matmul={
@@ -38,7 +39,7 @@ _CDNA = LaunchTable(
     },
     short_tile=LaunchConfig(16, 32, num_warps=2),
     latent_attention={
-        2: _mfma16(32, 32, num_warps=4, block_k=64),
+        2: _mfma16(16, 32, num_warps=4, block_k=64),
         4: _mfma16(16, 16, num_warps=4, block_k=64),
     },
     indexer={
@@ -49,19 +50,21 @@ _CDNA = LaunchTable(
     values_per_warp=512,
     sampler_warps=8,
     compute_units=304,
+    masks_every_tile=True,
 )
 
 # Waves of 32 lanes with 256 registers each, and WMMA, whose operands every half-wave repeats.
+# Wide heads therefore go in slices. float32 has no matrix instruction, so its tiles can be shorter.
 _RDNA = LaunchTable(
     attention={
         (2, 64): LaunchConfig(64, 32, num_warps=4),
         (2, 128): LaunchConfig(64, 16, num_warps=8),
-        (2, 256): LaunchConfig(16, 32, num_warps=8),
+        (2, 256): LaunchConfig(16, 16, num_warps=8, block_k=64),
         (2, 512): LaunchConfig(16, 16, num_warps=8, block_k=64),
         (4, 64): LaunchConfig(32, 32, num_warps=16),
         (4, 128): LaunchConfig(16, 16, num_warps=16),
-        (4, 256): LaunchConfig(16, 16, num_warps=8),
-        (4, 512): LaunchConfig(16, 16, num_warps=8, block_k=64),
+        (4, 256): LaunchConfig(16, 16, num_warps=16, block_k=32),
+        (4, 512): LaunchConfig(8, 16, num_warps=16, block_k=16),
     },
     quantized_kv_attention={
         (2, 64): LaunchConfig(64, 16, num_warps=4),
@@ -77,8 +80,8 @@ _RDNA = LaunchTable(
     },
     short_tile=LaunchConfig(16, 32, num_warps=2),
     latent_attention={
-        2: LaunchConfig(16, 16, num_warps=8, block_k=64),
-        4: LaunchConfig(16, 16, num_warps=8, block_k=64),
+        2: LaunchConfig(16, 16, num_warps=16, block_k=32),
+        4: LaunchConfig(8, 16, num_warps=16, block_k=16),
     },
     indexer={
         2: LaunchConfig(32, 32, num_warps=8),
@@ -88,6 +91,7 @@ _RDNA = LaunchTable(
     values_per_warp=256,
     sampler_warps=16,
     compute_units=96,
+    masks_every_tile=True,
 )
 
 AMD_TABLES = {
@@ -107,5 +111,10 @@ AMD_TABLES = {
     ),
     "gfx1100": _RDNA,
     # It can convert FP8, but Triton 3.7 does so in software, with more instructions than ours.
-    "gfx1201": replace(_RDNA, compute_units=64),
+    "gfx1201": replace(
+        _RDNA,
+        # Its WMMA repeats no operands, which leaves registers for a wave to have rows of its own.
+        attention={**_RDNA.attention, (2, 128): LaunchConfig(64, 16, num_warps=4)},
+        compute_units=64,
+    ),
 }

@@ -16,7 +16,8 @@ class Attention(PagedAttention):
 
     def __init__(self, context: sdk.OpContext, spec: sdk.AttentionSpec) -> None:
         super().__init__(context, spec)
-        self._segmented = SegmentedAttention(self.launcher, attend, _SEGMENT_SIZE, self.constants)
+        constants = self.constants | {"MASK_EVERY_TILE": self.launcher.table.masks_every_tile}
+        self._segmented = SegmentedAttention(self.launcher, attend, _SEGMENT_SIZE, constants)
 
     def launch(
         self, tiling: Tiling, query: Tensor, arguments: tuple[object, ...], sinks: Tensor | None

@@ -115,6 +115,7 @@ def attend(
     SOFT_CAP: tl.constexpr,
     SPAN: tl.constexpr,
     NUM_SELECTED: tl.constexpr,
+    MASK_EVERY_TILE: tl.constexpr,
     SEGMENT_SIZE: tl.constexpr,
     BLOCK_K: tl.constexpr,
     BLOCK_M: tl.constexpr,
@@ -182,7 +183,7 @@ def attend(
                 HEAD_SIZE_PADDED,
             )
             scores = cap_scores(dot_products(query, keys, BLOCK_K) * scale, SOFT_CAP)
-            if (start < shared_start) | (start + BLOCK_N > shared_end):
+            if MASK_EVERY_TILE or (start < shared_start) | (start + BLOCK_N > shared_end):
                 distance = positions[:, None] - key_positions[None, :]
                 scores = mask_scores(scores, distance, SLIDING_WINDOW, min_distance)
             segment_max, segment_sum, segment_acc = online_softmax_step(

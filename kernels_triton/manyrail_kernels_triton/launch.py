@@ -84,6 +84,11 @@ class LaunchTable:
     """SMs, or their equivalent. Fewer programs than this leave the device partly idle."""
     fp8_dtype: torch.dtype = torch.uint8
     """The form of FP8 that Triton converts with this GPU's own instructions, or uint8 for none."""
+    masks_every_tile: bool = False
+    """Whether attention does without a branch between its products, which skips needless masks.
+
+    With one, AMD's compiler lays the two out differently, and joins them through shared memory.
+    """
     num_dies: int = 1
     """Dies with an L2 cache of their own (AMD's XCDs), to which programs are dealt in turn."""
 

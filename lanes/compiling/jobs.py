@@ -42,7 +42,7 @@ def choose_jobs(target: Target, cases: Iterable[Case], exhaustive: bool) -> Iter
 
 
 def _gets_every_launch(target: Target, case: Case) -> bool:
-    if target.borrowed_table:
+    if target.borrowed_table or target.is_sampled:
         return False
     return case in COMMON_CASES or not target.is_variant
 

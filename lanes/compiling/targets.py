@@ -24,6 +24,8 @@ class Target:
     """Its kernels decline wider ones."""
     is_variant: bool = False
     """Whether its launch table varies that of a target with less shared memory."""
+    is_sampled: bool = False
+    """Whether its table is so like another's that it is built as if it were borrowed."""
     borrowed_table: str | None = None
     """The target whose launch table it gets, if it has none by its own name."""
 
@@ -75,9 +77,11 @@ TARGETS = {
         Target("sm_90", "cuda", 90, 32, 227 * _KIB, is_variant=True),
         Target("sm_100", "cuda", 100, 32, 227 * _KIB, is_variant=True),
         Target("sm_120", "cuda", 120, 32, 99 * _KIB, borrowed_table="sm_80"),
+        Target("gfx90a", "hip", "gfx90a", 64, 64 * _KIB, is_sampled=True),
         Target("gfx942", "hip", "gfx942", 64, 64 * _KIB),
         Target("gfx950", "hip", "gfx950", 64, 160 * _KIB, is_variant=True),
         Target("gfx1100", "hip", "gfx1100", 32, 64 * _KIB),
+        Target("gfx1201", "hip", "gfx1201", 32, 64 * _KIB, is_sampled=True),
         Target("pvc", "xpu", _intel([16, 32], is_pvc=True), 32, 128 * _KIB),
         # DG2's DPAS needs sub-groups of 8. This Triton keeps to 32, and aborts if asked for 8.
         Target(
