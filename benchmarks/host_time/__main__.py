@@ -42,10 +42,9 @@ def start_engine(revision: str | None) -> Iterator[Engine]:
             yield engine
 
 
-def time_round(engine: Engine, scenario: str) -> float:
-    """The milliseconds of a step."""
+def ask(engine: Engine, command: str, scenario: str) -> float:
     assert engine.stdin and engine.stdout
-    print(scenario, file=engine.stdin, flush=True)
+    print(command, scenario, file=engine.stdin, flush=True)
     answer = engine.stdout.readline()
     if not answer:
         sys.exit(f"the engine failed in the scenario {scenario!r}")
@@ -80,16 +79,18 @@ def _parse_arguments() -> argparse.Namespace:
 
 def main() -> None:
     args = _parse_arguments()
-    table = [["Decode step", f"{_OURS}, ms"]]
+    table = [["Decode step", "Launches", f"{_OURS}, ms"]]
     with ExitStack() as stack:
         engines = {_OURS: stack.enter_context(start_engine(None))}
         if args.beside:
             engines[args.beside] = stack.enter_context(start_engine(args.beside))
             table[0] += [f"{args.beside}, ms", "Ratio"]
         for name in args.scenarios:
-            measurements = {key: partial(time_round, engines[key], name) for key in engines}
+            measurements = {key: partial(ask, engines[key], "time", name) for key in engines}
             times = run_interleaved(measurements, args.rounds)
-            row = [SCENARIOS[name].title, *(f"{median(each):.3g}" for each in times.values())]
+            num_launches = ask(engines[_OURS], "count", name)
+            row = [SCENARIOS[name].title, f"{num_launches:.0f}"]
+            row += [f"{median(each):.3g}" for each in times.values()]
             if args.beside:
                 row.append(describe_ratio(times[args.beside], times[_OURS]))
             table.append(row)

@@ -1,4 +1,4 @@
-"""An engine's process: reads a scenario's name, times a round of it, and prints the result.
+"""An engine's process. It answers each line, `time SCENARIO` or `count SCENARIO`, with a number.
 
 This module also runs against earlier commits.
 """
@@ -11,10 +11,12 @@ import tempfile
 import time
 from pathlib import Path
 from random import Random
+from typing import Any
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from benchmarks.host_time.null_platform import VOCAB_SIZE
+from benchmarks.host_time.null_platform import MAX_NUM_SEQS, VOCAB_SIZE
 from benchmarks.host_time.scenarios import SCENARIOS, Scenario
 from manyrail import LLM
 from manyrail.sdk.scheduling import Request
@@ -23,6 +25,7 @@ from manyrail.sdk.step import SamplingSpec
 _PROMPT_LENGTH = 1000
 _NUM_KV_BLOCKS = 32_768
 _NUM_WARM_UP_STEPS = 4
+_NUM_COUNTED_STEPS = 4
 # Llama-3-8B's layers, heads and vocabulary. Its widths would only give the device more to do.
 _CONFIG = {
     "model_type": "llama",
@@ -39,6 +42,19 @@ _CONFIG = {
 }
 
 
+class TorchCallCounter(TorchDispatchMode):
+    """Counts the calls that give a device work: all but views and allocations."""
+
+    num_calls = 0
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = op(*args, **kwargs or {})
+        is_view = op.is_view and (result is args[0] or op.overloadpacket is not torch.ops.aten.to)
+        if not is_view and "empty" not in op.name():
+            self.num_calls += 1
+        return result
+
+
 class DecodingEngine:
     """An engine whose sequences have all finished their prompts, and never end."""
 
@@ -51,13 +67,14 @@ class DecodingEngine:
             load_format="dummy",
             skip_tokenizer_init=True,
             max_model_len=scenario.max_model_len,
-            max_num_seqs=256,
+            max_num_seqs=MAX_NUM_SEQS,
             max_num_batched_tokens=2 * _PROMPT_LENGTH * scenario.num_seqs,  # all start together
             num_kv_blocks=_NUM_KV_BLOCKS,
             **scenario.settings,
         )
+        gc.collect()
         gc.freeze()  # as a server's engine does
-        self.core = self.llm._core
+        self.core: Any = self.llm._core
         add_request = getattr(self.core, "add_request", None) or self.core.add
         for index in range(scenario.num_seqs):
             add_request(_request(index, scenario))
@@ -69,6 +86,14 @@ class DecodingEngine:
         start = time.process_time()
         self._decode(num_steps)
         return (time.process_time() - start) / num_steps * 1e3
+
+    def launches_per_step(self) -> float:
+        """Triton's launches and torch's calls, outside any graph."""
+        platform = self.core.executor.worker.platform
+        platform.num_launches = 0
+        with TorchCallCounter() as counter:
+            self._decode(_NUM_COUNTED_STEPS)
+        return float(platform.num_launches + counter.num_calls) / _NUM_COUNTED_STEPS
 
     def _decode(self, num_steps: int) -> None:
         for _ in range(num_steps):
@@ -94,13 +119,15 @@ def main() -> None:
     engine = None
     with tempfile.TemporaryDirectory() as folder:
         for line in sys.stdin:
-            scenario = SCENARIOS[line.strip()]
+            command, name = line.split()
+            scenario = SCENARIOS[name]
             if engine and engine.scenario is not scenario:
                 gc.unfreeze()
                 engine.llm.close()
                 engine = None
             engine = engine or DecodingEngine(scenario, Path(folder))
-            print(engine.step_ms(), flush=True)
+            measure = engine.step_ms if command == "time" else engine.launches_per_step
+            print(measure(), flush=True)
 
 
 if __name__ == "__main__":

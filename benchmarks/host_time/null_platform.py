@@ -6,6 +6,7 @@ to nothing to compute. This module also runs against earlier commits.
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from itertools import cycle
 from types import SimpleNamespace
 from typing import Any
 
@@ -22,6 +23,7 @@ from manyrail_platforms.gpu import platform, transfers
 
 MANYRAIL_CONTRACT = 1
 VOCAB_SIZE = 128_256
+MAX_NUM_SEQS = 256
 
 _NUM_LOGITS = 4
 _MAX_COPIED_BYTES = 32 << 10
@@ -42,7 +44,8 @@ class NullPlatform(_GpuPlatform):  # type: ignore[misc]
     """Keeps a GPU's capabilities, transfers and kernel wrappers."""
 
     def __init__(self) -> None:
-        NullDriver().activate(compiles=False)
+        self.num_launches = 0
+        NullDriver(on_launch=self._count_launch).activate(compiles=False)
         _stand_in_for_the_runtime()
         super().__init__(replace(cuda.VENDOR, torch_module="cpu"), platform.GpuOptions())
         self._device = torch.device("cpu")
@@ -66,15 +69,18 @@ class NullPlatform(_GpuPlatform):  # type: ignore[misc]
     def capture(self) -> sdk.Capture:
         return _capture
 
+    def _count_launch(self, *_: object) -> None:
+        self.num_launches += 1
+
 
 def _with_random_tokens(sampler: Any) -> type[sdk.Sampler]:
     """The same sampler, which then writes the tokens that its kernels did not."""
-    random = np.random.default_rng(0)
+    random_tokens = cycle(np.random.default_rng(0).integers(VOCAB_SIZE, size=(1000, MAX_NUM_SEQS)))
 
     class Sampler(sampler):  # type: ignore[misc]
         def __call__(self, logits: Tensor, batch: sdk.SamplingBatch) -> Tensor:
             token_ids: Tensor = super().__call__(logits, batch)
-            token_ids.numpy()[:] = random.random(len(token_ids)) * VOCAB_SIZE
+            token_ids.numpy()[:] = next(random_tokens)[: logits.shape[0]]
             return token_ids
 
     return Sampler
