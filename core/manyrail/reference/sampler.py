@@ -20,12 +20,15 @@ class Sampler(sdk.Sampler):
 
     def __call__(self, logits: Tensor, batch: sdk.SamplingBatch) -> Tensor:
         edited = self._edit_logits(logits.clone(), batch)
-        # The raw logits are checked too, since a mask could hide their NaN.
-        is_valid = logits.amax(-1).isfinite() & edited.amax(-1).isfinite()
-        edited.masked_fill_(~is_valid[:, None], 0.0)
+        largest = edited.amax(-1)
+        zero_if_finite = largest - largest  # on a GPU, `isfinite` takes four launches
+        if batch.masks is not None or batch.edits is not None:  # which could hide a NaN
+            zero_if_finite *= logits.amax(-1)
+        is_invalid = zero_if_finite.isnan()
+        edited.masked_fill_(is_invalid.unsqueeze(1), 0.0)
         filtered = self._filter_logits(edited, batch)
         token_ids = self._draw_tokens(filtered, batch)
-        return token_ids.masked_fill(~is_valid, sdk.NO_TOKEN)
+        return token_ids.masked_fill(is_invalid, sdk.NO_TOKEN)
 
 
 class EditLogits(sdk.EditLogits):
