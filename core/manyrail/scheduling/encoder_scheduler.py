@@ -58,7 +58,7 @@ class EncoderScheduler(EngineScheduler):
         updates = []
         batch = self._in_flight.popleft()
         for (sequence, chunk), chunk_result in zip(batch.items(), result.chunks, strict=True):
-            if update := sequence.update(chunk, chunk_result):
+            if update := sequence.update(chunk, chunk_result, time.monotonic()):
                 del self._unfinished[update.request_id]
                 updates.append(update)
         return updates

@@ -147,12 +147,13 @@ class TokenBudgetScheduler(EngineScheduler):
 
     def update(self, result: StepResult) -> list[RequestUpdate]:
         batch = self._in_flight.popleft()
+        end_time = time.monotonic()
         updates = []
         for sequence, chunk, chunk_result in zip(
             batch.sequences, batch.chunks, result.chunks, strict=True
         ):
             was_finished = sequence.finished
-            if update := sequence.update(chunk, chunk_result):
+            if update := sequence.update(chunk, chunk_result, end_time):
                 updates.append(update)
             if chunk_result.error:  # its blocks may hold NaN
                 self._kv_cache.evict(sequence)
@@ -229,13 +230,13 @@ class TokenBudgetScheduler(EngineScheduler):
             # A pipeline samples on one device and embeds on another, so it waits for each token.
             if is_pipelined and (sequence.num_output_placeholders or batch.is_full):
                 continue
-            num_tokens = sequence.num_schedulable_tokens
-            # Most chunks are decodes that need no new block, and so none of the checks below.
-            is_decode = num_tokens == 1 and not sequence.request.image_spans
-            if is_decode and batch.token_budget and kv_cache.has_next_slot(sequence):
-                batch.add(sequence, sequence.schedule_decode(kv_cache.no_new_blocks))
-                continue
-            num_tokens = min(num_tokens, batch.token_budget)
+            # Most chunks are decodes that allocate nothing, and need none of the checks below.
+            if batch.token_budget and not kv_cache.has_states:
+                chunk = sequence.schedule_decode(kv_cache.block_size, kv_cache.no_new_blocks)
+                if chunk is not None:
+                    batch.add(sequence, chunk)
+                    continue
+            num_tokens = min(sequence.num_schedulable_tokens, batch.token_budget)
             min_tokens = self._encoder_cache.min_chunk_size(sequence)
             if num_tokens < min_tokens:
                 continue

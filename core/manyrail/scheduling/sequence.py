@@ -9,7 +9,9 @@ from typing import Any, NamedTuple
 from manyrail.sdk.scheduling import Request, RequestUpdate
 from manyrail.sdk.step import Chunk, ChunkResult, ChunkStates, NewSequence, TokenLogprobs
 
+# Shared, since a step would otherwise make these anew for every sequence.
 _NO_TOKENS: list[int] = []
+_NO_LOGPROBS: list[TokenLogprobs] = []
 
 
 class SortKey(NamedTuple):
@@ -33,6 +35,8 @@ class Sequence:
     """The prompt, and the output that has reached the host."""
     max_num_tokens: int = field(init=False)
     """The prompt's length, plus `max_tokens`."""
+    ending_token_ids: frozenset[int] = field(init=False)
+    """Its end-of-sequence and stop tokens."""
     row: int | None = None
     """Its index in the model runner's per-sequence state, for as long as it holds blocks."""
     finished: bool = False
@@ -70,6 +74,9 @@ class Sequence:
 
     def __post_init__(self) -> None:
         self.max_num_tokens = len(self.request.prompt_token_ids) + self.request.max_tokens
+        self.ending_token_ids = self.request.sampling.eos_token_ids
+        if stop_token_ids := self.request.sampling.stop_token_ids:
+            self.ending_token_ids |= stop_token_ids
 
     def __lt__(self, other: Sequence) -> bool:
         return self.sort_key < other.sort_key
@@ -153,18 +160,20 @@ class Sequence:
         self.is_verifying_drafts = bool(drafts)
         return chunk
 
-    def schedule_decode(self, new_blocks: list[list[int]]) -> Chunk:
-        """`schedule_chunk` for its last token alone, which may still be on the device."""
-        assert self.row is not None
+    def schedule_decode(self, block_size: int, no_new_blocks: list[list[int]]) -> Chunk | None:
+        """`schedule_chunk`, if all that is left is one text token, in a block that it holds."""
         start = self.num_computed_tokens
+        if not start % block_size or self.num_schedulable_tokens != 1 or self.request.image_spans:
+            return None
+        assert self.row is not None
         self.num_computed_tokens = start + 1
         self.num_steps_in_flight += 1
         self.num_output_placeholders += 1
         self.is_verifying_drafts = False
         token_ids = self.token_ids[start:] if start < len(self.token_ids) else _NO_TOKENS
-        return Chunk(self.row, start, token_ids, new_blocks, True, _NO_TOKENS)
+        return Chunk(self.row, start, token_ids, no_new_blocks, True, _NO_TOKENS)
 
-    def update(self, chunk: Chunk, result: ChunkResult) -> RequestUpdate | None:
+    def update(self, chunk: Chunk, result: ChunkResult, end_time: float) -> RequestUpdate | None:
         """Applies a chunk's result. Returns what the frontend should hear of it, if anything."""
         self.num_steps_in_flight -= 1
         if chunk.should_sample:
@@ -184,18 +193,20 @@ class Sequence:
         if not token_ids:
             return None
 
-        request = self.request
-        update = RequestUpdate(request.request_id, token_ids, result.logprobs)
-        update.num_cached_tokens = self.num_cached_tokens
-        update.scheduled_time = self.scheduled_time or 0.0
+        update = RequestUpdate(
+            self.request.request_id,
+            token_ids,
+            result.logprobs,
+            _NO_LOGPROBS,
+            num_cached_tokens=self.num_cached_tokens,
+            scheduled_time=self.scheduled_time or 0.0,
+            time=end_time,
+        )
         if self.prompt_logprobs:
             update.prompt_logprobs = self.prompt_logprobs
             self.prompt_logprobs = []
-        if (
-            len(self.token_ids) + len(token_ids) < self.max_num_tokens
-            and request.sampling.eos_token_ids.isdisjoint(token_ids)
-            and request.sampling.stop_token_ids.isdisjoint(token_ids)
-        ):
+        has_room = len(self.token_ids) + len(token_ids) < self.max_num_tokens
+        if has_room and self.ending_token_ids.isdisjoint(token_ids):
             self.token_ids += token_ids
         else:
             self._append_last_tokens(update)

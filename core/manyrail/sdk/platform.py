@@ -46,8 +46,9 @@ class Capabilities:
     static_shapes: bool = False
     """Whether every step must fit a bucket. The largest bucket then bounds the token budget.
 
-    The sampler's numbers of edits, masks and top logprobs still vary. A vision tower's shapes
-    follow the image, so it gets the reference's kernels.
+    The sampler's numbers of edits, masks and top logprobs still vary, and so do the changes to the
+    block tables, in powers of two. A vision tower's shapes follow the image, so it gets the
+    reference's kernels.
     """
     needs_warm_up: bool = False
     """Whether a kernel's or a graph's first use is slow, as with a JIT compiler.

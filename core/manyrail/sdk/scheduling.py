@@ -61,7 +61,7 @@ class Request:
 
 
 class RequestUpdate(msgspec.Struct, array_like=True, gc=False):
-    """What a step added to a request."""
+    """What a step added to a request. Updates may share their lists, so nobody changes one."""
 
     request_id: int
     token_ids: list[int] = []

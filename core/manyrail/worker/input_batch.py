@@ -43,6 +43,7 @@ class ForwardInputs(Struct, Generic[Array]):
     attention: list[AttentionBatch[Array]]
     """The attention metadata of each cache group."""
     states: StateBatch[Array] | None
+    num_placeholders: int = 0
     table_updates: dict[int, TableUpdate] = {}
     """By cache group. Their words end the host's `packed`, after the layout's."""
 
@@ -57,6 +58,7 @@ class _Contents(NamedTuple):
 
 class _UnpaddedInputs(Struct):
     token_ids: list[int]
+    num_placeholders: int
     positions: list[int]
     query_starts: list[int]
     sequence_lengths: list[int]
@@ -76,36 +78,36 @@ class InputLayout:
         self.num_tokens = num_tokens
         self._has_states = has_states
         self._table_shape = (num_seqs, table_width)
-        self.size = 0
-        self._padded_ends: list[int] = []
+        self._starts: list[int] = []
+        self._padding: list[int] = []  # the packed array of a step without tokens
         self._token_ids = self._reserve(num_tokens)
         self._positions = self._reserve(num_tokens)
-        self._lora_slots = self._reserve(num_tokens if has_lora else 0)
+        self._lora_slots = self._reserve(num_tokens if has_lora else 0, _NO_SLOT)
         self._query_starts = self._reserve(num_seqs + 1)
         self._sequence_lengths = self._reserve(num_seqs)
-        self._state_sources = self._reserve(num_seqs if has_states else 0)
-        self._state_targets = self._reserve(num_tokens if has_states else 0)
-        self._slot_mappings = [self._reserve(num_tokens) for _ in range(num_groups)]
+        self._state_sources = self._reserve(num_seqs if has_states else 0, NO_STATE)
+        self._state_targets = self._reserve(num_tokens if has_states else 0, NO_STATE)
+        self._slot_mappings = [self._reserve(num_tokens, _NO_SLOT) for _ in range(num_groups)]
+        self.size = len(self._padding)
 
     def pack(self, inputs: _UnpaddedInputs) -> list[int]:
         """The padded inputs, end to end."""
-        # In the order of the layout, each with the value that pads it.
-        fields = [
-            (inputs.token_ids, 0),
-            (inputs.positions, 0),
-            (inputs.lora_slots, _NO_SLOT),
-            (inputs.query_starts, len(inputs.token_ids)),
-            (inputs.sequence_lengths, 0),
-            (inputs.state_sources, NO_STATE),
-            (inputs.state_targets, NO_STATE),
-        ]
-        for slots in inputs.slot_mappings:
-            fields.append((slots, _NO_SLOT))
-
-        words: list[int] = []
-        for (values, fill), end in zip(fields, self._padded_ends, strict=True):
-            words += values
-            words += [fill] * (end - len(words))
+        words = self._padding.copy()
+        # Padding sequences start and end after the last token.
+        words[self._query_starts] = [len(inputs.token_ids)] * (self._table_shape[0] + 1)
+        fields = (
+            inputs.token_ids,
+            inputs.positions,
+            inputs.lora_slots,
+            inputs.query_starts,
+            inputs.sequence_lengths,
+            inputs.state_sources,
+            inputs.state_targets,
+            *inputs.slot_mappings,
+        )
+        for start, values in zip(self._starts, fields, strict=True):
+            if values:
+                words[start : start + len(values)] = values
         return words
 
     def views_of(self, packed: Array, block_tables: Sequence[Array]) -> ForwardInputs[Array]:
@@ -143,11 +145,11 @@ class InputLayout:
         used = tables[:num_seqs, :width]
         return used.copy() if isinstance(used, np.ndarray) else used.contiguous()
 
-    def _reserve(self, size: int) -> slice:
-        span = slice(self.size, self.size + size)
-        self.size = ceil_div(span.stop, _ALIGNMENT) * _ALIGNMENT
-        self._padded_ends.append(self.size)
-        return span
+    def _reserve(self, size: int, fill: int = 0) -> slice:
+        start = len(self._padding)
+        self._starts.append(start)
+        self._padding += [fill] * (ceil_div(size, _ALIGNMENT) * _ALIGNMENT)
+        return slice(start, start + size)
 
 
 _cached_layout = lru_cache(InputLayout)
@@ -194,21 +196,25 @@ class InputBuilder:
             words += update.words
         packed = np.fromiter(words, self._shapes.index_dtype, len(words))
         inputs = layout.views_of(packed, [each.tables for each in self._block_tables])
+        inputs.num_placeholders = unpadded.num_placeholders
         inputs.table_updates = table_updates
         return inputs
 
     def _gather_tokens(self, chunks: list[Chunk], rows: list[int]) -> _UnpaddedInputs:
         token_ids: list[int] = []
+        num_placeholders = 0
         for chunk in chunks:
             if chunk.token_ids:
                 token_ids += chunk.token_ids
             else:  # a decode whose token is still on the device
                 token_ids.append(token_placeholder(chunk.row))
+                num_placeholders += 1
 
         if len(token_ids) == len(chunks):  # only decodes
             positions = [chunk.start for chunk in chunks]
             return _UnpaddedInputs(
                 token_ids=token_ids,
+                num_placeholders=num_placeholders,
                 positions=positions,
                 query_starts=list(range(len(chunks) + 1)),
                 sequence_lengths=[position + 1 for position in positions],
@@ -222,6 +228,7 @@ class InputBuilder:
             positions += range(chunk.start, end)
         return _UnpaddedInputs(
             token_ids=token_ids,
+            num_placeholders=num_placeholders,
             positions=positions,
             query_starts=list(accumulate([chunk.num_tokens for chunk in chunks], initial=0)),
             sequence_lengths=ends,

@@ -12,7 +12,7 @@ from manyrail import sdk
 from manyrail.sdk.step import Chunk, ChunkMasks, StepPlan, StepResult
 from manyrail.worker.graph_runner import GraphRunner
 from manyrail.worker.inference_mode import inference_mode
-from manyrail.worker.input_batch import Array, ForwardInputs, InputBuilder, InputLayout
+from manyrail.worker.input_batch import Array, ForwardInputs, InputBuilder
 from manyrail.worker.input_embedder import InputEmbedder
 from manyrail.worker.last_tokens import LastSampledTokens
 from manyrail.worker.logits_processors import LogitsProcessorRunner
@@ -36,7 +36,7 @@ class _Uploads(NamedTuple, Generic[Array]):
     logits_indices: list[Array]
     """The tokens whose hidden states are sampled from."""
     sampled_rows: list[Array]
-    """Where `LastSampledTokens` stores each sampled token."""
+    """Where `LastSampledTokens` stores each sampled token, if that has changed."""
     prompt_logprob_indices: list[Array]
     mtp: list[Array]
 
@@ -91,6 +91,9 @@ class ModelRunner:
         self._logits_processors = LogitsProcessorRunner(processors or {})
         self._sampling_states: dict[int, SamplingState] = {}  # by row
         self._sampling_builder = SamplingBatchBuilder([], 0)
+        self._rows_with_history: set[int] = set()
+        self._sampled_rows: list[int] = []  # that of each sample position in the last step
+        self._device_sampled_rows: list[Tensor] = []  # the same, once they are uploaded
         self._last_tokens: LastSampledTokens | None = None
         # A pipeline samples on one device and embeds on another: its tokens pass through the host.
         if platform.capabilities.steps_in_flight > 1 and model.pipeline is None:
@@ -124,7 +127,7 @@ class ModelRunner:
             model.pipeline.send(self._graph_runner.run(inputs, packed))
             return None
         sample_positions = list_sample_positions(plan.chunks)
-        sampling_builder = self._update_sampling_states(plan)
+        sampling_builder = self._update_sampling_states(plan, sample_positions)
         padded_size = sampling_builder.padded_size
         penalties = self._penalty_states.prepare(plan, sample_positions, padded_size)
 
@@ -132,7 +135,8 @@ class ModelRunner:
         arrays = self._gather_uploads(plan, inputs, sample_positions, sampling_builder, penalties)
         uploads = _Uploads(*upload_together(self._platform, arrays))
         (packed,) = uploads.model_inputs
-        self._fill_placeholders(plan.chunks, inputs.layout, uploads)
+        self._device_sampled_rows = uploads.sampled_rows or self._device_sampled_rows
+        self._fill_placeholders(inputs, packed, len(plan.chunks))
 
         # Run the model, pick the tokens to sample from, and project them to logits.
         mtp_inputs = []
@@ -158,7 +162,7 @@ class ModelRunner:
             sampling_batch=sampling_builder.build(uploads.sampling),
             penalties=penalties,
             penalty_inputs=uploads.penalties,
-            sampled_rows=uploads.sampled_rows,
+            sampled_rows=self._device_sampled_rows,
             prompt_logprobs=prompt_logprobs,
             mtp_inputs=mtp_inputs,
         )
@@ -210,18 +214,15 @@ class ModelRunner:
         return lambda: parse_step_result(chunks, sampling_builder, wait(), errors)
 
     def _fill_placeholders(
-        self, chunks: list[Chunk], layout: InputLayout, uploads: _Uploads[Tensor]
+        self, inputs: ForwardInputs[np.ndarray], packed: Tensor, num_chunks: int
     ) -> None:
-        if not self._last_tokens:
+        if not (self._last_tokens and inputs.num_placeholders):
             return
-        is_on_host = [bool(chunk.token_ids) for chunk in chunks]
-        if all(is_on_host):
-            return
-        token_ids = layout.token_ids_of(uploads.model_inputs[0])
-        if any(is_on_host):
-            self._last_tokens.fill_placeholders(token_ids)
+        token_ids = inputs.layout.token_ids_of(packed)
+        if inputs.num_placeholders == num_chunks:
+            self._last_tokens.fill(token_ids, self._device_sampled_rows[0])
         else:
-            self._last_tokens.fill(token_ids, uploads.sampled_rows[0])
+            self._last_tokens.fill_placeholders(token_ids)
 
     def _can_skip_unsampled_tokens(
         self, inputs: ForwardInputs[np.ndarray], uploads: _Uploads[Tensor]
@@ -234,19 +235,26 @@ class ModelRunner:
             return False
         return inputs.layout.num_tokens not in self._platform.capabilities.token_buckets
 
-    def _update_sampling_states(self, plan: StepPlan) -> SamplingBatchBuilder:
+    def _update_sampling_states(
+        self, plan: StepPlan, sample_positions: list[SamplePosition]
+    ) -> SamplingBatchBuilder:
         """Returns the builder for this step's rows: the last step's, if they are the same."""
         for sequence in plan.new_sequences:
-            self._sampling_states[sequence.row] = SamplingState(sequence, self._model.vocab_size)
-        states = []  # one for each sample position
-        for chunk in plan.chunks:
-            state = self._sampling_states[chunk.row]
-            state.update(chunk)
-            states.append(state)
-            if chunk.num_drafts:
-                states += [state] * chunk.num_drafts
-        if states != self._sampling_builder.states:
+            state = SamplingState(sequence, self._model.vocab_size)
+            self._sampling_states[sequence.row] = state
+            self._rows_with_history.discard(sequence.row)
+            if state.needs_history:
+                self._rows_with_history.add(sequence.row)
+        if self._rows_with_history:
+            for chunk in plan.chunks:
+                self._sampling_states[chunk.row].update(chunk)
+
+        rows = [sample_pos.chunk.row for sample_pos in sample_positions]
+        if plan.new_sequences or rows != self._sampled_rows:
+            states = [self._sampling_states[row] for row in rows]
             self._sampling_builder = SamplingBatchBuilder(states, self._shapes.padded(len(states)))
+            self._sampled_rows = rows
+            self._device_sampled_rows = []
         return self._sampling_builder
 
     def _gather_uploads(
@@ -276,10 +284,9 @@ class ModelRunner:
             uploads.logits_indices.append(
                 self._shapes.pad_indices(indices, sampling_builder.padded_size)
             )
-        if self._last_tokens:
-            rows = [sample_pos.chunk.row for sample_pos in sample_positions]
+        if self._last_tokens and not self._device_sampled_rows:
             uploads.sampled_rows.append(
-                self._last_tokens.padded_rows(rows, sampling_builder.padded_size)
+                self._last_tokens.padded_rows(self._sampled_rows, sampling_builder.padded_size)
             )
         if sampling_builder.has_prompt_logprobs:
             arrays = prompt_logprob_indices(plan.chunks, query_starts, self._shapes)

@@ -28,9 +28,10 @@ def parse_step_result(
     sampled = arrays[0].tolist()
     has_only_tokens = len(arrays) == 1 and len(sampling_builder.specs) == len(chunks)
     if has_only_tokens and NO_TOKEN not in sampled[: len(chunks)]:
+        no_logprobs: list[TokenLogprobs] = []  # shared, or the garbage collector would count each
         return StepResult(
             [
-                ChunkResult([token_id] if chunk.should_sample else [])
+                ChunkResult([token_id] if chunk.should_sample else [], no_logprobs, no_logprobs)
                 for chunk, token_id in zip(chunks, sampled, strict=False)  # the rest are padding
             ]
         )

@@ -28,7 +28,7 @@ RECORD = np.dtype(
 """A sequence's fixed parameters, packed so that a batch's are gathered without reading each."""
 
 
-class SamplePosition(Struct):
+class SamplePosition(Struct, gc=False):
     """One token to sample. A chunk has one, and one more for each of its drafts."""
 
     chunk: Chunk
@@ -46,9 +46,10 @@ class SamplePosition(Struct):
 
 def list_sample_positions(chunks: Sequence[Chunk]) -> list[SamplePosition]:
     sample_positions = []
+    no_drafts: list[int] = []
     for index, chunk in enumerate(chunks):
         if not chunk.num_drafts:
-            sample_positions.append(SamplePosition(chunk, index, chunk.end, []))
+            sample_positions.append(SamplePosition(chunk, index, chunk.end, no_drafts))
             continue
         first_position = chunk.end - chunk.num_drafts
         drafts = chunk.draft_token_ids

@@ -3,6 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -22,7 +23,7 @@ class StepShapes:
     """The token counts that steps are padded to. Empty if they are not."""
     max_mtp_drafts: int = 0
 
-    @property
+    @cached_property
     def max_blocks(self) -> int:
         return ceil_div(self.max_model_len, self.block_size)
 

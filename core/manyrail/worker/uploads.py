@@ -1,6 +1,7 @@
 """Sends many arrays to the device in one transfer."""
 
 from collections.abc import Sequence
+from itertools import islice
 
 import numpy as np
 from torch import Tensor
@@ -12,10 +13,5 @@ def upload_together(
     platform: sdk.Platform, groups: Sequence[list[np.ndarray]]
 ) -> list[list[Tensor]]:
     """Calls `Platform.upload` once, and returns the tensors in the arrays' groups."""
-    arrays: list[np.ndarray] = []
-    spans = []
-    for group in groups:
-        spans.append(slice(len(arrays), len(arrays) + len(group)))
-        arrays += group
-    tensors = platform.upload(arrays)
-    return [tensors[span] for span in spans]
+    tensors = iter(platform.upload([array for group in groups for array in group]))
+    return [list(islice(tensors, len(group))) if group else [] for group in groups]

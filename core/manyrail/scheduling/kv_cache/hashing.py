@@ -3,6 +3,7 @@
 import hashlib
 from array import array
 from collections.abc import Sequence
+from functools import lru_cache
 
 from manyrail.sdk.images import ImageSpan, overlapping
 
@@ -12,13 +13,10 @@ def hash_block(
 ) -> bytes:
     """SHA-256 over tagged, length-prefixed parts, so that no two inputs share an encoding."""
     tokens = array("q", token_ids).tobytes()
-    parts = {b"P": parent, b"T": tokens, b"S": salt.encode(), b"A": adapter.encode()}
+    message = _part(b"P", parent) + _part(b"T", tokens) + _request_parts(salt, adapter)
     if images:
-        parts[b"I"] = images
-    digest = hashlib.sha256()
-    for tag, part in parts.items():
-        digest.update(tag + len(part).to_bytes(8, "little") + part)
-    return digest.digest()
+        message += _part(b"I", images)
+    return hashlib.sha256(message).digest()
 
 
 def images_in_block(spans: Sequence[ImageSpan], start: int, end: int) -> bytes:
@@ -27,3 +25,12 @@ def images_in_block(spans: Sequence[ImageSpan], start: int, end: int) -> bytes:
         return b""
     in_block = overlapping(spans, start, end)
     return b"".join(span.digest + span.start.to_bytes(8, "little") for span in in_block)
+
+
+@lru_cache(maxsize=64)
+def _request_parts(salt: str, adapter: str) -> bytes:
+    return _part(b"S", salt.encode()) + _part(b"A", adapter.encode())
+
+
+def _part(tag: bytes, content: bytes) -> bytes:
+    return tag + len(content).to_bytes(8, "little") + content

@@ -39,9 +39,10 @@ class KVCacheManager:
         self._all_groups = [*groups, states.group] if states else groups
         self._host_caches = [group.host_cache for group in self._all_groups if group.host_cache]
         self.block_size = self._all_groups[0].block_size
+        self.has_states = states is not None
         self._has_window = any(group.window is not None for group in groups)
         self.no_new_blocks: list[list[int]] = [[] for _ in groups]
-        """What `allocate_slots` would return to a sequence that `has_next_slot`."""
+        """What `allocate_slots` would return for a token that needs no block."""
         self.num_restored_tokens = 0
         """Swapped in from the host, since the start."""
 
@@ -130,12 +131,6 @@ class KVCacheManager:
             BlockCopy(group, source.block_tables[group][index], target)
             for group, (target,) in enumerate(new_blocks)
         ]
-
-    def has_next_slot(self, sequence: Sequence) -> bool:
-        """Whether its next token needs nothing allocated. All its tables have one length."""
-        if self._states:
-            return False
-        return sequence.num_computed_tokens < len(sequence.block_tables[0]) * self.block_size
 
     def num_fitting_tokens(self, sequence: Sequence, num_tokens: int) -> int:
         """How many of its next `num_tokens` a sequence could get slots for, in every group."""
@@ -228,8 +223,8 @@ class KVCacheManager:
         first = sequence.num_blocks_in_prefix_cache
         hashes = self._hashes(sequence, first, sequence.num_committed_tokens // self.block_size)
         sequence.num_blocks_in_prefix_cache += len(hashes)
-        for index, block_hash in enumerate(hashes, first):
-            for group, table in zip(self._groups, sequence.block_tables, strict=True):
+        for group, table in zip(self._groups, sequence.block_tables, strict=True):
+            for index, block_hash in enumerate(hashes, first):
                 group.pool.cache(table[index], block_hash)
         return hashes
 
