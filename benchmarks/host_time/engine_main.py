@@ -75,7 +75,9 @@ class DecodingEngine:
         gc.collect()
         gc.freeze()  # as a server's engine does
         self.core: Any = self.llm._core
-        add_request = getattr(self.core, "add_request", None) or self.core.add
+        add_request = getattr(
+            self.core, "add_request" if hasattr(self.core, "add_request") else "add"
+        )
         for index in range(scenario.num_seqs):
             add_request(_request(index, scenario))
         self._decode(_NUM_WARM_UP_STEPS)
@@ -91,7 +93,7 @@ class DecodingEngine:
         """Triton's launches and torch's calls, outside any graph."""
         platform = self.core.executor.worker.platform
         platform.num_launches = 0
-        with TorchCallCounter() as counter:
+        with TorchCallCounter() as counter:  # type: ignore[no-untyped-call]
             self._decode(_NUM_COUNTED_STEPS)
         return float(platform.num_launches + counter.num_calls) / _NUM_COUNTED_STEPS
 

@@ -30,7 +30,7 @@ _MAX_COPIED_BYTES = 32 << 10
 _H100 = SimpleNamespace(
     name="a device that does nothing", major=9, minor=0, multi_processor_count=132
 )
-_GpuPlatform: Any = getattr(platform, "GpuPlatform", None) or platform.Gpu
+_GpuPlatform: Any = vars(platform).get("GpuPlatform") or vars(platform)["Gpu"]
 
 
 class NarrowEmbedding(TiedEmbedding):
@@ -43,11 +43,14 @@ class NarrowEmbedding(TiedEmbedding):
 class NullPlatform(_GpuPlatform):  # type: ignore[misc]
     """Keeps a GPU's capabilities, transfers and kernel wrappers."""
 
+    capabilities: sdk.Capabilities
+
     def __init__(self) -> None:
         self.num_launches = 0
         NullDriver(on_launch=self._count_launch).activate(compiles=False)
         _stand_in_for_the_runtime()
-        super().__init__(replace(cuda.VENDOR, torch_module="cpu"), platform.GpuOptions())
+        vendor = replace(cuda.VENDOR, torch_module="cpu")  # type: ignore[arg-type]
+        super().__init__(vendor, vars(platform)["GpuOptions"]())
         self._device = torch.device("cpu")
         if hasattr(self.capabilities, "needs_warm_up"):  # its large steps would run on the host
             self.capabilities = replace(self.capabilities, needs_warm_up=False)
