@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 
 _PRODUCT = re.compile(r"\b(?:tt\.dot|ttng\.warp_group_dot|ttng\.tc_gen5_mma) ")
-_TILE_COPY = re.compile(r"async_copy_global_to_local .*?tensor<(\d+)x(\d+)x!tt\.ptr<\D+(\d+)>")
+_TILE_COPY = re.compile(r"async_copy_global_to_local .*?tensor<(\d+)x(\d+)x!tt\.ptr<[a-z]+(\d+)")
 _WAIT = re.compile(r"ttg\.async_wait .*num = (\d+)")
 _ASYNC_PRODUCT = re.compile(r"(%\w+) = ttng\.warp_group_dot .*isAsync = true")
 _STEADY_ITERATIONS = 8

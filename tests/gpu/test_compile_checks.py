@@ -69,6 +69,7 @@ PRODUCT = "%acc = ttng.warp_group_dot %a, %b, %c {isAsync = true}"
         ([wait(3), PRODUCT, PRODUCT, *TILE, *TILE, *TABLE], 2 * 8192),
         ([wait(1), PRODUCT, *TILE, *TABLE], 0),
         ([wait(1), PRODUCT, wait(0), PRODUCT, *TILE, *TILE], 0),
+        ([wait(1), PRODUCT, TILE[0].replace("bf16", "f8E4M3FN"), COMMIT], 4096),
         ([PRODUCT], 0),
         ([wait(1), *TILE], None),
     ],
