@@ -348,6 +348,19 @@ def test_memory_is_read_once_torchs_reserve_is_given_back(machine):
 
 
 @pytest.mark.parametrize("name", ["xpu"])
+@pytest.mark.parametrize(("sub_group_sizes", "limit"), [([8, 16], 4094 << 20), ([16], None)])
+def test_only_the_a_series_limits_an_allocation(machine, monkeypatch, sub_group_sizes, limit):
+    from manyrail_platforms.gpu import platform
+
+    monkeypatch.setattr(platform, "import_module", mock.MagicMock())  # the kernels
+    monkeypatch.setattr(platform, "replace", mock.Mock())  # their table
+    machine.runtime.get_device_properties.return_value.sub_group_sizes = sub_group_sizes
+    capabilities = machine.entry.create(GpuOptions(table="pvc")).capabilities
+    assert capabilities.limits == sdk.Limits(cache_bytes=limit, tensor_bytes=limit)
+    assert capabilities.needs_warm_up
+
+
+@pytest.mark.parametrize("name", ["xpu"])
 def test_a_driver_that_calls_all_memory_free_is_not_believed(machine):
     machine.runtime.mem_get_info.return_value = (8, 8)
     machine.runtime.memory_reserved.return_value = 5
