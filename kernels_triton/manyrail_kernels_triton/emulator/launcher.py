@@ -53,6 +53,8 @@ def _program(kernel: Any, signature: dict[str, str], constants: dict[str, Any]) 
     key = (kernel, *signature.values(), repr(constants))  # unlike ==, repr tells 1 from 1.0
     if key not in _programs:
         try:
+            if any(isinstance(type, tuple) for type in signature.values()):
+                raise NotImplementedError("a tuple as an argument")
             _programs[key] = lower(kernel_ir(kernel, signature, constants))
         except NotImplementedError as unknown:
             raise PlatformError(

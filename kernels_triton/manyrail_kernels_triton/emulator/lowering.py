@@ -81,12 +81,8 @@ class _Lowering:
         if literal.startswith(("[", '"')):
             raise NotImplementedError("a constant whose elements differ")
         if dtype in FLOATS and not literal.startswith("0x"):
-            content = (
-                torch.tensor([float(literal)], dtype=FLOATS[dtype])
-                .view(torch.uint8)
-                .numpy()
-                .tobytes()
-            )
+            number = torch.tensor([float(literal)], dtype=FLOATS[dtype])
+            content = number.view(torch.uint8).numpy().tobytes()
         else:
             value = int({"true": "1", "false": "0"}.get(literal, literal), 0)
             content = (value % 2**64).to_bytes(8, "little")

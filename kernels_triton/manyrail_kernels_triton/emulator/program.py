@@ -104,7 +104,7 @@ class Program:
         self._num_bytes = assembler.allocate_registers()
         self._code = np.array([_encode(each) for each in assembler.code], np.int64)
         self._presets = bytes(assembler.presets)
-        self._parameters = [(_offset(tile), _PACKING.get(tile.dtype, "Q")) for tile in parameters]
+        self._parameters = [(_offset(tile), tile.dtype) for tile in parameters]
 
     def launch(
         self,
@@ -117,10 +117,8 @@ class Program:
         registers = _registers(self._num_bytes)
         registers.data[: len(self._presets)] = self._presets
         struct.pack_into("6i", registers.data, 0, 0, 0, 0, *grid)
-        for (offset, packing), value in zip(self._parameters, arguments, strict=True):
-            struct.pack_into(
-                packing, registers.data, offset, value if packing in "fd" else int(value) % 2**64
-            )
+        for (offset, dtype), value in zip(self._parameters, arguments, strict=True):
+            struct.pack_into("8s", registers.data, offset, _pack(dtype, value))
         bounds = np.array(
             [*((each.start, each.stop) for each in ranges if each), (0, 0)], np.uint64
         )
@@ -131,8 +129,11 @@ class Program:
         return Fault(struct.unpack_from("3i", registers.data), address) if has_faulted else None
 
 
-# An integer of any width is the low bytes of its eight.
-_PACKING = {"f32": "f", "f64": "d"}
+def _pack(dtype: str, value: float) -> bytes:
+    """An integer of any width is the low bytes of the eight that this gives it."""
+    if dtype in ("f32", "f64"):
+        return struct.pack("f" if dtype == "f32" else "d", value).ljust(8)
+    return struct.pack("Q", int(value) % 2**64)
 
 
 def _encode(instruction: Instruction) -> list[int]:

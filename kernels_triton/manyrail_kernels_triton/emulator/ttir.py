@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import triton
 from triton._C.libtriton import ir, passes
 from triton.compiler import ASTSource
+from triton.compiler.code_generator import ast_to_ttir
 from triton.runtime.cache import get_cache_manager
 from triton.runtime.interpreter import InterpreterOptions
 
@@ -83,11 +84,14 @@ def _generate(source: Any) -> str:
     context = ir.context()
     ir.load_dialects(context)
     hooks = {"min_dot_size": lambda *_: (1, 1, 1)}
-    module = source.make_ir(None, _OPTIONS, hooks, {}, context)
+    module = ast_to_ttir(source.fn, source, context, _OPTIONS, hooks, module_map={})
     manager = ir.pass_manager(context)
     for name in _PASSES:
         getattr(passes.common, f"add_{name}")(manager)
-    manager.run(module, "emulator")
+    try:
+        manager.run(module, "emulator")
+    except TypeError:  # older releases take no name
+        manager.run(module)
     text: str = module.str_nodebug()
     return text
 
