@@ -11,13 +11,8 @@ from manyrail.sdk import PlatformError  # noqa: E402
 from manyrail_kernels_cuda import TABLES  # noqa: E402
 from manyrail_kernels_triton.emulator import EmulatedLauncher  # noqa: E402
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("seeded")]
 NARROW_FLOATS = [torch.float16, torch.bfloat16, torch.float8_e4m3fn, torch.float8_e4m3fnuz]
-
-
-@pytest.fixture(autouse=True)
-def _seed():
-    torch.manual_seed(0)
 
 
 def launch(kernel, *args, grid=(1,), in_reverse=False, **constants):

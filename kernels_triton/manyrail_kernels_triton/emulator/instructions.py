@@ -33,6 +33,7 @@ class Emitter(Assembler):
 
     def copy(self, target: Tile, source: Tile) -> Tile:
         """Converts, if their types differ."""
+        types: tuple[str, ...]
         if target.dtype == source.dtype:
             row, types = "EACH(k) AT(0, k) = AT(1, k);", (_bits(target.dtype),) * 2
         else:

@@ -1,10 +1,13 @@
-"""What the conformance suite cannot reach. Run by test_interpreter.py, in a process of its own."""
+"""What the conformance suite cannot reach of the kernels. They are emulated."""
 
-import json
 from dataclasses import replace
 from unittest import mock
 
+import pytest
 import torch
+
+pytest.importorskip("triton")
+
 import triton
 import triton.language as tl
 
@@ -14,6 +17,7 @@ from manyrail_kernels_triton import indexer, matmul, quantization
 from manyrail_kernels_triton.emulator import EmulatedLauncher
 from manyrail_kernels_triton.latent_attention import LatentAttention, MultiQueryAttention
 
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("seeded")]
 FP8 = torch.float8_e4m3fn
 EVERY_CODE = torch.arange(256).to(torch.uint8)
 
@@ -34,22 +38,22 @@ def context(compute_units=1):
     return sdk.OpContext(torch.device("cpu"), torch.float32, torch.int32, launcher, None, None)
 
 
-def every_fp8_code_decodes_as_torch_does():
+def test_every_fp8_code_decodes_as_torch_does():
     found = converted(quantization.decode_fp8, EVERY_CODE, torch.float32)
     wanted = EVERY_CODE.view(FP8)
     numbers = ~wanted.float().isnan()
-    return torch.equal(found[numbers], wanted.float()[numbers])
+    assert torch.equal(found[numbers], wanted.float()[numbers])
 
 
-def fp8_rounds_as_torch_does_at_and_beside_every_tie():
+def test_fp8_rounds_as_torch_does_at_and_beside_every_tie():
     every_bfloat16 = torch.arange(-(2**15), 2**15, dtype=torch.int32) << 16
     x = torch.cat([every_bfloat16 + step for step in (0, 1, 0x8000, 0xFFFF)]).view(torch.float32)
     wanted = x.clamp(-448, 448).to(FP8).float()
     found = converted(quantization.encode_fp8, x, torch.uint8).view(FP8).float()
-    return bool(((found == wanted) | (found.isnan() & x.isnan())).all())
+    assert ((found == wanted) | (found.isnan() & x.isnan())).all()
 
 
-def a_decode_has_the_same_bits_however_many_programs_share_it():
+def test_a_decode_has_the_same_bits_however_many_programs_share_it():
     length = 4 * 512 + 9
     key, value = torch.randn(2, length, 1, 64)
     query = torch.randn(1, 1, 64)
@@ -68,7 +72,7 @@ def a_decode_has_the_same_bits_however_many_programs_share_it():
         attention.import_blocks(range(129), blocks.view(129, 1, 16, 2, 1, 64).transpose(2, 3))
         results.append(attention.attend(0, query))
     wanted = (query[0] @ key[:, 0].T * 0.125).softmax(-1) @ value[:, 0]
-    return all(torch.equal(x, results[0]) and torch.allclose(x, wanted, atol=1e-6) for x in results)
+    assert all(torch.equal(x, results[0]) and torch.allclose(x, wanted, atol=1e-6) for x in results)
 
 
 def planned(op, rows, query_lengths, sequence_lengths):
@@ -82,7 +86,7 @@ def planned(op, rows, query_lengths, sequence_lengths):
     return op
 
 
-def a_latent_decode_has_the_same_bits_with_split_kv():
+def test_a_latent_decode_has_the_same_bits_with_split_kv():
     rows = torch.randn(1056, 80)
     query = torch.randn(1, 2, 80)
     queries = query.split([64, 16], dim=2)
@@ -98,10 +102,10 @@ def a_latent_decode_has_the_same_bits_with_split_kv():
         whole = attend(0, is_sparse)
         return torch.equal(whole, attend(100, is_sparse)) and whole.allclose(wanted, atol=1e-6)
 
-    return holds(False, rows[:1050]) and holds(True, rows[:1050:2])
+    assert holds(False, rows[:1050]) and holds(True, rows[:1050:2])
 
 
-def a_prior_and_its_log_sum_have_the_same_bits_with_split_kv():
+def test_a_prior_and_its_log_sum_have_the_same_bits_with_split_kv():
     entries = torch.randn(1056, 64)
     query = torch.randn(2, 2, 64)
     prior = sdk.PartialAttention(torch.randn(2, 2) + 5, torch.randn(2, 2, 64))
@@ -125,10 +129,10 @@ def a_prior_and_its_log_sum_have_the_same_bits_with_split_kv():
 
     # Each first query's keys are in two segments. The pooled second query has none.
     pooled = holds(4, None, [1103, 3], [range(275), range(0)])
-    return pooled and holds(1, 40, [1050, 3], [range(1010, 1050), range(3)])
+    assert pooled and holds(1, 40, [1050, 3], [range(1010, 1050), range(3)])
 
 
-def indexers_select_in_chunks_when_the_workspace_is_full():
+def test_indexers_select_in_chunks_when_the_workspace_is_full():
     keys = torch.randn(64, 16)
     query = torch.randn(35, 2, 16)
     weights = torch.rand(35, 2)
@@ -146,10 +150,10 @@ def indexers_select_in_chunks_when_the_workspace_is_full():
     with mock.patch.object(indexer, "_MAX_WORKSPACE_BYTES", 1):
         found = [by_token.select(0, query, weights), by_span.select(0, query)]
     wanted = [scores.topk(3).indices.sort().values.int() for scores in (token_scores, span_scores)]
-    return all(map(torch.equal, found, wanted))
+    assert all(map(torch.equal, found, wanted))
 
 
-def a_group_must_be_a_whole_row_or_a_multiple_of_16():
+def test_a_group_must_be_a_whole_row_or_a_multiple_of_16():
     def product(group_size):
         scales = torch.arange(1.0, 1 - (-100 // group_size))[None]
         weights = sdk.QuantizedWeights("int8", torch.ones(1, 100).char(), group_size, scales)
@@ -158,10 +162,10 @@ def a_group_must_be_a_whole_row_or_a_multiple_of_16():
         except sdk.Unsupported:
             return None
 
-    return [*map(product, (8, 24, 48, 100, 101))] == [None, None, 48 + 2 * 48 + 3 * 4, 100, 100]
+    assert [*map(product, (8, 24, 48, 100, 101))] == [None, None, 48 + 2 * 48 + 3 * 4, 100, 100]
 
 
-def a_cache_in_several_allocations_holds_the_same_blocks():
+def test_a_cache_in_several_allocations_holds_the_same_blocks():
     def after_moves(cache_dtype, max_bytes):
         spec = sdk.AttentionSpec(
             num_layers=3,
@@ -188,22 +192,8 @@ def a_cache_in_several_allocations_holds_the_same_blocks():
         return largest, is_same and is_in_place
 
     layer_bytes = 2 * 4 * 2 * 16 * 16
-    return [
+    assert [
         after_moves(torch.int8, None),
         after_moves(torch.int8, 2 * layer_bytes + 1),
         after_moves(torch.float32, 4 * layer_bytes),
     ] == [(3 * layer_bytes, True), (2 * layer_bytes, True), (4 * layer_bytes, True)]
-
-
-torch.manual_seed(0)
-CHECKS = (
-    a_cache_in_several_allocations_holds_the_same_blocks,
-    every_fp8_code_decodes_as_torch_does,
-    fp8_rounds_as_torch_does_at_and_beside_every_tie,
-    a_decode_has_the_same_bits_however_many_programs_share_it,
-    a_latent_decode_has_the_same_bits_with_split_kv,
-    a_prior_and_its_log_sum_have_the_same_bits_with_split_kv,
-    indexers_select_in_chunks_when_the_workspace_is_full,
-    a_group_must_be_a_whole_row_or_a_multiple_of_16,
-)
-print(json.dumps({check.__name__: check() for check in CHECKS}))

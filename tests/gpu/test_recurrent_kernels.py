@@ -1,12 +1,15 @@
-"""What the suite cannot reach of the recurrent kernels. Run by test_interpreter.py."""
+"""What the suite cannot reach of the recurrent kernels. They are emulated."""
 
-import json
 import math
 import tempfile
 from unittest import mock
 
 import numpy as np
+import pytest
 import torch
+
+pytest.importorskip("triton")
+
 
 from manyrail import sdk
 from manyrail.reference.kernels import REFERENCE_KERNELS
@@ -14,11 +17,11 @@ from manyrail_kernels_cuda import TABLES
 from manyrail_kernels_triton import recurrent
 from manyrail_kernels_triton.emulator import EmulatedLauncher
 
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("seeded")]
 CONTEXT = sdk.OpContext(
     torch.device("cpu"), torch.float32, torch.int32, EmulatedLauncher(TABLES["sm_90"]), None, None
 )
 NUM_TOKENS = 20  # more than a tile of the convolution, and four of the pool
-recurrent._POOL_CONFIG = recurrent._POOL_CONFIG._replace(block_m=6)
 # Each op's spec, the shapes of its weights, and those of a token's inputs. Scans take two tiles.
 OPS = {
     "CausalConv": (sdk.CausalConvSpec(1, 130, 3, "silu", 2), [(130, 3), (130,)], [(130,)]),
@@ -34,6 +37,11 @@ OPS = {
     ),
     "GatedPool": (sdk.GatedPoolSpec(1, 130, 3, overlaps=True), [(3, 260)], [(260,), (260,)]),
 }
+
+
+@pytest.fixture(autouse=True)
+def _short_pool_tiles(monkeypatch):
+    monkeypatch.setattr(recurrent, "_POOL_CONFIG", recurrent._POOL_CONFIG._replace(block_m=6))
 
 
 def run_sequence(op, weights, inputs, blocks, states):
@@ -68,19 +76,19 @@ def matches_reference(name, first_block):
     return all(torch.allclose(x, y, atol=2e-5) for x, y in zip(found, wanted, strict=True))
 
 
-def programs_may_run_in_reverse_order():
+def test_programs_may_run_in_reverse_order():
     with mock.patch.object(EmulatedLauncher, "in_reverse", True):
-        return all(matches_reference(name, first_block=0) for name in OPS)
+        assert all(matches_reference(name, first_block=0) for name in OPS)
 
 
-def offsets_into_the_cache_may_pass_int32():
-    return all(
+def test_offsets_into_the_cache_may_pass_int32():
+    assert all(
         matches_reference(name, first_block=2**31 // math.prod(spec.block_shape) + 1)
         for name, (spec, _, _) in OPS.items()
     )
 
 
-def tiny_and_huge_steps_keep_their_precision():
+def test_tiny_and_huge_steps_keep_their_precision():
     dt = torch.tensor([-60.0, -17, -12, -7, 0, 30, 100])
     spec = sdk.Mamba2ScanSpec(1, len(dt), 1, 1, 1)
     op = recurrent.Mamba2Scan(CONTEXT, spec)
@@ -89,13 +97,4 @@ def tiny_and_huge_steps_keep_their_precision():
     inputs = [ones, dt.repeat(2, 1), ones[:, :1], ones[:, :1]]
     weights = torch.zeros(3, len(dt))
     outputs, _ = run_sequence(op, weights, inputs, [0, 1], torch.zeros(2, *spec.block_shape))
-    return torch.allclose(outputs[0], torch.nn.functional.softplus(dt), rtol=1e-6, atol=0)
-
-
-torch.manual_seed(0)
-CHECKS = (
-    programs_may_run_in_reverse_order,
-    offsets_into_the_cache_may_pass_int32,
-    tiny_and_huge_steps_keep_their_precision,
-)
-print(json.dumps({check.__name__: check() for check in CHECKS}))
+    assert torch.allclose(outputs[0], torch.nn.functional.softplus(dt), rtol=1e-6, atol=0)
