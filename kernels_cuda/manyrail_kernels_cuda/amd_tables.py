@@ -85,7 +85,7 @@ _RDNA = LaunchTable(
     },
     indexer={
         2: LaunchConfig(32, 32, num_warps=8),
-        4: LaunchConfig(16, 16, num_warps=16),
+        4: LaunchConfig(16, 16, num_warps=16, block_k=128),
     },
     scan=LaunchConfig(8, 128, num_warps=1),
     values_per_warp=256,

@@ -150,6 +150,7 @@ class TokenIndexer(_Indexer, sdk.TokenIndexer):
                 *batch_arguments(chunk.batch),
                 chunk.scores,
                 chunk.scores.shape[2],
+                BLOCK_K=self._score_config.block_k,
                 **self._constants,
             )
             self._select_top_k(chunk, positions)

@@ -54,6 +54,7 @@ def score_tokens(
     BLOCK_SIZE: tl.constexpr,
     TOKENS_PER_KEY: tl.constexpr,
     TOP_K: tl.constexpr,
+    BLOCK_K: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
 ) -> None:
@@ -89,7 +90,7 @@ def score_tokens(
             BLOCK_SIZE,
             TOKENS_PER_KEY,
         )
-        products = dot_products(keys.to(query.dtype), query, BLOCK_K=0)
+        products = dot_products(keys.to(query.dtype), query, BLOCK_K)
         total = tl.sum(tl.maximum(products, 0.0) * weight[None, :], 1)
         tl.store(scores + row * scores_stride + key_positions, total, key_mask)
 
