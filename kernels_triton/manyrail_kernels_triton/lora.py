@@ -10,6 +10,7 @@ from torch import Tensor
 
 from manyrail import sdk
 from manyrail_kernels_triton.launch import ceil_div, get_launcher
+from manyrail_kernels_triton.matmul_kernels import add_product
 from manyrail_kernels_triton.rowwise_kernels import row_indices
 
 _RANK_MULTIPLE = 16  # keeps each projection's share of the low-rank rows aligned
@@ -51,7 +52,7 @@ def lora_matmul(
     for start in range(0, IN_FEATURES, BLOCK_K):
         a = tl.load(source + start, row_mask & (k_offsets < IN_FEATURES - start), 0.0)
         b = tl.load(matrix + start, column_mask[:, None] & (k_offsets < IN_FEATURES - start), 0.0)
-        acc = tl.dot(a, tl.trans(b), acc, input_precision="ieee")  # never TF32
+        acc = add_product(acc, a, b)
     target = out + rows * out_stride + columns[None, :]
     mask = row_mask & column_mask[None, :]
     if ADD:

@@ -14,6 +14,20 @@ from manyrail_kernels_triton.rowwise_kernels import row_indices
 
 
 @triton.jit
+def add_product(acc: tl.tensor, a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """acc + a @ b.T, never in TF32.
+
+    A float32 tile is summed on its own: one chain over thousands of inputs would lose several bits.
+    """
+    if a.dtype == tl.float32:
+        product = tl.dot(a, tl.trans(b), input_precision="ieee")
+        acc = tl.fma(product, 1.0, acc)  # Triton would fold a plain sum back into the chain
+    else:
+        acc = tl.dot(a, tl.trans(b), acc, input_precision="ieee")
+    return acc
+
+
+@triton.jit
 def _load_weights(
     codes: tl.tensor,
     scales: tl.tensor,
@@ -189,7 +203,7 @@ def matmul(
             SCALE_SPAN,
             BLOCK_K,
         )
-        acc = tl.dot(a, tl.trans(b.to(a.dtype)), acc, input_precision="ieee")  # never TF32
+        acc = add_product(acc, a, b.to(a.dtype))
     if row_scales is not None:
         acc *= tl.load(row_scales + outputs, column_mask, 0.0)[None, :]
     if bias is not None:
@@ -226,7 +240,7 @@ def batched_matmul(
         k_mask = k_offsets < IN_FEATURES - start
         a = tl.load(source + start, row_mask & k_mask, 0.0)
         b = tl.load(matrix + start, column_mask[:, None] & k_mask, 0.0)
-        acc = tl.dot(a, tl.trans(b), acc, input_precision="ieee")  # never TF32
+        acc = add_product(acc, a, b)
     target = out + (rows * NUM_HEADS + head) * OUT_FEATURES + columns[None, :]
     tl.store(target, acc, row_mask & column_mask[None, :])
 
