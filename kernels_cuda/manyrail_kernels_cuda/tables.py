@@ -35,7 +35,7 @@ _AMPERE = LaunchTable(
         (4, 64): _config(32, 32, num_warps=8),  # leaves room for a bias
     },
     matmul={
-        2: LaunchConfig(64, 64, num_warps=4, num_stages=4, block_k=64),
+        2: _config(64, 64, num_warps=4, num_stages=4, block_k=64),
         4: LaunchConfig(64, 64, num_warps=8, num_stages=2, block_k=32),
     },
     quantized_matmul={
