@@ -43,7 +43,6 @@ def build_launch(target: Target, case: Case, launch: Launch) -> Build:
 def run_job(job: Job) -> tuple[Build | None, list[str]]:
     """The build, and what is wrong with it."""
     target, case, _specialization = job
-    target.activate()
     launch = job.launch()
     subject = f"{target.name}: {launch.kernel.__name__} ({case.dtype}, {case.name})"
     try:

@@ -18,6 +18,7 @@ class Job(NamedTuple):
     specialization: str
 
     def launch(self) -> Launch:
+        """Also activates the target."""
         return _launches(self.target, self.case)[self.specialization]
 
 
@@ -48,4 +49,5 @@ def _gets_every_launch(target: Target, case: Case) -> bool:
 
 
 def _launches(target: Target, case: Case) -> dict[str, Launch]:
+    target.activate()
     return specializations(record(target, case), target)
