@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from benchmarks.host_time.null_platform import MAX_NUM_SEQS, VOCAB_SIZE
+from benchmarks.host_time.null_platform import MAX_NUM_SEQS, VOCAB_SIZE, NullPlatform
 from benchmarks.host_time.scenarios import SCENARIOS, Scenario
 from manyrail import LLM
 from manyrail.sdk.scheduling import Request
@@ -91,11 +91,10 @@ class DecodingEngine:
 
     def launches_per_step(self) -> float:
         """Triton's launches and torch's calls, outside any graph."""
-        platform = self.core.executor.worker.platform
-        platform.num_launches = 0
+        NullPlatform.num_launches = 0
         with TorchCallCounter() as counter:  # type: ignore[no-untyped-call]
             self._decode(_NUM_COUNTED_STEPS)
-        return float(platform.num_launches + counter.num_calls) / _NUM_COUNTED_STEPS
+        return (NullPlatform.num_launches + counter.num_calls) / _NUM_COUNTED_STEPS
 
     def _decode(self, num_steps: int) -> None:
         for _ in range(num_steps):

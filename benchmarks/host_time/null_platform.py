@@ -44,9 +44,10 @@ class NullPlatform(_GpuPlatform):  # type: ignore[misc]
     """Keeps a GPU's capabilities, transfers and kernel wrappers."""
 
     capabilities: sdk.Capabilities
+    num_launches = 0
+    """Of the whole process, since Triton keeps its kernels from one engine to the next."""
 
     def __init__(self) -> None:
-        self.num_launches = 0
         NullDriver(on_launch=self._count_launch).activate(compiles=False)
         _stand_in_for_the_runtime()
         vendor = replace(cuda.VENDOR, torch_module="cpu")  # type: ignore[arg-type]
@@ -72,8 +73,9 @@ class NullPlatform(_GpuPlatform):  # type: ignore[misc]
     def capture(self) -> sdk.Capture:
         return _capture
 
-    def _count_launch(self, *_: object) -> None:
-        self.num_launches += 1
+    @staticmethod
+    def _count_launch(*_: object) -> None:
+        NullPlatform.num_launches += 1
 
 
 def _with_random_tokens(sampler: Any) -> type[sdk.Sampler]:
