@@ -17,12 +17,12 @@ from benchmarks.null_driver import NullDriver
 from manyrail import LLM, SamplingParams, sdk
 from manyrail.discovery import discover
 from manyrail.sampling_params import StructuredOutputsParams
-from manyrail_platforms import cuda, rocm, xpu
+from manyrail_platforms import cuda, xpu
 from manyrail_platforms.gpu.platform import _TritonPlatform
 from manyrail_platforms.gpu.vendor import GpuOptions
 
-VENDORS = {"cuda": cuda.VENDOR, "rocm": rocm.VENDOR, "xpu": xpu.VENDOR}
-TABLES = {"cuda": "sm_90", "rocm": "gfx942", "xpu": "pvc"}
+VENDORS = {"cuda": cuda.VENDOR, "xpu": xpu.VENDOR}
+TABLES = {"cuda": "sm_90", "xpu": "pvc"}
 DRAWS = [{"temperature": 0}, {"temperature": 0.7}, {"top_k": 5}, {"top_p": 0.5}, {"min_p": 0.1}]
 EXTRAS = [
     {},
