@@ -94,6 +94,8 @@ def conformance(
 
     platform_options = given_flags({"platform_options": platform_option}).get("platform_options")
     part = WHOLE if shard is None else Shard.parse(shard)
+    if perf and part != WHOLE:
+        raise SettingsError("--perf cannot take --shard: its table compares the ops of one run")
     _check_outputs([path for path in (json_file, junit_file, html_file) if path], waivers)
     writers = _report_writers(json_file, html_file, junit_file)
 

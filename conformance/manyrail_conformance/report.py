@@ -66,6 +66,10 @@ class Result:
     def is_wrong(self) -> bool:
         return self.outcome in ("failed", "waived")
 
+    @property
+    def lacked_memory(self) -> bool:
+        return self.outcome == "unsupported" and self.detail.startswith(NO_MEMORY)
+
 
 class ProvedSize(NamedTuple):
     """How far the suppliers' own kernels were shown to be right along one axis."""

@@ -6,6 +6,7 @@ import pytest
 
 from manyrail_conformance.harness.assertions import expect
 from manyrail_conformance.harness.case import Case
+from manyrail_conformance.report import NO_MEMORY
 
 IDS = [f"ops/{letter}" for letter in "abcde"]
 
@@ -48,6 +49,36 @@ def test_a_rerun_replaces_a_result(conformance, saved, broken):
     assert conformance("merge", rerun, first).code == 1
     merged = conformance("merge", first, rerun)
     assert (merged.code, merged.report["scope"], list(merged.cases)) == (0, "full", IDS)
+
+
+def edit(path, change):
+    report = json.loads(path.read_text())
+    change(report)
+    path.write_text(json.dumps(report))
+    return path
+
+
+def test_a_rerun_that_lacks_memory_hides_no_failure(conformance, saved, broken):
+    broken.add("ops/b")
+    skipped = {"outcome": "unsupported", "detail": f"{NO_MEMORY}: 16 GiB"}
+    rerun = edit(saved("rerun", "--case", "ops/b"), lambda each: each["cases"][0].update(skipped))
+
+    assert conformance("merge", rerun).cases["ops/b"]["outcome"] == "unsupported"
+    merged = conformance("merge", saved("first"), rerun)
+    assert (merged.code, merged.cases["ops/b"]["outcome"]) == (1, "failed")
+
+
+def test_the_version_that_differs_is_named(conformance, saved):
+    other = edit(saved("second"), lambda report: report["versions"].update(extra="2"))
+
+    merged = conformance("merge", saved("first"), other)
+    assert merged.error == "the reports differ in versions.extra: None and '2'"
+
+
+def test_a_speed_table_is_not_cut_into_shards(conformance, broken):
+    refused = conformance("--platform", "reference", "--perf", "--shard", "1/2")
+
+    assert "--perf cannot take --shard" in refused.error
 
 
 def test_runs_of_different_things_are_not_merged(conformance, saved):

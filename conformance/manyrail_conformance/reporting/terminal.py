@@ -14,7 +14,7 @@ from rich.table import Table
 from rich.text import Text
 
 from manyrail.utils.terminal import printable
-from manyrail_conformance.report import NO_MEMORY, ProvedSize, Report, format_margin, format_size
+from manyrail_conformance.report import ProvedSize, Report, format_margin, format_size
 from manyrail_conformance.timings import COLUMNS, LEGEND, SpeedTable
 
 _STYLES = {"passed": "green", "failed": "bold red", "fallback": "yellow", "waived": "magenta"}
@@ -107,7 +107,7 @@ def _details(report: Report) -> Iterator[Text]:
     for limit in report.unreached_limits():
         yield Text.assemble(("UNPROVED ", _STYLES["fallback"]), str(limit))
     for result in report.cases:
-        if result.outcome == "unsupported" and result.detail.startswith(NO_MEMORY):
+        if result.lacked_memory:
             yield Text.assemble(("SKIPPED ", _STYLES["fallback"]), f"{result.id}: {result.detail}")
     reasons = Counter(result.detail for result in report.cases if result.outcome == "fallback")
     for reason, count in reasons.items():

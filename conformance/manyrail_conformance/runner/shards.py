@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import NamedTuple, TypeVar
 
 from manyrail.sdk.errors import SettingsError
-from manyrail_conformance.report import Report
+from manyrail_conformance.report import Report, Result
 from manyrail_conformance.timings import LEVEL as PERF_LEVEL
 
 T = TypeVar("T")
@@ -53,12 +53,11 @@ def merge_reports(reports: Sequence[Report]) -> Report:
     last = reports[-1]
     for report in reports:
         for name in _SAME_IN_EVERY_PART:
-            values = getattr(report, name), getattr(last, name)
-            if values[0] != values[1]:
-                raise SettingsError(
-                    f"the reports differ in {name}: {values[0]!r} and {values[1]!r}"
-                )
-    results = {result.id: result for report in reports for result in report.cases}
+            _check_same(name, getattr(report, name), getattr(last, name))
+    results: dict[str, Result] = {}
+    for result in (result for report in reports for result in report.cases):
+        if not (result.lacked_memory and result.id in results):  # or it would hide a failure
+            results[result.id] = result
     num_cases = sum(result.level != PERF_LEVEL for result in results.values())
     is_full = {report.suite_size for report in reports} == {num_cases}
     return replace(
@@ -67,3 +66,11 @@ def merge_reports(reports: Sequence[Report]) -> Report:
         perf=next((report.perf for report in reversed(reports) if report.perf), None),
         cases=list(results.values()),
     )
+
+
+def _check_same(name: str, first: object, second: object) -> None:
+    if isinstance(first, dict) and isinstance(second, dict):
+        for key in first | second:
+            _check_same(f"{name}.{key}", first.get(key), second.get(key))
+    elif first != second:
+        raise SettingsError(f"the reports differ in {name}: {first!r} and {second!r}")
