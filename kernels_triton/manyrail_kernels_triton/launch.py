@@ -13,6 +13,16 @@ import torch
 from manyrail.sdk import OpContext
 from manyrail_kernels_triton.bound_kernel import BoundKernel, argument_names
 
+COMPILER_OPTIONS = {
+    "num_warps": "num_warps",
+    "num_stages": "num_stages",
+    "maxnreg": "max_registers",
+    "matrix_instr_nonkdim": "mfma_size",
+    "kpack": "kpack",
+    "waves_per_eu": "waves_per_simd",
+}
+"""Triton's name for each option, and the field of `LaunchConfig` that sets it."""
+
 _PROGRAMS_PER_COMPUTE_UNIT = 4
 
 
@@ -43,14 +53,7 @@ class LaunchConfig(NamedTuple):
     @property
     def compiler_options(self) -> dict[str, int]:
         """By Triton's names. Each backend refuses another's options, so unset ones are left out."""
-        options = {
-            "num_warps": self.num_warps,
-            "num_stages": self.num_stages,
-            "maxnreg": self.max_registers,
-            "matrix_instr_nonkdim": self.mfma_size,
-            "kpack": self.kpack,
-            "waves_per_eu": self.waves_per_simd,
-        }
+        options = {name: getattr(self, source) for name, source in COMPILER_OPTIONS.items()}
         return {name: value for name, value in options.items() if value}
 
 

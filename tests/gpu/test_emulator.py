@@ -244,3 +244,19 @@ def test_what_is_not_emulated_is_refused_by_name():
 def test_a_grid_that_no_device_takes_is_refused():
     with pytest.raises(ValueError, match=r"grid is \(1, 65536, 1\)"):
         launch(control_flow, torch.zeros(4).int(), grid=(1, 65536))
+
+
+@triton.jit
+def shallow_product(x):
+    matrix = tl.reshape(x, (32, 8))
+    return tl.max(tl.dot(matrix, tl.trans(matrix), input_precision="ieee"))
+
+
+def test_a_product_that_is_too_shallow_for_a_device_is_refused():
+    with pytest.raises(PlatformError, match=r"tt\.dot over fewer than 16 terms"):
+        applied(shallow_product, torch.zeros(256))
+
+
+def test_a_keyword_that_the_jit_would_refuse_is_refused():
+    with pytest.raises(TypeError, match="control_flow has no parameter BLOCK_K"):
+        launch(control_flow, torch.zeros(4).int(), num_warps=4, BLOCK_K=16)

@@ -11,7 +11,7 @@ from manyrail.sdk import PlatformError
 from manyrail_kernels_triton.emulator.lowering import lower
 from manyrail_kernels_triton.emulator.program import Fault, Program
 from manyrail_kernels_triton.emulator.ttir import kernel_ir
-from manyrail_kernels_triton.launch import Launcher
+from manyrail_kernels_triton.launch import COMPILER_OPTIONS, Launcher
 
 _MAX_GRID = (2**31 - 1, 65535, 65535)  # CUDA's
 
@@ -30,7 +30,9 @@ class EmulatedLauncher(Launcher):
         grid = (*grid, 1, 1)[:3]
         if not all(0 <= size <= limit for size, limit in zip(grid, _MAX_GRID, strict=True)):
             raise ValueError(f"{kernel.__name__}'s grid is {grid}; a device allows {_MAX_GRID}")
-        bound, specialization, _ = _binder(kernel)(*args, **keywords)
+        bound, specialization, options = _binder(kernel)(*args, **keywords)
+        if unknown := options.keys() - COMPILER_OPTIONS.keys():  # as the JIT refuses them
+            raise TypeError(f"{kernel.__name__} has no parameter {min(unknown)}")
         signature = {name: type for name, (type, _) in zip(bound, specialization, strict=True)}
         constants = {name: bound.pop(name) for name in signature if signature[name] == "constexpr"}
         tensors = {name: value for name, value in bound.items() if isinstance(value, Tensor)}

@@ -19,6 +19,7 @@ Rule = Callable[..., Tile | Tiles | None]
 _RULES: dict[str, Rule] = {}
 _TERMINATORS = ("scf.yield", "scf.condition", "tt.reduce.return", "tt.scan.return")
 _UNDEFINED = b"\xff" * 8  # NaN or -1, so that a kernel which relies on such a value shows it
+_MIN_DOT_DEPTH = 16  # NVIDIA's compiler refuses less
 
 
 def lower(function: Operation) -> Program:
@@ -167,6 +168,8 @@ class _Lowering:
     @_lowers("tt.dot")
     def _dot(self, op: Operation) -> Tile:
         a, b, c = self._operands(op)
+        if a.shape[-1] < _MIN_DOT_DEPTH:
+            raise NotImplementedError(f"{op.name} over fewer than {_MIN_DOT_DEPTH} terms")
         if a.dtype == "f32":
             _require(op, "inputPrecision", "ieee")
         return self.code.dot(a, b, c)
