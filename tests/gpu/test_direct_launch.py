@@ -1,7 +1,6 @@
 """A launch that skips Triton's JIT gives the driver the same binary, grid, stream and arguments."""
 
 import json
-import os
 import subprocess
 import sys
 from pathlib import Path
@@ -16,7 +15,6 @@ def results():
     done = subprocess.run(
         [sys.executable, "-m", "tests.gpu.direct_launches"],
         cwd=Path(__file__).parents[2],
-        env=os.environ | {"TRITON_INTERPRET": "0"},
         capture_output=True,
         text=True,
     )

@@ -1,7 +1,6 @@
 """No kernel is compiled again as lengths change. Nothing here compiles, either."""
 
 import json
-import os
 import subprocess
 import sys
 from importlib.util import find_spec
@@ -9,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-# Triton decides at import whether it interprets, so it gets a process of its own.
+# A target replaces Triton's driver for the whole process, so this gets one of its own.
 SCRIPT = """
 import json
 import manyrail_kernels_cuda, manyrail_kernels_xpu
@@ -56,7 +55,6 @@ def specializations():
     done = subprocess.run(
         [sys.executable, "-c", SCRIPT],
         cwd=Path(__file__).parents[2],
-        env=os.environ | {"TRITON_INTERPRET": "0"},
         capture_output=True,
         text=True,
     )

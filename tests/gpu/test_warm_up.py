@@ -1,7 +1,6 @@
 """After warm-up, Triton's JIT meets no specialization that it has not compiled."""
 
 import json
-import os
 import subprocess
 import sys
 from importlib.util import find_spec
@@ -24,7 +23,6 @@ def test_no_request_waits_for_the_compiler(tmp_path):
     done = subprocess.run(  # the driver that does nothing is set for a whole process
         [sys.executable, "-m", "tests.gpu.warm_traffic", json.dumps([engine])],
         cwd=Path(__file__).parents[2],
-        env=os.environ | {"TRITON_INTERPRET": "0"},
         capture_output=True,
         text=True,
     )
