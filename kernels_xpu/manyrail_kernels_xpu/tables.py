@@ -56,6 +56,7 @@ _DG2 = replace(
     latent_attention={2: _DG2_ATTENTION[512]},
     indexer=dict.fromkeys(_PVC.matmul, LaunchConfig(16, 16, num_warps=32)),
     scan=LaunchConfig(16, 128, num_warps=8),
+    values_per_warp=64,
     compute_units=32,
 )
 
