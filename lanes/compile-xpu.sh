@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Compiles every kernel for Intel's GPUs, or for the targets given. Needs no GPU.
-# PyPI's one triton-xpu is an old beta, and Debian's ocloc is older, so compiling/spills.py has entries.
+# PyPI's one triton-xpu is an old beta, and Debian's ocloc is older, so several kernels are known to spill.
 # shellcheck source=lanes/common.sh
 source "$(dirname "$0")/common.sh"
 

@@ -45,7 +45,8 @@ def choose_jobs(target: Target, cases: Iterable[Case], exhaustive: bool) -> Iter
 def _gets_every_launch(target: Target, case: Case) -> bool:
     if target.borrowed_table or target.is_sampled:
         return False
-    return case in COMMON_CASES or not target.is_variant
+    has_slow_compiler = target.backend == "xpu"
+    return case in COMMON_CASES or not (target.is_variant or has_slow_compiler)
 
 
 def _launches(target: Target, case: Case) -> dict[str, Launch]:

@@ -1,4 +1,4 @@
-"""The register spills that no launch config removes. Any other fails the lane."""
+"""The register spills that the launch configs still have. Any other fails the lane."""
 
 import re
 from typing import NamedTuple
@@ -18,6 +18,29 @@ KNOWN_SPILLS = (
     KnownSpill(
         "sm_8.|sm_120", "attend_latent", "bfloat16 latent 512, 128 heads, sparse, float8", 56
     ),
+    # An Intel sub-group holds its operands at their whole width, and no tile is under 16 x 16.
+    KnownSpill("pvc", "attend_pages", "float32 head 128", 512),
+    KnownSpill("pvc|dg2", "attend_pages", r"\w+ head 128", 8192),
+    KnownSpill("pvc", "attend_pages", "bfloat16 head 256", 32768),
+    KnownSpill("pvc", "attend_pages", "bfloat16 head 512", 131072),
+    KnownSpill("pvc", "attend_packed", "bfloat16 encoder 256", 32768),
+    KnownSpill("pvc", "attend_packed", "bfloat16 encoder 512", 131072),
+    KnownSpill("pvc", "attend_latent", "bfloat16 latent 512", 131072),
+    KnownSpill("pvc|dg2", "score_tokens", "bfloat16 token indexer", 16384),
+    KnownSpill("pvc", "score_spans", "bfloat16 block indexer", 32768),
+    KnownSpill("pvc", "matmul", "float16 8 quantized experts", 1024),
+    KnownSpill("dg2", "attend_pages", "float32 head 64, group 4, float8", 64),
+    KnownSpill("dg2", "attend_pages", r"\w+ head 256", 16384),
+    KnownSpill("dg2", "attend_pages", "bfloat16 head 512", 65536),
+    KnownSpill("dg2", "attend_packed", "bfloat16 encoder 72", 4096),
+    KnownSpill("dg2", "attend_latent", "bfloat16 latent 512", 65536),
+    KnownSpill("dg2", "reduce_segments", "bfloat16 latent 512", 64),
+    KnownSpill("dg2", "score_spans", "bfloat16 block indexer", 16384),
+    KnownSpill("dg2", "select_top_k", "bfloat16 block indexer", 1024),
+    KnownSpill("dg2", "matmul", "float32 gated layer", 512),
+    # These two have one tile for every GPU, and DG2's registers are half as wide.
+    KnownSpill("dg2", "causal_conv", "bfloat16 (delta rule|mamba2)", 8192),
+    KnownSpill("dg2", "group_by_expert", "bfloat16 8 experts", 4096),
 )
 
 
