@@ -98,15 +98,16 @@ class PenaltyStates:
         started = [sequence for sequence in plan.new_sequences if self._start(sequence)]
         if not self._sequences:
             return None
-        counted = [*map(_known_tokens, started), self._follow(plan)]
-        rows, token_ids, amounts = np.concatenate(counted, axis=1)
-
         sequences = self._sequences
         sequence_of_row = [
             each.chunk.row if each.chunk.row in sequences else -1 for each in sample_positions
         ]
+        # A finished sequence stays here until its row is reused, and must not slow the others.
         if not started and max(sequence_of_row) < 0:
             return None
+
+        counted = [*map(_known_tokens, started), self._follow(plan)]
+        rows, token_ids, amounts = np.concatenate(counted, axis=1)
         fields: _Fields[np.ndarray] = _Fields([], [], [], [], [], [])
         if len(rows):
             starts = rows.astype(np.int64) * self._vocab_size
