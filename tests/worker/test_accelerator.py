@@ -19,6 +19,8 @@ TRAFFIC = [
     (random_prompt(9, 2), greedy(99, stop_token_ids=list(range(60)), min_tokens=7)),
     (random_prompt(9, 3), greedy(99, stop=list("abcdefghijklm"), logprobs=1)),
     (random_prompt(40, 4), greedy(0, prompt_logprobs=0)),
+    # Without bad words, its tokens are counted while they are still on the device.
+    (random_prompt(5, 5), greedy(20, frequency_penalty=0.5, logit_bias={65: 4.0}, logprobs=1)),
 ]
 
 
