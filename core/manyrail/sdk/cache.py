@@ -130,7 +130,8 @@ class PagedCache(Cache):
     def plan(self, host: AttentionBatch[np.ndarray], device: AttentionBatch[Tensor]) -> None:
         """Prepares one step for all layers, given the same batch on the host and on the device.
 
-        It may keep both until the next call, and must write to neither.
+        It may keep both until the next call, and must write to neither. That call's batch may lie
+        in the same memory, so a kernel that looks for changes must compare it with a copy.
 
         This call is never captured. With graph capture, `device` holds the same tensors in every
         step of a bucket, and all else that the layers' calls read must keep its address too.
