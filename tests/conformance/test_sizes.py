@@ -181,3 +181,12 @@ def test_a_leak_is_told_from_a_cache_that_fills(allocate, kind):
     expect_no_leak(ctx, lambda: len(kept) < 40 and kept.append(allocate()))
     with pytest.raises(Mismatch, match=f"bytes of {kind} memory"):
         expect_no_leak(ctx, lambda: kept.append(allocate()))
+
+
+def test_what_a_lagging_device_has_yet_to_read_is_no_leak(monkeypatch):
+    ctx = CaseContext(PlatformUnderTest("reference"), "leak", {}, seed=0)
+    in_flight = []
+    monkeypatch.setattr(ctx.platform, "download", lambda _tensors: in_flight.clear)
+
+    expect_no_leak(ctx, lambda: in_flight.append(mmap.mmap(-1, 1)))
+    assert not in_flight

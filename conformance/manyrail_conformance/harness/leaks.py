@@ -39,11 +39,14 @@ def expect_no_leak(ctx: CaseContext, call: Callable[[], object], calls_per_round
     A workspace or a cache that fills and then stays level is no leak.
     """
     usage = []
+    marker = ctx.to_device(torch.zeros(1, dtype=ctx.index_dtype))
     gc.freeze()  # or each collection would walk all of torch's objects
     try:
         for _ in range(1 + _NUM_ROUNDS):  # the first warms up
             for _ in range(calls_per_round):
                 call()
+                # Wait for the device. While it lags, each upload keeps a staging buffer of its own.
+                ctx.platform.download([marker])()
             gc.collect()
             usage.append(_bytes_in_use(ctx))
     finally:
