@@ -14,6 +14,7 @@ from statistics import geometric_mean
 from typing import Any, NamedTuple
 
 import torch
+from triton import TritonError
 
 from benchmarks.gpu.context import BenchmarkContext, WrongResultError
 from benchmarks.gpu.job import Job
@@ -147,8 +148,6 @@ class Bench:
     @torch.inference_mode()
     def vet(self, candidate: Candidate) -> str | None:
         """Compiles and checks a candidate, and returns why it must be rejected, if it must."""
-        from triton import TritonError  # the lane's first process leaves Triton alone
-
         launcher = self._launcher_for(candidate)
         try:
             for workload in self._workloads(candidate, launcher).values():

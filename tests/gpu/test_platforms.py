@@ -336,6 +336,13 @@ def test_the_interpreter_cannot_pass_for_hardware(machine, monkeypatch):
         machine.platform()
 
 
+def test_emulation_without_triton_says_how_to_install_it(monkeypatch):
+    for module in ("triton", "manyrail_platforms.gpu.platform"):  # the second imports the first
+        monkeypatch.setitem(sys.modules, module, None)
+    with pytest.raises(sdk.PlatformError, match="pip install triton"):
+        entry.entry_for(cuda.VENDOR).emulate(GpuOptions())
+
+
 @each_vendor
 def test_memory_is_read_once_torchs_reserve_is_given_back(machine):
     gpu = machine.platform()

@@ -99,11 +99,12 @@ def _reinstall_command(vendor: Vendor) -> str:
 
 
 def _create(vendor: Vendor, emulated: bool, options: GpuOptions) -> Platform:
-    from manyrail_platforms.gpu.platform import EmulatedGpuPlatform, GpuPlatform
-
     if emulated and find_spec("triton") is None:
         raise PlatformError("emulation needs Triton's compiler; run: pip install triton")
     if os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y"):
         raise PlatformError("TRITON_INTERPRET is set, so no kernel would be compiled; unset it")
+
+    from manyrail_platforms.gpu.platform import EmulatedGpuPlatform, GpuPlatform
+
     platform_class = EmulatedGpuPlatform if emulated else GpuPlatform
     return platform_class(vendor, options)
