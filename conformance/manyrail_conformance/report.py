@@ -251,7 +251,8 @@ def format_margin(margin: float | None) -> str:
 def read_report(path: Path) -> Report:
     """Reads a file that `--json` wrote, or raises `SettingsError`."""
     try:
-        content = json.loads(path.read_bytes())  # detects UTF-16 and byte-order marks
+        # From bytes, this detects UTF-16 and byte-order marks.
+        content = json.loads(path.read_bytes(), parse_constant=_refuse_constant)
         if not isinstance(content, dict) or "format" not in content:
             raise ValueError("it was not written by `manyrail conformance --json`")
         if content["format"] != FORMAT:
@@ -272,6 +273,10 @@ def read_report(path: Path) -> Report:
     except (OSError, ValueError) as error:
         raise SettingsError(f"cannot read the report {path}: {error}") from None
     return report
+
+
+def _refuse_constant(name: str) -> None:
+    raise ValueError(f"{name} is not a number in JSON")
 
 
 def _read_speed_table(content: object) -> SpeedTable | None:

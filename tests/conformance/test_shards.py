@@ -1,6 +1,7 @@
 """A run that is cut into shards, partly repeated, and merged."""
 
 import json
+import math
 
 import pytest
 
@@ -73,6 +74,12 @@ def test_the_version_that_differs_is_named(conformance, saved):
 
     merged = conformance("merge", saved("first"), other)
     assert merged.error == "the reports differ in versions.extra: None and '2'"
+
+
+def test_a_report_that_could_not_be_written_again_is_refused(conformance, saved):
+    path = edit(saved("first"), lambda report: report["cases"][0].update(margin=-math.inf))
+
+    assert "-Infinity is not a number in JSON" in conformance("merge", path).error
 
 
 def test_a_speed_table_is_not_cut_into_shards(conformance, broken):
