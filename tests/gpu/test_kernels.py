@@ -197,3 +197,26 @@ def test_a_cache_in_several_allocations_holds_the_same_blocks():
         after_moves(torch.int8, 2 * layer_bytes + 1),
         after_moves(torch.float32, 4 * layer_bytes),
     ] == [(3 * layer_bytes, True), (2 * layer_bytes, True), (4 * layer_bytes, True)]
+
+
+@pytest.mark.parametrize("window", [None, 100])
+def test_a_chunk_at_any_offset_in_a_tile_sees_only_its_own_keys(window):
+    """Attention skips the mask of a tile that every row sees whole."""
+    num_chunks, chunk_size, num_blocks = 192, 32, 14
+    query, key, value = torch.randn(3, num_blocks * 16, 64)
+    spec = sdk.AttentionSpec(1, 1, 1, 64, 0.125, 16, torch.float32, sliding_window=window)
+    attention = Attention(context(), spec)
+    attention.allocate(num_blocks)
+    blocks = torch.stack([key, value]).view(1, 2, num_blocks, 16, 1, 64).movedim(2, 0)
+    attention.import_blocks(range(num_blocks), blocks)
+    positions = (torch.arange(num_chunks)[:, None] + torch.arange(chunk_size)).flatten()
+    starts = torch.arange(num_chunks + 1).int() * chunk_size
+    lengths = torch.arange(num_chunks).int() + chunk_size
+    tables = torch.arange(num_blocks).int().repeat(num_chunks, 1)
+    attention.plan(None, sdk.AttentionBatch(starts, lengths, tables, positions.int()))
+
+    found = attention.attend(0, query[positions, None])
+
+    visible = torch.ones(len(key), len(key)).tril().triu(1 - (window or len(key))).bool()
+    wanted = torch.nn.functional.scaled_dot_product_attention(query, key, value, visible)
+    torch.testing.assert_close(found, wanted[positions])
