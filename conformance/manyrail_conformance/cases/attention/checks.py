@@ -45,6 +45,7 @@ def check_window(ctx: CaseContext, config: CacheConfig) -> None:
     """A query sees exactly the keys in its sliding window."""
     edge = min(config.spec().sliding_window or 0, 200)
     lengths = [(0, edge + 20), (edge, 1), (edge - 1, 1), (edge + 300, 1), (140, 40)]
+    lengths += [(edge - 1, 2), (edge + 1, 128)]  # the last query misses one key of a tile
     _check_one_step(ctx, config, lengths)
 
 

@@ -44,6 +44,7 @@ def length_cases(
             "decode": [(length - 1, 1) for length in around],
             "chunk": [(boundary - 1, 2), (boundary, 5), (boundary - 7, 7), (boundary + 1, 18)],
         }
+        steps["chunk"].append((boundary - 2, 4))  # the least of a tile that needs a causal mask
         if boundary <= _MAX_PREFILL_LENGTH:
             steps["prefill"] = [(0, length) for length in around]
         is_quick = quick and boundary <= _MAX_QUICK_LENGTH

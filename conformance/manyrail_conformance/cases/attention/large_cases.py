@@ -140,7 +140,7 @@ def _window_cases(base: AttentionConfig) -> Iterator[Case]:
     """Sequences that just fill a window, that have just left it, and that are far longer."""
     for window in (128, 1024, 2048, 4096, 4099, 2**15, 2**17):
         decodes = [(window - 1, 1), (window, 1), (_MILLION, 1)]
-        chunks = [(window - 2, 4), (2**16 + window, 3)]
+        chunks = [(window - 2, 4), (window - 1, 2), (2**16 + window, 3)]
         steps = [decodes, chunks] if window < 2**17 else [decodes[1:]]
         quick = window > 128
         yield _steps(f"window/{window}", replace(base, num_heads=8, window=window), steps, quick)
