@@ -28,7 +28,7 @@ class Sampler(sdk.Sampler):
         edited.masked_fill_(is_invalid.unsqueeze(1), 0.0)
         filtered = self._filter_logits(edited, batch)
         token_ids = self._draw_tokens(filtered, batch)
-        return token_ids.masked_fill(is_invalid, sdk.NO_TOKEN)
+        return token_ids.masked_fill_(is_invalid, sdk.NO_TOKEN)
 
 
 class EditLogits(sdk.EditLogits):

@@ -15,7 +15,7 @@ def token_placeholder(row: int) -> int:
 
 def resolve_placeholders(token_ids: Tensor, sampled: Tensor) -> Tensor:
     """The ids, with each `token_placeholder(index)` replaced by `sampled[index]`."""
-    indices = (-1 - token_ids).clamp(min=0)
+    indices = token_ids.bitwise_not().clamp_(min=0)  # -1 - id
     return torch.where(token_ids < 0, sampled.index_select(0, indices), token_ids)
 
 
@@ -36,7 +36,7 @@ class LastSampledTokens:
 
     def fill(self, token_ids: Tensor, rows: Tensor) -> None:
         """`fill_placeholders` in fewer launches, for a step that has one for each of `rows`."""
-        token_ids.copy_(self._token_ids.index_select(0, rows))
+        torch.index_select(self._token_ids, 0, rows, out=token_ids)
 
     def fill_placeholders(self, token_ids: Tensor) -> None:
         """Replaces each `token_placeholder` with its row's token."""
