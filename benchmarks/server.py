@@ -49,7 +49,7 @@ def measure_throughput(model: str, num_rounds: int) -> str:
         )
         prompts = workload.prompts()
         start = time.perf_counter()
-        llm.generate([{"prompt_token_ids": ids} for ids in prompts], params, use_tqdm=False)
+        llm.generate(prompts, params, use_tqdm=False)
         return workload.speed(time.perf_counter() - start)
 
     with manyrail.LLM(model) as llm, serving(manyrail_command(model)) as server:

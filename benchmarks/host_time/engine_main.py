@@ -94,7 +94,8 @@ class DecodingEngine:
         NullPlatform.num_launches = 0
         with TorchCallCounter() as counter:  # type: ignore[no-untyped-call]
             self._decode(_NUM_COUNTED_STEPS)
-        return (NullPlatform.num_launches + counter.num_calls) / _NUM_COUNTED_STEPS
+        num_launches: int = NullPlatform.num_launches + counter.num_calls
+        return num_launches / _NUM_COUNTED_STEPS
 
     def _decode(self, num_steps: int) -> None:
         for _ in range(num_steps):

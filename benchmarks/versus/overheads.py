@@ -50,7 +50,7 @@ def python_shares(model: str, workload: Workload, num_rounds: int) -> list[float
         prompts = workload.prompts()
         native.seconds = 0.0
         start = time.perf_counter()
-        llm.generate([{"prompt_token_ids": ids} for ids in prompts], params, use_tqdm=False)
+        llm.generate(prompts, params, use_tqdm=False)
         if not native.seconds:
             raise RuntimeError(f"the engine called no native function of {_KERNEL_PACKAGE}")
         return 1 - native.seconds / (time.perf_counter() - start)
