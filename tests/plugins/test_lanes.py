@@ -28,8 +28,8 @@ def test_a_gpu_lane_fails_without_its_gpu(name, tmp_path):
     )
     assert done.returncode != 0
     assert f"platform '{name}' is not" in done.stderr
-    (report,) = tmp_path.iterdir()
-    assert report.name == f"{name}-lane.json"
+    report = tmp_path / f"{name}-lane.json"
+    assert set(tmp_path.iterdir()) == {report, tmp_path / f"{name}.md"}
     assert "is not usable" in json.loads(report.read_text())["parts"]["conformance"]["failure"]
 
 

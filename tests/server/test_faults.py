@@ -77,8 +77,10 @@ def test_sigterm_drains_and_then_exits(tiny):
         except ConnectionError:
             return True
 
-    with running_server(tiny, "--max-num-seqs", 2, "--rank-timeout", 120) as server:
-        plain, streamed = start_two(server, ENDLESS | {"n": 2})
+    num_samples = 20  # so many that they cannot all end between two looks at the metrics
+    timeouts = ("--rank-timeout", 120, "--shutdown-timeout", 120)
+    with running_server(tiny, "--max-num-seqs", 1, *timeouts) as server:
+        plain, streamed = start_two(server, ENDLESS | {"n": num_samples})
         engine = server.engine
         engine.suspend()  # so that the requests are certain to be unfinished
         for process in (server.process, engine):  # as a service manager does it
@@ -88,7 +90,7 @@ def test_sigterm_drains_and_then_exits(tiny):
         finally:
             engine.resume()
         for reply in map(read_all, (plain, streamed)):
-            assert reply.count('"finish_reason":"length"') == 2
+            assert reply.count('"finish_reason":"length"') == num_samples
         assert server.process.wait(60) == 0
         assert is_gone(engine)
 
