@@ -6,13 +6,14 @@ from tests.plugins.support import CODE_BLOCK, ROOT, Site
 
 
 def script_of(page):
-    """One shell script that runs each `sh` block, and writes each other block to its file."""
-    steps = [
+    """One shell script that runs each `sh` block, and writes each titled block to its file."""
+    blocks = CODE_BLOCK.findall(page)
+    assert 2 * len(blocks) == page.count("```")
+    return "".join(
         text if language == "sh" else f"cat > {path} <<'END_OF_FILE'\n{text}END_OF_FILE\n"
-        for language, path, text in CODE_BLOCK.findall(page)
-    ]
-    assert 2 * len(steps) == page.count("```")
-    return "".join(steps)
+        for language, path, text in blocks
+        if language == "sh" or path  # the others are excerpts
+    )
 
 
 @pytest.fixture(scope="module")
