@@ -38,6 +38,8 @@ KNOWN_SPILLS = (
     KnownSpill("dg2", "score_spans", "bfloat16 block indexer", 16384),
     KnownSpill("dg2", "select_top_k", "bfloat16 block indexer", 1024),
     KnownSpill("dg2", "matmul", "float32 gated layer", 512),
+    # The row-wise tile that keeps DG2's other kernels from spilling costs this one a little.
+    KnownSpill("dg2", "write_cache", "bfloat16 head 128, group 4, int8", 256),
     # These two have one tile for every GPU, and DG2's registers are half as wide.
     KnownSpill("dg2", "causal_conv", "bfloat16 (delta rule|mamba2)", 8192),
     KnownSpill("dg2", "group_by_expert", "bfloat16 8 experts", 4096),
