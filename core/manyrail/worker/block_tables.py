@@ -35,6 +35,10 @@ class TableUpdate(Struct):
         """What to upload."""
         return self.sources + self.indices + self.blocks
 
+    @property
+    def num_words(self) -> int:
+        return len(self.sources) + len(self.indices) + len(self.blocks)
+
 
 class HostBlockTables:
     """Follows each row's blocks, so that a plan need only say which are new."""
@@ -82,7 +86,7 @@ class HostBlockTables:
         if not is_laid_out:
             self._lay_out(rows)
 
-        num_repeats = _round_up(len(update.blocks)) - len(update.blocks)
+        num_repeats = _next_power_of_2(len(update.blocks)) - len(update.blocks)
         update.indices += update.indices[-1:] * num_repeats
         update.blocks += update.blocks[-1:] * num_repeats
         return update
@@ -130,7 +134,7 @@ class HostBlockTables:
             return
         old_index = {row: index for index, row in enumerate(old_rows)}
         sources = [old_index[row] for row in rows]
-        num_moved = min(_round_up(max(sources) + 1), len(old_rows))
+        num_moved = min(_next_power_of_2(max(sources) + 1), len(old_rows))
         sources += sorted(set(range(num_moved)).difference(sources))
         moved_rows = [old_rows[source] for source in sources]
         old_rows[:num_moved] = moved_rows
@@ -138,7 +142,7 @@ class HostBlockTables:
         max_length = max([len(self._blocks_of_row[row]) for row in moved_rows])
         if max_length:
             update.sources = sources
-            update.width = min(_round_up(max_length), self._max_blocks)
+            update.width = min(_next_power_of_2(max_length), self._max_blocks)
 
 
 class DeviceBlockTables:
@@ -163,6 +167,6 @@ class DeviceBlockTables:
             self._entries.index_put_((indices,), blocks)
 
 
-def _round_up(count: int) -> int:
-    """To a power of two."""
+def _next_power_of_2(count: int) -> int:
+    """The least that is not below `count`, but 0 for 0."""
     return 1 << (count - 1).bit_length() if count else 0

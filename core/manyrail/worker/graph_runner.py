@@ -48,7 +48,7 @@ class GraphRunner:
         """The part of `plan` that even a step which does not run needs."""
         start = host.layout.size
         for group, update in host.table_updates.items():
-            end = start + len(update.words)
+            end = start + update.num_words
             self._block_tables[group].apply(update, packed[start:end])
             start = end
 

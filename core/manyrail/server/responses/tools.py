@@ -10,6 +10,7 @@ from msgspec import Meta, Struct
 from manyrail.sdk.errors import RequestError
 from manyrail.server.api import Json
 from manyrail.server.responses.items import field_at, read_struct
+from manyrail.text.tools.tool_choice import bad_choice
 
 _HOSTED_TYPE_PREFIXES = (
     "clock",
@@ -124,7 +125,7 @@ class ToolSet:
                 problem = f"cannot force a tool of the type {tool_type!r:.60}"
             case _:
                 problem = 'must be "none", "auto", "required", or an object with a type'
-        raise _bad_choice(problem)
+        raise bad_choice(problem)
 
     def _find_all(self, references: Sequence[object]) -> list[_Tool]:
         """Returns the tools that `allowed_tools` lists, one by one or by namespace."""
@@ -151,9 +152,9 @@ class ToolSet:
             case {"name": str(name)}:
                 key = self.key_for_client(name)
             case _:
-                raise _bad_choice('must name a tool as {"type": "function", "name": ...}')
+                raise bad_choice('must name a tool as {"type": "function", "name": ...}')
         if key not in self._tools:
-            raise _bad_choice(f"names {reference!r:.120}, which is not among the tools")
+            raise bad_choice(f"names {reference!r:.120}, which is not among the tools")
         return self._tools[key]
 
     def _chat_reference(self, tool: _Tool) -> Json:
@@ -239,7 +240,3 @@ def _chat_format(input_format: Json | None) -> Json | None:
         return input_format
     grammar = {name: input_format.get(name) for name in ("syntax", "definition")}
     return {"type": "grammar", "grammar": grammar}
-
-
-def _bad_choice(problem: str) -> RequestError:
-    return RequestError(f"tool_choice {problem}", "tool_choice")

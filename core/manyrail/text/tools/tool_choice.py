@@ -75,7 +75,7 @@ def read_tool_choice(
     offered = _read_tools(tools)
     mode, names = _read_choice(choice, offered)
     if mode == "required" and not names:
-        raise _bad_choice('"required" needs tools')
+        raise bad_choice('"required" needs tools')
     if mode == "none" or not names:
         return ToolChoice("none", {})
     allowed = {name: tool for name, tool in offered.items() if name in names}
@@ -120,7 +120,7 @@ def _read_choice(choice: object, offered: Mapping[str, _ValidTool]) -> tuple[Mod
                 'must be "none", "auto", "required", or an object whose type is "function", '
                 '"custom" or "allowed_tools"'
             )
-    raise _bad_choice(problem)
+    raise bad_choice(problem)
 
 
 def _read_reference(reference: object, offered: Mapping[str, _ValidTool]) -> str:
@@ -131,18 +131,18 @@ def _read_reference(reference: object, offered: Mapping[str, _ValidTool]) -> str
         case {"type": "custom" as kind, "custom": {"name": str(name)}}:
             pass
         case _:
-            raise _bad_choice(
+            raise bad_choice(
                 'must name a tool as {"type": "function", "function": {"name": ...}} or '
                 '{"type": "custom", "custom": {"name": ...}}'
             )
     if name not in offered:
-        raise _bad_choice(f"names {reprlib.repr(name)}, which is not among the tools")
+        raise bad_choice(f"names {reprlib.repr(name)}, which is not among the tools")
     if offered[name].type != kind:
-        raise _bad_choice(f"names {reprlib.repr(name)}, which is not a {kind} tool")
+        raise bad_choice(f"names {reprlib.repr(name)}, which is not a {kind} tool")
     return name
 
 
-def _bad_choice(problem: str) -> RequestError:
+def bad_choice(problem: str) -> RequestError:
     return RequestError(f"tool_choice {problem}", "tool_choice")
 
 
