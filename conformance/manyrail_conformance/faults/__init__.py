@@ -24,6 +24,7 @@ from manyrail_conformance.faults import (
     sampler,
     sampler_scale,
     scheduling,
+    selection_scale,
     whole_model,
 )
 from manyrail_conformance.faults.fault import NO_FAULT, PLATFORM_NAME, Fault
@@ -33,6 +34,7 @@ __all__ = ["FAULTS", "NO_FAULT", "PLATFORM_NAME", "Fault"]
 _MODULES = (
     attention,
     attention_scale,
+    selection_scale,
     attention_variants,
     bidirectional,
     encoder_attention,
